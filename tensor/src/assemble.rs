@@ -1,0 +1,118 @@
+//! Decides which stored shards answer a read.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    Axis, GeometryError, Region, TensorMeta, invalid,
+    parallel::{normalize, shard_region},
+};
+
+/// A range along one dimension, with Python's rules: negative bounds count from the end, and large ones
+/// are clamped.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Slice {
+    /// The first index.
+    pub start: Option<i64>,
+    /// One past the last index.
+    pub stop: Option<i64>,
+}
+
+/// The part of a tensor that a reader wants. The default is all of it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Selection {
+    /// The reader's place in its own parallel layout, which need not be the writers'.
+    pub axes: Vec<Axis>,
+    /// Ranges along the leading dimensions of that shard.
+    pub slices: Vec<Slice>,
+}
+
+impl Selection {
+    /// The shard that belongs to a rank.
+    pub fn shard(axes: &[Axis]) -> Self {
+        Self { axes: axes.to_vec(), slices: Vec::new() }
+    }
+
+    /// Ranges along the leading dimensions.
+    pub fn slices(slices: &[Slice]) -> Self {
+        Self { axes: Vec::new(), slices: slices.to_vec() }
+    }
+
+    /// The selected box of a tensor of this shape.
+    pub fn region(&self, shape: &[u64]) -> Result<Region, GeometryError> {
+        if self.slices.len() > shape.len() {
+            return Err(invalid!("{} slices for a tensor of {} dimensions", self.slices.len(), shape.len()));
+        }
+        let mut region = shard_region(shape, &normalize(&self.axes, shape.len())?);
+        for (dim, slice) in self.slices.iter().enumerate() {
+            let extent = region.shape[dim];
+            let resolve = |index: i64| match u64::try_from(index) {
+                Ok(index) => index.min(extent),
+                Err(_) => extent.saturating_sub(index.unsigned_abs()),
+            };
+            let start = slice.start.map_or(0, resolve);
+            region.offset[dim] += start;
+            region.shape[dim] = slice.stop.map_or(extent, resolve).saturating_sub(start);
+        }
+        Ok(region)
+    }
+
+    /// Whether a shard under this non-splitting axis may serve the reader.
+    fn admits(&self, stored: &Axis) -> bool {
+        let named = self.axes.iter().find(|axis| axis.kind == stored.kind && axis.dim.is_none());
+        named.is_none_or(|named| named == stored || (stored.replicates() && named.size != stored.size))
+    }
+}
+
+/// The answer to a read: a box, and the stored shards that cover it exactly once.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Assembly {
+    pub region: Region,
+    /// Positions in the list of shards.
+    pub sources: Vec<usize>,
+}
+
+/// Picks the shards that cover `selection`. Those not in the layout of the first one are never used.
+pub fn assemble(shards: &[&TensorMeta], selection: &Selection) -> Result<Assembly, GeometryError> {
+    let first = shards.first().ok_or_else(|| GeometryError::Incomplete("no shard is stored".into()))?;
+    let region = selection.region(&first.shape)?;
+
+    let mut scopes: BTreeMap<Vec<Axis>, Vec<usize>> = BTreeMap::new();
+    for (position, shard) in shards.iter().enumerate() {
+        if shard.same_layout(first) && shard.scope().all(|axis| selection.admits(axis)) {
+            let mut scope: Vec<Axis> = shard.scope().copied().collect();
+            scope.sort_unstable();
+            scopes.entry(scope).or_default().push(position);
+        }
+    }
+    let Some(reference) = scopes.keys().next() else {
+        let axes: Vec<_> = selection.axes.iter().map(Axis::to_string).collect();
+        return Err(GeometryError::Incomplete(format!("no shard is stored for {}", axes.join(", "))));
+    };
+    let mut differing = scopes.keys().flat_map(|scope| scope.iter().zip(reference)).filter(|(a, b)| a != b);
+    if let Some((axis, _)) = differing.find(|(axis, _)| !axis.replicates()) {
+        let kind = axis.kind.name();
+        return Err(invalid!(
+            "different tensors are stored under several {kind} ranks; name the {kind} rank"
+        ));
+    }
+
+    let mut best = 0;
+    for candidates in scopes.values() {
+        let (mut sources, mut covered) = (Vec::<usize>::new(), 0);
+        for &position in candidates {
+            let Some(shared) = shards[position].region.intersect(&region) else { continue };
+            if !sources.iter().any(|&taken| shards[taken].region.overlaps(&shared)) {
+                sources.push(position);
+                covered += shared.volume();
+            }
+        }
+        if covered == region.volume() {
+            return Ok(Assembly { region, sources });
+        }
+        best = best.max(covered);
+    }
+    let total = region.volume();
+    Err(GeometryError::Incomplete(format!(
+        "the stored shards hold {best} of the {total} elements of {region}"
+    )))
+}

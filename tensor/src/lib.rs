@@ -1,0 +1,38 @@
+//! Tensor geometry: element types, layouts, shards, and the planner that turns them into strided copies.
+//!
+//! Nothing here does I/O or reads a clock, so every result is a function of its arguments.
+
+mod assemble;
+mod copy;
+mod dtype;
+mod layout;
+mod meta;
+mod parallel;
+mod region;
+
+pub use assemble::{Assembly, Selection, Slice, assemble};
+pub use copy::{Dim, StridedCopy};
+pub use dtype::{DType, Element};
+pub use layout::Layout;
+pub use meta::{Origin, TensorMeta};
+pub use parallel::{Axis, AxisKind};
+pub use region::Region;
+
+/// The most dimensions that a tensor may have.
+pub const MAX_DIMS: usize = 32;
+
+/// Why a tensor, shard or selection was refused.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum GeometryError {
+    /// The request contradicts itself or the stored tensor.
+    #[error("{0}")]
+    Invalid(String),
+    /// The stored shards do not hold all the elements asked for.
+    #[error("{0}")]
+    Incomplete(String),
+}
+
+macro_rules! invalid {
+    ($($message:tt)*) => { $crate::GeometryError::Invalid(format!($($message)*)) };
+}
+pub(crate) use invalid;
