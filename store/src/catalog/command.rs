@@ -1,0 +1,98 @@
+//! The entries of the replicated log, and their results. Both are stored formats: only append variants.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{AllocationId, Key, NodeId, NodeInfo, Object, SessionId};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    /// `nonce` goes into the id, so that ids from a cluster that was wiped never match those of its successor.
+    OpenSession {
+        nonce: u32,
+    },
+    CloseSessions(Vec<SessionId>),
+    /// Repeating it gives the same id.
+    Join {
+        nonce: u32,
+        info: NodeInfo,
+    },
+    /// Ends an incarnation. Its replicas vanish at once; `Sweep` then clears them out.
+    Expire(NodeId),
+    /// Clears a bounded number of an expired node's replicas.
+    Sweep(NodeId),
+    Put {
+        request: RequestId,
+        puts: Vec<Put>,
+    },
+    Remove {
+        request: RequestId,
+        removals: Vec<Removal>,
+    },
+    /// Removes each key that still has the given version.
+    Evict(Vec<(Key, u64)>),
+    /// Makes sure that those of the extents that no object refers to can never be committed.
+    Abandon {
+        node: NodeId,
+        ids: Vec<AllocationId>,
+    },
+}
+
+/// Makes a retry harmless. A lane carries one request at a time, so the catalog remembers one answer for it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RequestId {
+    pub session: SessionId,
+    pub lane: u8,
+    pub sequence: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Put {
+    pub key: Key,
+    pub object: Object,
+    /// Whether the object joins other shards under the key.
+    pub shard: bool,
+    /// Whether it displaces what is in its way.
+    pub replace: bool,
+}
+
+impl Put {
+    /// An upper estimate of its encoded size.
+    pub fn encoded_len(&self) -> usize {
+        self.key.as_bytes().len() + self.object.encoded_len()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Removal {
+    pub key: Key,
+    /// The leader's finding that the key is leased. It is logged so that a retry gets the same answer.
+    pub spare: bool,
+}
+
+/// What happened to one key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Done,
+    Exists,
+    Missing,
+    Leased,
+    /// The key holds something that the shard cannot join.
+    Conflict,
+    /// An extent was abandoned or its node has left, so the bytes must be written again.
+    StaleExtent,
+    Malformed,
+    /// The key would exceed its limit of shards or extents.
+    TooManyParts,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Session(SessionId),
+    Node(NodeId),
+    Outcomes(Vec<Outcome>),
+    /// The session has ended. This attempt changed nothing.
+    UnknownSession,
+    /// The lane has moved on, so nobody waits for this answer.
+    Superseded,
+}

@@ -1,0 +1,94 @@
+//! The catalog as a stream of bounded records.
+
+use std::{borrow::Cow, collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Catalog, Counters, Node, NodeState, Session,
+    index::ByKey,
+    slots::{PAGE, Slots},
+};
+use crate::{Entry, Found, Key, NodeId, NodeInfo, SessionId, limits::MAX_SLOTS, usage::Usage};
+
+/// A stored format: only append variants. A node comes before its generations, and those before entries.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record<'a> {
+    Counters(Counters),
+    Session(SessionId, Cow<'a, Session>),
+    Node(NodeId, Cow<'a, NodeInfo>, NodeState),
+    Generations { node: NodeId, first_slot: u32, generations: Vec<u32> },
+    Entry(Cow<'a, Key>, Cow<'a, Found>),
+}
+
+/// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
+#[derive(Debug)]
+pub struct Image {
+    counters: Counters,
+    sessions: imbl::OrdMap<SessionId, Session>,
+    nodes: BTreeMap<NodeId, Node>,
+    entries: imbl::OrdSet<ByKey>,
+}
+
+impl Image {
+    pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
+        let sessions = self.sessions.iter().map(|(id, session)| Record::Session(*id, Cow::Borrowed(session)));
+        let nodes = self.nodes.iter().flat_map(|(&id, node)| {
+            let pages = node.slots.pages.iter().enumerate().filter_map(move |(number, page)| {
+                let generations = page.as_ref()?.iter().map(|slot| slot.generation).collect();
+                Some(Record::Generations { node: id, first_slot: (number * PAGE) as u32, generations })
+            });
+            [Record::Node(id, Cow::Borrowed(&node.info), node.state)].into_iter().chain(pages)
+        });
+        let entries = self
+            .entries
+            .iter()
+            .map(|ByKey(entry)| Record::Entry(Cow::Borrowed(&entry.key), Cow::Borrowed(&entry.found)));
+        [Record::Counters(self.counters)].into_iter().chain(sessions).chain(nodes).chain(entries)
+    }
+}
+
+impl Catalog {
+    pub fn image(&self) -> Image {
+        Image {
+            counters: self.counters,
+            sessions: self.sessions.clone(),
+            nodes: self.nodes.clone(),
+            entries: self.index.ordered.clone(),
+        }
+    }
+
+    /// Adds the next record of an image to a new catalog.
+    pub fn restore(&mut self, record: Record<'_>) -> Result<(), String> {
+        match record {
+            Record::Counters(counters) => {
+                self.counters = counters;
+                self.ticks.store(counters.versions, Relaxed);
+            }
+            Record::Session(id, session) => drop(self.sessions.insert(id, session.into_owned())),
+            Record::Node(id, info, state) => {
+                self.nodes.insert(id, Node { info: info.into_owned(), state, slots: Slots::default() });
+            }
+            Record::Generations { node, first_slot, generations } => {
+                let in_range = first_slot as usize + generations.len() <= MAX_SLOTS as usize;
+                let node =
+                    self.nodes.get_mut(&node).filter(|_| in_range).ok_or("slots of an unknown node")?;
+                for (slot, generation) in (first_slot..).zip(generations) {
+                    node.slots.get_mut(slot).generation = generation;
+                }
+            }
+            Record::Entry(key, found) => {
+                if found.parts.is_empty() || !found.parts.iter().all(|part| part.is_well_formed()) {
+                    return Err(format!("key {key:?} has a malformed object"));
+                }
+                // Access times are not stored; the order of writing is the best guess at them.
+                let usage = Usage::used_at(found.version);
+                self.install(
+                    Entry { key: key.into_owned(), found: found.into_owned(), usage },
+                    &mut Vec::new(),
+                );
+            }
+        }
+        Ok(())
+    }
+}

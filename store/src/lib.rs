@@ -1,0 +1,20 @@
+//! Every decision that Shardwell makes about keys and space.
+//!
+//! This crate has no I/O, clock, randomness or async: times and seeds are arguments, and effects are
+//! returned for the actors to perform.
+
+pub mod allocator;
+pub mod catalog;
+pub mod eviction;
+mod ids;
+pub mod ledger;
+pub mod limits;
+mod object;
+pub mod placement;
+pub mod roster;
+pub mod size;
+mod usage;
+
+pub use ids::{AllocationId, Key, NodeId, SessionId, Ticket, WriterId};
+pub use object::{Entry, Extent, Extents, Found, NodeInfo, Object, Pin, Policy};
+pub use usage::{Millis, Touch};

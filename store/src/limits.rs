@@ -1,0 +1,28 @@
+//! Limits on what a caller or a peer may send. Each is checked before memory is set aside for it.
+
+/// Bytes in a key.
+pub const MAX_KEY_BYTES: usize = 512 << 10;
+/// Items in one call of a client.
+pub const MAX_BATCH: usize = 1 << 20;
+/// Keys in one request to a master or a node. Clients split larger batches.
+pub const MAX_REQUEST_KEYS: usize = 4096;
+/// The size at which a client or master closes a request or reply and starts another.
+pub const REQUEST_BYTES_TARGET: usize = 4 << 20;
+/// Bytes in one control frame.
+pub const MAX_FRAME_BYTES: usize = 32 << 20;
+/// Bytes in one object, and in one node's memory.
+pub const MAX_OBJECT_BYTES: u64 = 1 << 46;
+/// Copies of one object.
+pub const MAX_REPLICAS: u8 = 16;
+/// Shards under one key.
+pub const MAX_SHARDS: usize = 4096;
+/// Extents that one node gives one object.
+pub const MAX_ALLOCATION_EXTENTS: usize = 4096;
+/// Extents under one key, over all its shards and replicas.
+pub const MAX_KEY_EXTENTS: usize = 1 << 18;
+/// Live extents on one node.
+pub const MAX_SLOTS: u32 = 1 << 28;
+/// Changes that one client may have in flight.
+pub const MAX_LANES: usize = 256;
+/// Bytes in a node's name, address, host or failure domain.
+pub const MAX_NAME_BYTES: usize = 1024;

@@ -1,0 +1,166 @@
+use serde::{Deserialize, Serialize};
+use shardwell_tensor::{Selection, TensorMeta, assemble};
+use smallvec::SmallVec;
+
+use crate::{
+    AllocationId, Key, NodeId,
+    limits::{MAX_KEY_EXTENTS, MAX_NAME_BYTES, MAX_OBJECT_BYTES, MAX_REPLICAS, MAX_SLOTS},
+    usage::Usage,
+};
+
+/// What a node tells the cluster about itself.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeInfo {
+    /// What writers call it when they prefer it.
+    pub name: String,
+    pub address: String,
+    /// Equal for processes that can share memory.
+    pub host: String,
+    /// Replicas go to different domains where there are enough.
+    pub domain: String,
+    /// The abstract Unix socket that hands out the node's memory.
+    pub socket: Option<String>,
+    pub capacity: u64,
+}
+
+impl NodeInfo {
+    pub fn check(&self) -> Result<(), String> {
+        let mut texts = [&self.name, &self.address, &self.host, &self.domain].into_iter().chain(&self.socket);
+        if texts.any(|text| text.len() > MAX_NAME_BYTES) {
+            return Err(format!("a node's name, address and domain are limited to {MAX_NAME_BYTES} bytes"));
+        }
+        if !(1..=MAX_OBJECT_BYTES).contains(&self.capacity) {
+            return Err(format!("a node's memory must be between 1 and {MAX_OBJECT_BYTES} bytes"));
+        }
+        Ok(())
+    }
+}
+
+/// A contiguous piece of a node's memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    pub node: NodeId,
+    pub id: AllocationId,
+    pub offset: u64,
+    pub len: u64,
+}
+
+pub type Extents = SmallVec<[Extent; 1]>;
+
+/// How firmly an object resists eviction.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Pin {
+    /// Evicted when it is among the least recently used.
+    #[default]
+    None,
+    /// Evicted only when a put would otherwise fail.
+    Soft,
+    /// Never evicted.
+    Hard,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    /// How many copies the writer asked for.
+    pub replicas: u8,
+    pub pin: Pin,
+}
+
+/// Immutable bytes and where their copies lie.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Object {
+    pub size: u64,
+    pub policy: Policy,
+    pub tensor: Option<Box<TensorMeta>>,
+    /// One replica after another; the lengths within each add up to `size`. An empty object has none.
+    pub extents: Extents,
+}
+
+impl Object {
+    pub fn replicas(&self) -> impl Iterator<Item = &[Extent]> {
+        let mut filled = 0;
+        self.extents.split_inclusive(move |extent| {
+            filled = (filled + extent.len) % self.size;
+            filled == 0
+        })
+    }
+
+    /// The object without replicas on departed nodes, or `None` if no copy is left.
+    pub(crate) fn surviving(&self, is_member: impl Fn(NodeId) -> bool) -> Option<Object> {
+        let whole = self.replicas().filter(|replica| replica.iter().all(|extent| is_member(extent.node)));
+        let extents: Extents = whole.flatten().copied().collect();
+        (self.size == 0 || !extents.is_empty()).then(|| Object {
+            extents,
+            tensor: self.tensor.clone(),
+            ..*self
+        })
+    }
+
+    /// Whether an object that came from elsewhere keeps the rules that the rest of the code relies on.
+    pub fn is_well_formed(&self) -> bool {
+        let (mut filled, mut replicas) = (0, 0);
+        let bounded = self.size <= MAX_OBJECT_BYTES && self.extents.len() <= MAX_KEY_EXTENTS;
+        let tiles = |extent: &Extent| {
+            let fits = (1..=self.size - filled).contains(&extent.len) && extent.offset <= MAX_OBJECT_BYTES;
+            if fits {
+                filled = (filled + extent.len) % self.size;
+                replicas += usize::from(filled == 0);
+            }
+            fits && extent.id.slot() < MAX_SLOTS
+        };
+        bounded
+            && self.extents.iter().all(tiles)
+            && filled == 0
+            && (self.size == 0 || (1..=MAX_REPLICAS.into()).contains(&replicas))
+            && (1..=MAX_REPLICAS).contains(&self.policy.replicas)
+            && self.tensor.as_ref().is_none_or(|meta| meta.validate(self.size).is_ok())
+    }
+
+    /// An upper estimate of its encoded size.
+    pub fn encoded_len(&self) -> usize {
+        let tensor = self.tensor.as_ref().map_or(0, |meta| 100 + 27 * meta.shape.len());
+        32 + 36 * self.extents.len() + tensor
+    }
+}
+
+/// What the catalog holds under a key: one object, or the shards of one tensor.
+#[derive(Debug)]
+pub struct Entry {
+    pub key: Key,
+    pub found: Found,
+    pub(crate) usage: Usage,
+}
+
+/// What a lookup says about a key.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Found {
+    /// Changes whenever the bytes do, and is never used again.
+    pub version: u64,
+    /// Whether `parts` are shards that were written one by one.
+    pub sharded: bool,
+    pub parts: SmallVec<[Object; 1]>,
+}
+
+impl Found {
+    pub fn extents(&self) -> impl Iterator<Item = &Extent> {
+        self.parts.iter().flat_map(|part| &part.extents)
+    }
+
+    pub fn pin(&self) -> Pin {
+        self.parts.iter().map(|part| part.policy.pin).max().unwrap_or_default()
+    }
+
+    /// Whether a whole value can be read: always for one object, and for shards once they cover a tensor.
+    pub fn is_complete(&self) -> bool {
+        if !self.sharded {
+            return true;
+        }
+        let shards: Vec<&TensorMeta> = self.parts.iter().filter_map(|part| part.tensor.as_deref()).collect();
+        // Trying each shard would repeat the same scope many times; every whole tensor has a first element.
+        let mut corners = shards.iter().filter(|shard| shard.region.offset.iter().all(|start| *start == 0));
+        corners.any(|shard| {
+            let scope: Vec<_> = shard.axes.iter().copied().filter(|axis| axis.dim.is_none()).collect();
+            assemble(&shards, &Selection::shard(&scope)).is_ok()
+        })
+    }
+}

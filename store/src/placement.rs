@@ -1,0 +1,132 @@
+//! Chooses the nodes for a new replica.
+
+use crate::{allocator::ALIGNMENT, eviction::headroom};
+
+/// A node as one writer sees it.
+#[derive(Debug, Clone, Copy)]
+pub struct Candidate<'a> {
+    pub name: &'a str,
+    pub domain: &'a str,
+    pub capacity: u64,
+    /// The writer's latest estimate.
+    pub free: u64,
+    /// Whether the writer can map its memory.
+    pub near: bool,
+    pub suspect: bool,
+}
+
+/// The replica to be placed. Nodes are named by their position among the candidates.
+#[derive(Debug, Clone, Copy)]
+pub struct Wish<'a> {
+    pub size: u64,
+    pub preferred: &'a [String],
+    /// Nodes that hold another replica of the object.
+    pub holders: &'a [usize],
+    /// Nodes that have refused it.
+    pub refused: &'a [usize],
+}
+
+/// The best node that is large enough, or `None`. `seed` spreads objects over equally good ones.
+pub fn choose(candidates: &[Candidate<'_>], wish: &Wish<'_>, seed: u64) -> Option<usize> {
+    let rank = |node: &Candidate<'_>| {
+        // A node that only has its headroom left counts as full, or a near one would take every object and
+        // evict while the rest of the cluster kept stale data.
+        let roomy = node.free >= wish.size + 2 * headroom(node.capacity);
+        let preference = wish.preferred.iter().position(|name| name == node.name);
+        let shares_domain = wish.holders.iter().any(|&holder| candidates[holder].domain == node.domain);
+        (
+            node.suspect,
+            preference.unwrap_or(usize::MAX),
+            shares_domain,
+            !roomy,
+            !(roomy && node.near),
+            node.free < wish.size,
+        )
+    };
+    let eligible = || {
+        let open = |position: &usize| !wish.holders.contains(position) && !wish.refused.contains(position);
+        candidates
+            .iter()
+            .enumerate()
+            .filter(move |(position, node)| open(position) && node.capacity >= wish.size)
+    };
+    let best = eligible().map(|(_, node)| rank(node)).min()?;
+    let full = best.3;
+    let weighted = || {
+        let tied = eligible().filter(|(_, node)| rank(node) == best);
+        tied.map(|(position, node)| (position, if full { node.capacity } else { node.free }.max(1)))
+    };
+    let mut point = seed % weighted().map(|(_, weight)| weight).sum::<u64>();
+    let lands = |(_, weight): &(usize, u64)| point.checked_sub(*weight).map(|rest| point = rest).is_none();
+    weighted().find(lands).map(|(position, _)| position)
+}
+
+/// Cuts a replica that no single node can take into `(node, bytes)` pieces, or `None` if even that fails.
+pub fn spread(candidates: &[Candidate<'_>], wish: &Wish<'_>) -> Option<Vec<(usize, u64)>> {
+    let cut = |room: fn(&Candidate<'_>) -> u64| {
+        let nodes = candidates.iter().enumerate();
+        let nodes = nodes.filter(|(position, node)| !node.suspect && !wish.holders.contains(position));
+        let mut rooms: Vec<_> =
+            nodes.map(|(position, node)| (position, room(node) / ALIGNMENT * ALIGNMENT)).collect();
+        rooms.sort_by_key(|(_, room)| std::cmp::Reverse(*room));
+        let mut missing = wish.size;
+        for (_, room) in &mut rooms {
+            *room = missing.min(*room);
+            missing -= *room;
+        }
+        rooms.retain(|(_, bytes)| *bytes > 0);
+        (missing == 0 && rooms.len() > 1).then_some(rooms)
+    };
+    cut(|node| node.free).or_else(|| cut(|node| node.capacity))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const EMPTY: Candidate<'static> =
+        Candidate { name: "", domain: "", capacity: 6400, free: 6400, near: false, suspect: false };
+    const WISH: Wish<'static> = Wish { size: 640, preferred: &[], holders: &[], refused: &[] };
+
+    /// How often each node is chosen, out of 1000.
+    fn shares<const N: usize>(nodes: [Candidate<'_>; N], wish: Wish<'_>) -> [u32; N] {
+        let (mut rng, mut counts) = (fastrand::Rng::with_seed(1), [0; N]);
+        (0..1000).filter_map(|_| choose(&nodes, &wish, rng.u64(..))).for_each(|node| counts[node] += 1);
+        counts
+    }
+
+    #[test]
+    fn near_nodes_win_while_they_have_room() {
+        let near = Candidate { near: true, ..EMPTY };
+        assert_eq!(shares([EMPTY, near], WISH), [0, 1000]);
+        assert_eq!(shares([EMPTY, Candidate { free: 700, ..near }], WISH), [1000, 0]);
+        assert_eq!(shares([EMPTY, Candidate { suspect: true, ..near }], WISH), [1000, 0]);
+    }
+
+    #[test]
+    fn load_follows_free_space_and_then_capacity() {
+        let [half, whole] = shares([Candidate { free: 3200, ..EMPTY }, EMPTY], WISH);
+        assert!((280..390).contains(&half), "{half} against {whole}");
+        let full = Candidate { free: 0, ..EMPTY };
+        let [near, large] =
+            shares([Candidate { near: true, ..full }, Candidate { capacity: 19200, ..full }], WISH);
+        assert!((200..300).contains(&near), "{near} against {large}");
+    }
+
+    #[test]
+    fn replicas_avoid_each_other_and_follow_preferences() {
+        let nodes = [EMPTY, Candidate { name: "b", ..EMPTY }, Candidate { domain: "other", ..EMPTY }];
+        assert_eq!(shares(nodes, Wish { holders: &[0], ..WISH }), [0, 0, 1000]);
+        assert_eq!(shares(nodes, Wish { holders: &[0], refused: &[2], ..WISH }), [0, 1000, 0]);
+        assert_eq!(shares(nodes, Wish { preferred: &["unknown".into(), "b".into()], ..WISH }), [0, 1000, 0]);
+        assert_eq!(shares(nodes, Wish { holders: &[0, 1, 2], ..WISH }), [0, 0, 0]);
+    }
+
+    #[test]
+    fn an_object_larger_than_any_node_is_cut() {
+        let large = Wish { size: 10_000, ..WISH };
+        assert_eq!(choose(&[EMPTY; 3], &large, 0), None);
+        assert_eq!(spread(&[EMPTY; 3], &large), Some(vec![(0, 6400), (1, 3600)]));
+        assert_eq!(spread(&[EMPTY; 2], &Wish { holders: &[1], ..large }), None);
+    }
+}

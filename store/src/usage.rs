@@ -1,0 +1,111 @@
+//! Access statistics and leases. They live beside the catalog's entries but outside the log, and are
+//! atomic so that lookups need only a shared lock.
+
+use std::sync::atomic::{
+    AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+};
+
+use crate::WriterId;
+
+/// Milliseconds on the leader's monotonic clock.
+pub type Millis = u64;
+
+/// A reader that has looked a leased key up still needs a moment to copy it.
+const READ_GRACE: Millis = 100;
+
+const HOLDER_BITS: u32 = 23;
+const SEVERAL_HOLDERS: u64 = (1 << HOLDER_BITS) - 1;
+/// Set while an eviction of the entry is on its way through the log.
+const CONDEMNED: u64 = 1 << 63;
+
+/// What a lookup does to the keys that it finds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Touch {
+    /// Nothing.
+    Peek,
+    /// Makes them recent, and ends this client's lease on them.
+    Read(WriterId),
+    /// Makes them recent, and keeps them from eviction until this client reads them or the lease ends.
+    Lease(WriterId),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Usage {
+    /// Counted in accesses, not in time.
+    last_use: AtomicU64,
+    /// Until when the key counts as recently looked up.
+    watched_until: AtomicU64,
+    /// [`CONDEMNED`], the end of the lease and a tag of its holder, in one word so that they change together.
+    lease: AtomicU64,
+}
+
+impl Usage {
+    pub fn used_at(tick: u64) -> Self {
+        Self { last_use: tick.into(), ..Self::default() }
+    }
+
+    /// The statistics for an entry that takes this one's place.
+    pub fn inherited(&self) -> Self {
+        Self {
+            last_use: self.last_use().into(),
+            watched_until: self.watched_until.load(Relaxed).into(),
+            lease: (self.lease.load(SeqCst) & !CONDEMNED).into(),
+        }
+    }
+
+    pub fn set_last_use(&self, tick: u64) {
+        self.last_use.store(tick, Relaxed);
+    }
+
+    /// Returns false if a lease cannot be promised, because the entry is being evicted.
+    pub fn record(&self, touch: Touch, tick: u64, now: Millis, ttl: Millis) -> bool {
+        let (Touch::Read(reader) | Touch::Lease(reader)) = touch else { return true };
+        self.set_last_use(tick);
+        self.watched_until.store(now + ttl, Relaxed);
+        let tag = reader.0 % SEVERAL_HOLDERS;
+        let leasing = matches!(touch, Touch::Lease(_));
+        let updated = self.lease.fetch_update(SeqCst, SeqCst, |word| {
+            let (until, holder) = (lease_end(word), word & SEVERAL_HOLDERS);
+            if word & CONDEMNED != 0 {
+                None
+            } else if leasing {
+                let holder = if until <= now || holder == tag { tag } else { SEVERAL_HOLDERS };
+                Some((now + ttl) << HOLDER_BITS | holder)
+            } else {
+                (holder == tag && until > now + READ_GRACE).then_some((now + READ_GRACE) << HOLDER_BITS | tag)
+            }
+        });
+        !leasing || updated.is_ok()
+    }
+
+    pub fn last_use(&self) -> u64 {
+        self.last_use.load(Relaxed)
+    }
+
+    pub fn is_watched(&self, now: Millis) -> bool {
+        self.watched_until.load(Relaxed) > now
+    }
+
+    pub fn lease_end(&self) -> Millis {
+        lease_end(self.lease.load(SeqCst))
+    }
+
+    pub fn is_condemned(&self) -> bool {
+        self.lease.load(SeqCst) & CONDEMNED != 0
+    }
+
+    /// Reserves the entry for eviction, unless it is leased or already reserved.
+    pub fn condemn(&self, now: Millis) -> bool {
+        let reserve = |word| (word & CONDEMNED == 0 && lease_end(word) <= now).then_some(word | CONDEMNED);
+        self.lease.fetch_update(SeqCst, SeqCst, reserve).is_ok()
+    }
+
+    pub fn pardon(&self) {
+        self.lease.fetch_and(!CONDEMNED, SeqCst);
+    }
+}
+
+fn lease_end(word: u64) -> Millis {
+    (word & !CONDEMNED) >> HOLDER_BITS
+}
