@@ -1,0 +1,90 @@
+//! Cuts strided copies into the units that the kernel's blocks take.
+
+use shardwell_tensor::{Dim, StridedCopy};
+
+use crate::Access;
+
+/// The payload of one tile, at most. Small enough that a megabyte keeps many blocks busy.
+const TILE_BYTES: u64 = 32 << 10;
+const TILE_DIMS: usize = 3;
+
+/// It must match `Tile` in copy.cu.
+#[repr(C)]
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Tile {
+    from: u64,
+    to: u64,
+    from_stride: [i64; TILE_DIMS],
+    to_stride: [i64; TILE_DIMS],
+    count: [u32; TILE_DIMS],
+    run: u32,
+}
+
+/// Emits tiles that together make `copy`, whose object side counts from the address `base`.
+pub(super) fn cut<A: Access>(base: u64, copy: &StridedCopy, emit: &mut impl FnMut(Tile)) {
+    let mut emit_small = |small: &StridedCopy| {
+        let outer = small.dims.len().saturating_sub(TILE_DIMS);
+        let mut dims = [Dim { count: 1, object_stride: 0, memory_stride: 0 }; TILE_DIMS];
+        dims[TILE_DIMS - (small.dims.len() - outer)..].copy_from_slice(&small.dims[outer..]);
+        let (count, run) = (dims.map(|dim| dim.count as u32), small.run as u32);
+        small.for_each_outer(outer, &mut |object, memory| {
+            let stored = (base + object, dims.map(|dim| dim.object_stride as i64));
+            let held = (memory, dims.map(|dim| dim.memory_stride));
+            let ((from, from_stride), (to, to_stride)) =
+                if A::FILLS_MEMORY { (stored, held) } else { (held, stored) };
+            emit(Tile { from, to, from_stride, to_stride, count, run });
+        });
+    };
+    if copy.len() <= TILE_BYTES {
+        return emit_small(copy);
+    }
+    // Whole runs where they fit, so that a cut adds no fragments.
+    let step = if copy.run < TILE_BYTES { TILE_BYTES / copy.run * copy.run } else { TILE_BYTES };
+    for start in (0..copy.len()).step_by(step as usize) {
+        copy.slice(start..start + step, &mut |small| emit_small(&small));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardwell_tensor::{DType, Layout};
+
+    use super::*;
+    use crate::Writable;
+
+    #[test]
+    fn the_shipped_ptx_was_built_from_the_source_beside_it() {
+        let heading = include_str!("copy.ptx").lines().next().unwrap();
+        assert!(
+            heading.ends_with(&format!("{:08x}", crc32fast::hash(include_bytes!("copy.cu")))),
+            "run build_ptx.py"
+        );
+        assert_eq!(size_of::<Tile>(), 80);
+    }
+
+    #[test]
+    fn tiles_pair_the_same_bytes_as_their_copy() {
+        let shape = [3, 5, 7, 11, 40];
+        for strides in [[1 << 20, 1 << 16, 1 << 12, 128, 2], [2, 6, 30, 210, 2310], [30800, 6160, 880, 80, 2]]
+        {
+            let copy = Layout::strided(DType::F16, &shape, &strides).unwrap().plan_whole(0, 0);
+            let (mut expected, mut tiled) = (Vec::new(), Vec::new());
+            copy.for_each_run(&mut |object, memory| {
+                expected.extend((0..copy.run).map(|i| (9 + object + i, memory + i)))
+            });
+            cut::<Writable>(9, &copy, &mut |tile| {
+                let dim = |d: usize| Dim {
+                    count: tile.count[d].into(),
+                    object_stride: tile.from_stride[d] as u64,
+                    memory_stride: tile.to_stride[d],
+                };
+                let run = tile.run.into();
+                let piece =
+                    StridedCopy { object: tile.from, memory: tile.to, run, dims: (0..3).map(dim).collect() };
+                assert!(piece.len() <= TILE_BYTES);
+                piece.for_each_run(&mut |from, to| tiled.extend((0..run).map(|i| (from + i, to + i))));
+            });
+            assert_eq!(tiled, expected);
+        }
+    }
+}

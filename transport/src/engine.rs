@@ -1,0 +1,137 @@
+//! Runs a plan against memory that this process has mapped.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    num::NonZero,
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
+
+use shardwell_tensor::StridedCopy;
+
+use crate::{
+    Access, Buffer, Place, Plan, Segment, TransferError, cuda,
+    mapping::Mapping,
+    memory::Step,
+    pool::{Pool, Pooled},
+    shm::HostCopier,
+};
+
+/// Bytes that go through a pinned buffer at a time when a GPU cannot reach the other side.
+pub(crate) const GPU_STAGING_BYTES: u64 = 4 << 20;
+
+/// The copy threads and buffers of one client or node.
+#[derive(Debug, Default)]
+pub struct Engine {
+    host: HostCopier,
+    pub(crate) pool: Arc<Pool>,
+}
+
+impl Engine {
+    /// A buffer for a read's result. Its contents are arbitrary.
+    pub fn buffer(&self, len: u64) -> io::Result<Buffer> {
+        self.pool.buffer(len)
+    }
+
+    /// Runs a plan whose object offsets are offsets in `segment`. The copy is over when this returns.
+    pub fn run<A: Access>(
+        &self,
+        segment: &Segment,
+        plan: &Plan<'_, A>,
+        deadline: tokio::time::Instant,
+    ) -> Result<(), TransferError> {
+        self.run_on(&segment.payload, plan, deadline)
+    }
+
+    /// Runs a plan against a small slice: fills the plan's memory from `bytes`, or `bytes` from its memory.
+    pub fn run_on_bytes<A: Access>(
+        &self,
+        bytes: &mut [u8],
+        plan: &Plan<'_, A>,
+        deadline: tokio::time::Instant,
+    ) -> Result<(), TransferError> {
+        let staging = self.pool.mapping(bytes.len().max(1) as u64)?;
+        let staged = staging.start() as *mut u8;
+        // SAFETY: the staging buffer is ours alone and at least as long as `bytes`.
+        unsafe { staged.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        self.run_on(&staging, plan, deadline)?;
+        // SAFETY: as above.
+        unsafe { staged.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    pub(crate) fn run_on<A: Access>(
+        &self,
+        mapping: &Mapping,
+        plan: &Plan<'_, A>,
+        deadline: tokio::time::Instant,
+    ) -> Result<(), TransferError> {
+        // The copy threads and the GPU run in real time, whatever clock the caller is on.
+        let deadline = Instant::now() + deadline.saturating_duration_since(tokio::time::Instant::now());
+        let mut by_place: BTreeMap<Place, Vec<&StridedCopy>> = BTreeMap::new();
+        for steps in plan.steps.chunk_by(|a, b| a.place == b.place) {
+            if steps.iter().any(|step| step.copy.object_end() > mapping.len()) {
+                return Err(TransferError::OutOfBounds);
+            }
+            by_place.entry(steps[0].place).or_default().extend(steps.iter().map(|step| &step.copy));
+        }
+        for (place, copies) in by_place {
+            let Place::Cuda { ordinal, after } = place else {
+                // SAFETY: a plan's memory is borrowed for its lifetime, and its offsets were checked above.
+                unsafe { self.host.run::<A>(mapping.start(), &copies, deadline) }?;
+                continue;
+            };
+            let mut queue = cuda::Queue::open(ordinal, after, deadline)?;
+            match queue.address_of(mapping) {
+                // SAFETY: as for the host; `base` is the same mapping, as this GPU addresses it.
+                Some(base) => unsafe { queue.run::<A>(base, &copies) }?,
+                None => self.run_staged::<A>(&mut queue, mapping, &copies, deadline)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// The slow way round, for a mapping that CUDA refused to register.
+    fn run_staged<A: Access>(
+        &self,
+        queue: &mut cuda::Queue,
+        mapping: &Mapping,
+        copies: &[&StridedCopy],
+        deadline: Instant,
+    ) -> Result<(), TransferError> {
+        let staging: Pooled = self.pool.mapping(GPU_STAGING_BYTES)?;
+        let base = queue
+            .address_of(&staging)
+            .ok_or_else(|| TransferError::Device("CUDA cannot pin host memory".into()))?;
+        let steps = copies.iter().map(|copy| Step { copy: (*copy).clone(), place: Place::Host });
+        for window in crate::memory::windows(steps, GPU_STAGING_BYTES) {
+            let (mut position, mut on_gpu, mut on_host) = (0, Vec::new(), Vec::new());
+            for Step { copy, .. } in window {
+                on_gpu.push(copy.packed(position));
+                let stored = copy.mirrored().packed(position);
+                on_host.push(StridedCopy { memory: stored.memory + mapping.start(), ..stored });
+                position += copy.len();
+            }
+            let (on_gpu, on_host) = (Vec::from_iter(&on_gpu), Vec::from_iter(&on_host));
+            // SAFETY: a window fits the staging buffer, the GPU side is the plan's borrowed memory, and the
+            // host side is the part of `mapping` that `run_on` checked.
+            unsafe {
+                if A::FILLS_MEMORY {
+                    self.host.run::<crate::ReadOnly>(staging.start(), &on_host, deadline)?;
+                    queue.run::<A>(base, &on_gpu)?;
+                } else {
+                    queue.run::<A>(base, &on_gpu)?;
+                    self.host.run::<crate::Writable>(staging.start(), &on_host, deadline)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Threads that one large copy may use. More would only queue for the memory bus.
+pub(crate) fn copy_threads() -> usize {
+    static THREADS: OnceLock<usize> = OnceLock::new();
+    *THREADS.get_or_init(|| std::thread::available_parallelism().map_or(1, NonZero::get).min(16))
+}

@@ -1,0 +1,35 @@
+//! Moves bytes: memory segments, buffer pools, and one module for each path between them.
+//!
+//! All of Shardwell's `unsafe` code is here, apart from the Python binding's pointer boundary.
+#![allow(unsafe_code)]
+
+pub mod codec;
+mod cuda;
+mod engine;
+mod mapping;
+mod memory;
+pub mod net;
+mod pointers;
+mod pool;
+mod segment;
+pub mod shm;
+pub mod tcp;
+
+pub use engine::Engine;
+pub use memory::{Access, After, Memory, Place, Plan, ReadOnly, Source, Target, Writable};
+pub use pointers::{Classifier, Registry};
+pub use pool::Buffer;
+pub use segment::Segment;
+
+/// Why bytes could not be moved.
+#[derive(Debug, thiserror::Error)]
+pub enum TransferError {
+    #[error("{0}")]
+    Io(#[from] std::io::Error),
+    #[error("{0}")]
+    Device(String),
+    #[error("a copy reaches outside its buffer")]
+    OutOfBounds,
+    #[error("the deadline passed during a copy")]
+    Deadline,
+}

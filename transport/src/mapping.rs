@@ -1,0 +1,81 @@
+use std::{ffi::c_void, io, ops::Range, os::fd::BorrowedFd, ptr::null_mut, sync::OnceLock};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::cuda;
+
+pub(crate) const HUGE_PAGE: u64 = 2 << 20;
+pub(crate) const PAGE: u64 = 4096;
+
+/// Host memory from `mmap`, aligned for huge pages. GPUs can be given access to it.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    start: u64,
+    len: u64,
+    /// The whole address range to unmap, with the slack that aligning left.
+    reserved: Range<u64>,
+    pub registration: OnceLock<Option<cuda::Registration>>,
+}
+
+impl Mapping {
+    pub fn anonymous(len: u64) -> io::Result<Self> {
+        let mapping = Self::reserve(len, ProtFlags::READ | ProtFlags::WRITE)?;
+        mapping.advise(0..len, Advice::LinuxHugepage).ok();
+        Ok(mapping)
+    }
+
+    /// Maps `len` bytes of a file, which must be sealed against shrinking.
+    pub fn shared(file: BorrowedFd<'_>, offset: u64, len: u64, protection: ProtFlags) -> io::Result<Self> {
+        let mapping = Self::reserve(len, ProtFlags::empty())?;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: this replaces only the reservation made above, which nothing refers to yet.
+        unsafe { mm::mmap(mapping.start as *mut c_void, len as usize, protection, flags, file, offset) }?;
+        Ok(mapping)
+    }
+
+    fn reserve(len: u64, protection: ProtFlags) -> io::Result<Self> {
+        let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
+        let padded = len.checked_add(alignment).ok_or(io::ErrorKind::OutOfMemory)?;
+        // SAFETY: without a fixed address the kernel picks a range that is not in use.
+        let base =
+            unsafe { mm::mmap_anonymous(null_mut(), padded as usize, protection, MapFlags::PRIVATE) }? as u64;
+        let start = base.next_multiple_of(alignment);
+        Ok(Self { start, len, reserved: base..base + padded, registration: OnceLock::new() })
+    }
+
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// `advice` must be of a kind that leaves the contents alone.
+    pub fn advise(&self, range: Range<u64>, advice: Advice) -> io::Result<()> {
+        assert!(range.end <= self.len);
+        let len = (range.end - range.start) as usize;
+        // SAFETY: the range is inside this mapping, and its contents do not change.
+        Ok(unsafe { mm::madvise((self.start + range.start) as *mut c_void, len, advice) }?)
+    }
+
+    /// Asks for one huge page at `offset`. It works for shared memory even where huge pages are not the
+    /// default for it, from Linux 6.1 on.
+    pub fn collapse(&self, offset: u64) -> bool {
+        const MADV_COLLAPSE: i32 = 25;
+        // The kernel only collapses a range that already has a page.
+        offset + HUGE_PAGE <= self.len
+            && self.advise(offset..offset + PAGE, Advice::LinuxPopulateWrite).is_ok()
+            // SAFETY: the range is inside this mapping, and collapsing keeps its contents.
+            && unsafe { libc::madvise((self.start + offset) as *mut c_void, HUGE_PAGE as usize, MADV_COLLAPSE) } == 0
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        drop(self.registration.take());
+        let len = (self.reserved.end - self.reserved.start) as usize;
+        // SAFETY: this is the range that `reserve` mapped, and all access to it goes through `self`.
+        unsafe { mm::munmap(self.reserved.start as *mut c_void, len) }.ok();
+    }
+}

@@ -1,0 +1,66 @@
+use std::{
+    io::{self, IoSliceMut},
+    task::{Context, Poll, ready},
+};
+
+use futures::future::BoxFuture;
+use rustix::net::sockopt;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{BoxStream, Listener, Network, Stream};
+
+/// The operating system's TCP.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct OsNetwork;
+
+impl Network for OsNetwork {
+    fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<BoxStream>> {
+        Box::pin(async move { tuned(TcpStream::connect(address).await?) })
+    }
+
+    fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
+        Box::pin(async move {
+            let listener = TcpListener::bind(address).await?;
+            Ok(Box::new(OsListener { port: listener.local_addr()?.port(), listener }) as _)
+        })
+    }
+}
+
+struct OsListener {
+    listener: TcpListener,
+    port: u16,
+}
+
+impl Listener for OsListener {
+    fn accept(&mut self) -> BoxFuture<'_, io::Result<BoxStream>> {
+        Box::pin(async { tuned(self.listener.accept().await?.0) })
+    }
+
+    fn port(&self) -> u16 {
+        self.port
+    }
+}
+
+fn tuned(stream: TcpStream) -> io::Result<BoxStream> {
+    stream.set_nodelay(true)?;
+    // Without probes, an idle connection to a host that vanished would be held for ever.
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, std::time::Duration::from_secs(60))?;
+    Ok(Box::new(stream))
+}
+
+impl Stream for TcpStream {
+    fn poll_read_vectored(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>> {
+        loop {
+            ready!(self.poll_read_ready(cx))?;
+            match self.try_read_vectored(buffers) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                read => return Poll::Ready(read),
+            }
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! tarpc over a [`Stream`](super::Stream), with bounded frames.
+
+use std::{
+    io,
+    marker::PhantomData,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::BytesMut;
+use futures::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, Shared},
+};
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+use shardwell_store::limits::MAX_FRAME_BYTES;
+use tarpc::{
+    ChannelError, ClientMessage, Response,
+    client::{self, RpcError},
+    context::{self, Context},
+    server::{BaseChannel, Channel, InFlightRequest},
+};
+use tokio::task::JoinSet;
+use tokio_util::codec::{Decoder, Encoder, Framed, LengthDelimitedCodec};
+
+use super::{BoxStream, Network, Service, dial, within};
+use crate::codec::{self, malformed};
+
+/// Requests that one connection may have in progress. A tarpc client stops at 1000.
+const MAX_IN_FLIGHT: usize = 4096;
+/// Callers time requests out themselves, on a clock that can be simulated. This only backs them up.
+const BACKSTOP: Duration = Duration::from_secs(600);
+
+/// A connection to one server, made on first use and made anew after any failure.
+pub struct Link<Request, Reply> {
+    network: Arc<dyn Network>,
+    address: String,
+    service: Service,
+    current: Mutex<Option<Arc<Connection<Request, Reply>>>>,
+}
+
+type Dialled<Request, Reply> = Result<client::Channel<Request, Reply>, Arc<io::Error>>;
+
+struct Connection<Request, Reply> {
+    /// Shared, so that dialling survives the cancellation of the call that began it.
+    channel: Shared<BoxFuture<'static, Dialled<Request, Reply>>>,
+    /// When the oldest call since the last answer began.
+    waiting_since: Mutex<Option<tokio::time::Instant>>,
+}
+
+impl<Request, Reply> Link<Request, Reply>
+where
+    Request: Serialize + Send + 'static,
+    Reply: DeserializeOwned + Send + 'static,
+{
+    pub fn new(network: Arc<dyn Network>, address: &str, service: Service) -> Self {
+        Self { network, address: address.into(), service, current: Mutex::default() }
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Makes one call through the generated client `C`, giving up after `limit`.
+    pub async fn call<C, T, F>(&self, limit: Duration, request: impl FnOnce(C, Context) -> F) -> io::Result<T>
+    where
+        F: Future<Output = Result<T, RpcError>>,
+        C: From<client::Channel<Request, Reply>>,
+    {
+        let connection = self.connection(limit);
+        let answer = within(limit, async {
+            let dialled = connection.channel.clone().await;
+            let channel = dialled.map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
+            let mut context = context::current();
+            context.deadline = Instant::now() + BACKSTOP;
+            request(channel.into(), context).await.map_err(io::Error::other)
+        })
+        .await;
+        match answer {
+            Ok(_) => *connection.waiting_since.lock() = None,
+            Err(_) => drop(self.current.lock().take_if(|current| Arc::ptr_eq(current, &connection))),
+        }
+        answer
+    }
+
+    fn connection(&self, limit: Duration) -> Arc<Connection<Request, Reply>> {
+        let (mut current, now) = (self.current.lock(), tokio::time::Instant::now());
+        // Callers that give up early see no error, so a stalled stream is also noticed here.
+        current.take_if(|connection| now - *connection.waiting_since.lock().get_or_insert(now) > limit);
+        let dial = || {
+            let (network, address, service) = (self.network.clone(), self.address.clone(), self.service);
+            let channel = async move { Ok(start_client(dial(&*network, &address, service).await?)) };
+            Arc::new(Connection { channel: channel.boxed().shared(), waiting_since: Mutex::new(Some(now)) })
+        };
+        current.get_or_insert_with(dial).clone()
+    }
+}
+
+/// The client stops when its last clone is dropped.
+fn start_client<Request, Reply>(stream: BoxStream) -> client::Channel<Request, Reply>
+where
+    Request: Serialize + Send + 'static,
+    Reply: DeserializeOwned + Send + 'static,
+{
+    let transport = Framed::new(stream, Frames::<Response<Reply>, ClientMessage<Request>>::new(|_| Ok(())));
+    let client::NewClient { client, dispatch } = client::new(client::Config::default(), transport);
+    tokio::spawn(async move {
+        if let Err(error) = dispatch.await {
+            tracing::debug!("a connection ended: {error}");
+        }
+    });
+    client
+}
+
+/// Answers requests until the stream ends. `execute` is `|request| request.execute(server.clone().serve())`.
+pub async fn serve<Request, Reply, F>(
+    stream: BoxStream,
+    execute: impl Fn(InFlightRequest<Request, Reply>) -> F,
+) -> io::Result<()>
+where
+    Request: DeserializeOwned,
+    Reply: Serialize,
+    F: Future<Output = ()> + Send + 'static,
+{
+    let transport =
+        Framed::new(stream, Frames::<ClientMessage<Request>, Response<Reply>>::new(check_deadline));
+    let mut requests = std::pin::pin!(BaseChannel::with_defaults(transport).requests());
+    let mut running = JoinSet::new();
+    while let Some(request) = requests.next().await {
+        let request = request.map_err(|error| match &error {
+            ChannelError::Read(cause) => io::Error::new(cause.kind(), cause.to_string()),
+            _ => io::Error::other(error),
+        })?;
+        while running.try_join_next().is_some() {}
+        if running.len() >= MAX_IN_FLIGHT {
+            return Err(malformed(format!("more than {MAX_IN_FLIGHT} requests are in flight")));
+        }
+        running.spawn(execute(request));
+    }
+    Ok(())
+}
+
+/// tarpc adds a request's deadline to the clock while decoding it, and panics if that overflows.
+fn check_deadline(frame: &[u8]) -> io::Result<()> {
+    const REQUEST: u32 = 0;
+    if codec::decode_prefix::<u32>(frame)? == REQUEST
+        && codec::decode_prefix::<(u32, Duration)>(frame)?.1 > BACKSTOP
+    {
+        return Err(malformed("a request has an absurd deadline"));
+    }
+    Ok(())
+}
+
+struct Frames<In, Out> {
+    lengths: LengthDelimitedCodec,
+    check: fn(&[u8]) -> io::Result<()>,
+    types: PhantomData<fn(Out) -> In>,
+}
+
+impl<In, Out> Frames<In, Out> {
+    fn new(check: fn(&[u8]) -> io::Result<()>) -> Self {
+        let lengths = LengthDelimitedCodec::builder().max_frame_length(MAX_FRAME_BYTES).new_codec();
+        Self { lengths, check, types: PhantomData }
+    }
+}
+
+impl<In: DeserializeOwned, Out> Decoder for Frames<In, Out> {
+    type Item = In;
+    type Error = io::Error;
+
+    fn decode(&mut self, bytes: &mut BytesMut) -> io::Result<Option<In>> {
+        let Some(frame) = self.lengths.decode(bytes)? else { return Ok(None) };
+        (self.check)(&frame)?;
+        codec::decode(&frame).map(Some)
+    }
+}
+
+impl<In, Out: Serialize> Encoder<Out> for Frames<In, Out> {
+    type Error = io::Error;
+
+    fn encode(&mut self, message: Out, bytes: &mut BytesMut) -> io::Result<()> {
+        self.lengths.encode(bytes::Bytes::from(codec::encode(&message)?), bytes)
+    }
+}

@@ -1,0 +1,66 @@
+//! Tells host addresses from GPU addresses, for callers who give only an integer.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use parking_lot::RwLock;
+
+use crate::{Place, cuda};
+
+/// Address ranges that a caller has announced. Each is classified once.
+#[derive(Debug, Default)]
+pub struct Registry {
+    /// The end and place of each range, by its start.
+    ranges: RwLock<BTreeMap<u64, (u64, Place)>>,
+}
+
+impl Registry {
+    pub fn register(&self, start: u64, len: u64) -> Result<(), String> {
+        let end = start.checked_add(len).filter(|_| start != 0 && len != 0);
+        let end = end.ok_or_else(|| format!("{len} bytes at {start:#x} are not a range of memory"))?;
+        let place = cuda::device_range(start).map_or(Place::Host, |(_, place)| place);
+        let mut ranges = self.ranges.write();
+        if let Some((other, _)) =
+            ranges.range(..end).next_back().filter(|(_, (other_end, _))| *other_end > start)
+        {
+            return Err(format!("the range at {start:#x} overlaps the one registered at {other:#x}"));
+        }
+        ranges.insert(start, (end, place));
+        Ok(())
+    }
+
+    pub fn unregister(&self, start: u64) -> Result<(), String> {
+        self.ranges
+            .write()
+            .remove(&start)
+            .map(drop)
+            .ok_or_else(|| format!("no registered range starts at {start:#x}"))
+    }
+
+    /// For the addresses of one call.
+    pub fn classifier(&self) -> Classifier<'_> {
+        Classifier { registry: self, last: (0..0, Place::Host) }
+    }
+}
+
+/// Remembers the last range, which a call's next address is usually in too.
+#[derive(Debug)]
+pub struct Classifier<'a> {
+    registry: &'a Registry,
+    last: (Range<u64>, Place),
+}
+
+impl Classifier<'_> {
+    pub fn place(&mut self, address: u64) -> Place {
+        if !self.last.0.contains(&address) {
+            let registered = {
+                let ranges = self.registry.ranges.read();
+                ranges.range(..=address).next_back().map(|(start, (end, place))| (*start..*end, *place))
+            };
+            let known = registered
+                .filter(|(range, _)| range.contains(&address))
+                .or_else(|| cuda::device_range(address));
+            self.last = known.unwrap_or((0..0, Place::Host));
+        }
+        self.last.1
+    }
+}

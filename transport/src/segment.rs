@@ -1,0 +1,193 @@
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering, fence},
+    },
+    thread,
+};
+
+use rustix::{
+    fs::{self, FallocateFlags, MemfdFlags, SealFlags},
+    mm::{Advice, ProtFlags},
+};
+use shardwell_store::{AllocationId, ledger::Ledger, limits::MAX_OBJECT_BYTES, size::format_size};
+
+use crate::{
+    Memory, Place,
+    codec::malformed,
+    mapping::{HUGE_PAGE, Mapping, PAGE},
+};
+
+/// The unit in which threads share the work of faulting pages in.
+const PREFAULT_CHUNK: u64 = 32 * HUGE_PAGE;
+
+/// A node's DRAM: one memfd that holds the payload and, after it, the allocation id in each slot.
+///
+/// Readers take no lock. They copy, and then check that the extent's id is still in its slot; the node
+/// clears the slot before it reuses the bytes.
+#[derive(Debug)]
+pub struct Segment {
+    file: OwnedFd,
+    pub(crate) payload: Mapping,
+    table: Mapping,
+    owned: bool,
+}
+
+impl Segment {
+    /// Creates a segment and backs all of it with memory, so that no later write faults or fails.
+    pub fn create(capacity: u64) -> io::Result<Self> {
+        let explain = |error: io::Error| {
+            io::Error::new(
+                error.kind(),
+                format!("cannot set aside {} of memory: {error}", format_size(capacity)),
+            )
+        };
+        check_available(capacity).map_err(explain)?;
+        let file = fs::memfd_create("shardwell", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let (table_offset, table_len) = table_place(capacity)?;
+        fs::ftruncate(&file, table_offset + table_len)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let segment = Self::map(file, capacity, true).map_err(explain)?;
+        segment.populate().map_err(explain)?;
+        Ok(segment)
+    }
+
+    /// Maps another process's segment. Its page tables are filled in the background.
+    pub(crate) fn open(file: OwnedFd, capacity: u64) -> io::Result<Arc<Self>> {
+        let (table_offset, table_len) = table_place(capacity)?;
+        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || (fs::fstat(&file)?.st_size as u64) < table_offset + table_len {
+            return Err(malformed("the node sent something that is not its segment"));
+        }
+        let segment = Arc::new(Self::map(file, capacity, false)?);
+        let weak = Arc::downgrade(&segment);
+        let prefault = move || {
+            (0..capacity).step_by(PREFAULT_CHUNK as usize).try_for_each(|start| {
+                let range = start..capacity.min(start + PREFAULT_CHUNK);
+                weak.upgrade()?.payload.advise(range, Advice::LinuxPopulateRead).ok()
+            })
+        };
+        // Without the thread the pages are simply faulted in on first use.
+        thread::Builder::new().name("shardwell-prefault".into()).spawn(prefault).ok();
+        Ok(segment)
+    }
+
+    fn map(file: OwnedFd, capacity: u64, owned: bool) -> io::Result<Self> {
+        let (table_offset, table_len) = table_place(capacity)?;
+        let writable = ProtFlags::READ | ProtFlags::WRITE;
+        let payload = Mapping::shared(file.as_fd(), 0, capacity, writable)?;
+        let table = Mapping::shared(
+            file.as_fd(),
+            table_offset,
+            table_len,
+            if owned { writable } else { ProtFlags::READ },
+        )?;
+        for mapping in [&payload, &table] {
+            mapping.advise(0..mapping.len(), Advice::LinuxDontDump).ok();
+        }
+        Ok(Self { file, payload, table, owned })
+    }
+
+    fn populate(&self) -> io::Result<()> {
+        let (capacity, next) = (self.capacity(), AtomicU64::new(0));
+        let work = || loop {
+            let start = next.fetch_add(PREFAULT_CHUNK, Ordering::Relaxed);
+            if start >= capacity {
+                return io::Result::Ok(());
+            }
+            let end = capacity.min(start + PREFAULT_CHUNK);
+            let mut huge_pages = (start..end).step_by(HUGE_PAGE as usize);
+            // Kernels before 5.14 lack the advice; there the file's pages are reserved without being mapped.
+            if !huge_pages.all(|offset| self.payload.collapse(offset))
+                && self.payload.advise(start..end, Advice::LinuxPopulateWrite).is_err()
+            {
+                fs::fallocate(&self.file, FallocateFlags::empty(), start, end - start)?;
+            }
+        };
+        let helpers = (crate::engine::copy_threads() - 1).min((capacity / PREFAULT_CHUNK) as usize);
+        thread::scope(|scope| {
+            let spawned: Vec<_> =
+                (0..helpers).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+            work()?;
+            spawned
+                .into_iter()
+                .try_for_each(|helper| helper.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into())))
+        })
+    }
+
+    pub fn capacity(&self) -> u64 {
+        self.payload.len()
+    }
+
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// The payload, as one side of a copy.
+    pub fn memory<A>(&self) -> Memory<'_, A> {
+        // SAFETY: the mapping is writable and lives as long as `self`. Rust code holds no lasting reference
+        // into it, since other processes change it at any time.
+        unsafe { Memory::from_raw(self.payload.start(), self.payload.len(), Place::Host) }
+    }
+
+    /// Whether the extent is still allocated. Called after a copy, it proves that the bytes were its own.
+    pub fn holds(&self, id: AllocationId) -> bool {
+        fence(Ordering::Acquire);
+        self.slot(id).is_some_and(|slot| slot.load(Ordering::Relaxed) == id.0)
+    }
+
+    /// Records a new extent. Only the segment's owner may call it.
+    pub fn publish(&self, id: AllocationId) {
+        self.store(id, id.0);
+    }
+
+    /// Fails every later `holds` of the extent. Only the segment's owner may call it.
+    pub fn invalidate(&self, id: AllocationId) {
+        self.store(id, 0);
+    }
+
+    fn store(&self, id: AllocationId, value: u64) {
+        assert!(self.owned, "only a segment's owner changes its table");
+        if let Some(slot) = self.slot(id) {
+            slot.store(value, Ordering::SeqCst);
+        }
+    }
+
+    fn slot(&self, id: AllocationId) -> Option<&AtomicU64> {
+        let offset = u64::from(id.slot()) * 8;
+        // SAFETY: the word is aligned, inside the table and only ever accessed atomically. A relaxed load of
+        // a word is allowed on read-only memory, and `store` checks that the table is writable.
+        (offset < self.table.len())
+            .then(|| unsafe { AtomicU64::from_ptr((self.table.start() + offset) as *mut u64) })
+    }
+}
+
+/// The id table's offset and length. It is sparse: only slots that were used take memory.
+fn table_place(capacity: u64) -> io::Result<(u64, u64)> {
+    if !(1..=MAX_OBJECT_BYTES).contains(&capacity) {
+        return Err(io::Error::new(
+            io::ErrorKind::InvalidInput,
+            format!("a segment cannot have {capacity} bytes"),
+        ));
+    }
+    Ok((
+        capacity.next_multiple_of(HUGE_PAGE),
+        (u64::from(Ledger::slot_count(capacity)) * 8).next_multiple_of(PAGE),
+    ))
+}
+
+/// Shared memory is not refused when the host runs out; the kernel kills some process instead.
+fn check_available(capacity: u64) -> io::Result<()> {
+    let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let kibibytes =
+        report.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next());
+    match kibibytes.and_then(|text| text.parse::<u64>().ok()).map(|kibibytes| kibibytes << 10) {
+        Some(available) if available < capacity => Err(io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            format!("this host has {} available", format_size(available)),
+        )),
+        _ => Ok(()),
+    }
+}

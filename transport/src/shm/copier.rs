@@ -1,0 +1,88 @@
+//! Shares a large host copy among threads.
+
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Instant,
+};
+
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use shardwell_tensor::StridedCopy;
+
+use super::runs::{self, Stores};
+use crate::{Access, TransferError, engine::copy_threads};
+
+/// The payload that a thread takes at a time.
+const SHARE: u64 = 512 << 10;
+/// The payload that makes it worth waking one more thread.
+const BYTES_PER_THREAD: u64 = 1 << 20;
+/// A copy this large would only push everything else out of the cache.
+const STREAMING_FROM: u64 = 4 << 20;
+
+#[derive(Debug, Default)]
+pub(crate) struct HostCopier {
+    /// Started by the first large copy. The caller's thread works too.
+    helpers: OnceLock<Option<ThreadPool>>,
+}
+
+impl HostCopier {
+    /// # Safety
+    ///
+    /// Each copy's memory side, and its object side counted from the address `base`, must be valid host
+    /// memory for the copy's direction, and the two must not overlap.
+    pub unsafe fn run<A: Access>(
+        &self,
+        base: u64,
+        copies: &[&StridedCopy],
+        deadline: Instant,
+    ) -> Result<(), TransferError> {
+        let total: u64 = copies.iter().map(|copy| copy.len()).sum();
+        if total <= SHARE {
+            // SAFETY: the caller's promise.
+            copies.iter().for_each(|copy| unsafe { runs::copy::<A>(base, copy, Stores::Cached) });
+            return Ok(());
+        }
+        let stores = if total >= STREAMING_FROM { Stores::Streaming } else { Stores::Cached };
+        let mut position = 0;
+        let start_of = |copy: &&StridedCopy| {
+            position += copy.len();
+            position - copy.len()
+        };
+        let starts: Vec<u64> = copies.iter().map(start_of).collect();
+        let next = AtomicU64::new(0);
+        let work = || {
+            while Instant::now() < deadline
+                && let start = next.fetch_add(SHARE, Relaxed)
+                && start < total
+            {
+                let first = starts.partition_point(|position| *position <= start) - 1;
+                for (copy, at) in
+                    copies[first..].iter().zip(&starts[first..]).take_while(|(_, at)| **at < start + SHARE)
+                {
+                    // SAFETY: a slice of a copy touches nothing that the copy does not.
+                    let mut run = |part| unsafe { runs::copy::<A>(base, &part, stores) };
+                    copy.slice(start.saturating_sub(*at)..start + SHARE - at, &mut run);
+                }
+            }
+            runs::finish(stores);
+        };
+        let helpers = ((total / BYTES_PER_THREAD) as usize).clamp(1, copy_threads()) - 1;
+        match (helpers > 0).then(|| self.helpers()).flatten() {
+            Some(pool) => pool.in_place_scope(|scope| {
+                (0..helpers).for_each(|_| scope.spawn(|_| work()));
+                work();
+            }),
+            None => work(),
+        }
+        if next.into_inner() < total { Err(TransferError::Deadline) } else { Ok(()) }
+    }
+
+    fn helpers(&self) -> Option<&ThreadPool> {
+        let builder = || {
+            ThreadPoolBuilder::new().num_threads(copy_threads() - 1).thread_name(|_| "shardwell-copy".into())
+        };
+        self.helpers.get_or_init(|| builder().build().ok()).as_ref()
+    }
+}

@@ -1,0 +1,195 @@
+//! Passes a segment to another process of the same user, and watches for as long as it could write to it.
+//!
+//! The client sends its writer id and a pidfd of itself; the node answers with its capacity and the memfd.
+//! A byte from the client then means that it has let go of the memory.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        linux::net::SocketAddrExt,
+        unix::net::SocketAddr,
+    },
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::{
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+        SendFlags,
+    },
+    process::{PidfdFlags, geteuid, getpid, pidfd_open},
+};
+use shardwell_store::WriterId;
+use tokio::{
+    io::{AsyncReadExt, Interest, unix::AsyncFd},
+    net::{UnixListener, UnixStream},
+    task::JoinSet,
+};
+
+use crate::{Segment, codec::malformed, net::within};
+
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Equal for processes that can reach each other's abstract sockets: one boot, one network namespace.
+pub fn host_identity() -> String {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    format!("{}/{}", boot.trim(), namespace.display())
+}
+
+/// The node's record of who has its segment mapped.
+pub trait Visitors: Send + Sync + 'static {
+    fn mapped(&self, writer: WriterId);
+
+    /// The writer can no longer reach the memory, because it said so or because it `exited`.
+    fn unmapped(&self, writer: WriterId, exited: bool);
+}
+
+/// The socket at which a node hands out its segment.
+#[derive(Debug)]
+pub struct Door(UnixListener);
+
+impl Door {
+    pub fn bind(name: &str) -> io::Result<Self> {
+        let listener = std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+        listener.set_nonblocking(true)?;
+        UnixListener::from_std(listener).map(Self)
+    }
+
+    pub async fn serve(self, segment: Arc<Segment>, visitors: Arc<impl Visitors>) {
+        let mut visits = JoinSet::new();
+        loop {
+            match self.0.accept().await {
+                Ok((stream, _)) => drop(visits.spawn(host_visit(stream, segment.clone(), visitors.clone()))),
+                Err(error) => {
+                    tracing::warn!("cannot accept a local client: {error}");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+            while visits.try_join_next().is_some() {}
+        }
+    }
+}
+
+async fn host_visit(
+    mut stream: UnixStream,
+    segment: Arc<Segment>,
+    visitors: Arc<impl Visitors>,
+) -> io::Result<()> {
+    check_user(&stream)?;
+    let (writer, process) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
+    // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it is registered.
+    let process = process
+        .map(|pidfd| unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) })
+        .transpose()?;
+    visitors.mapped(WriterId(writer));
+    let sent = send(&stream, segment.capacity(), Some(segment.file())).await;
+    let released = async {
+        // A closed socket proves nothing while the process lives: its mapping may remain.
+        let said_so = stream.read_u8().await.is_ok();
+        if !said_so && process.is_some() {
+            std::future::pending::<()>().await;
+        }
+        said_so
+    };
+    let exited = async {
+        match &process {
+            Some(pidfd) => drop(pidfd.readable().await),
+            None => std::future::pending().await,
+        }
+    };
+    let exited = sent.is_ok() && tokio::select! { said_so = released => !said_so, () = exited => true };
+    visitors.unmapped(WriterId(writer), exited);
+    sent
+}
+
+/// Another process's segment, mapped here. The node reuses this writer's extents only once it is dropped.
+#[derive(Debug)]
+pub struct Attachment {
+    segment: Option<Arc<Segment>>,
+    socket: OwnedFd,
+    process: u32,
+}
+
+impl Attachment {
+    pub async fn open(name: &str, writer: WriterId) -> io::Result<Self> {
+        let stream = UnixStream::connect(format!("\0{name}")).await?;
+        check_user(&stream)?;
+        // Built first, so that every way out of this function tells the node that nothing is mapped.
+        let socket = stream.as_fd().try_clone_to_owned()?;
+        let mut attachment = Self { segment: None, socket, process: std::process::id() };
+        // Without pidfds (before Linux 5.3) the node has to take the socket's closing for our exit.
+        let process = pidfd_open(getpid(), PidfdFlags::empty()).ok();
+        send(&stream, writer.0, process.as_ref().map(AsFd::as_fd)).await?;
+        let (capacity, file) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
+        attachment.segment =
+            Some(Segment::open(file.ok_or_else(|| malformed("the node sent no segment"))?, capacity)?);
+        Ok(attachment)
+    }
+
+    pub fn segment(&self) -> &Segment {
+        self.segment.as_ref().expect("an attachment is only returned with its segment")
+    }
+}
+
+impl Drop for Attachment {
+    fn drop(&mut self) {
+        // A forked child shares the socket, but must not speak for its parent.
+        if self.process == std::process::id() {
+            rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL).ok();
+        }
+    }
+}
+
+fn check_user(stream: &UnixStream) -> io::Result<()> {
+    let (theirs, ours) = (stream.peer_cred()?.uid(), geteuid().as_raw());
+    if theirs == ours {
+        return Ok(());
+    }
+    Err(io::Error::new(
+        io::ErrorKind::PermissionDenied,
+        format!("the other process is user {theirs}, not {ours}"),
+    ))
+}
+
+async fn send(stream: &UnixStream, word: u64, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+    let attempt = || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        Ok(rustix::net::sendmsg(
+            stream,
+            &[IoSlice::new(&word.to_le_bytes())],
+            &mut control,
+            SendFlags::NOSIGNAL,
+        )?)
+    };
+    stream.async_io(Interest::WRITABLE, attempt).await.map(drop)
+}
+
+async fn receive(stream: &UnixStream) -> io::Result<(u64, Option<OwnedFd>)> {
+    let attempt = || {
+        let (mut word, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let message = rustix::net::recvmsg(
+            stream,
+            &mut [IoSliceMut::new(&mut word)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )?;
+        if message.bytes != word.len() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let file = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        Ok((u64::from_le_bytes(word), file))
+    };
+    stream.async_io(Interest::READABLE, attempt).await
+}

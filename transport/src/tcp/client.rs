@@ -1,0 +1,143 @@
+use std::{io, sync::Arc};
+
+use parking_lot::Mutex;
+use shardwell_store::{AllocationId, NodeId};
+use shardwell_tensor::StridedCopy;
+use tokio::{sync::Semaphore, time::Instant};
+
+use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, payload};
+use crate::{
+    Access, Engine, Plan, TransferError, codec,
+    memory::Step,
+    net::{self, BoxStream, Network, Service},
+};
+
+/// Streams that one pool keeps to its node, at most.
+const MAX_STREAMS: usize = 8;
+
+/// One exchange with a node.
+#[derive(Debug)]
+pub struct Request<'a, A> {
+    /// For each piece, the position of its transfer in the list given to [`requests`].
+    pub transfers: Vec<usize>,
+    pieces: Vec<Piece>,
+    plan: Plan<'a, A>,
+}
+
+/// Groups transfers into requests of about `bytes` each. A plan's object offsets are segment offsets, and
+/// all lie in the extent with the given id.
+pub fn requests<'p, 'a: 'p, A: 'p>(
+    transfers: impl Iterator<Item = (AllocationId, &'p Plan<'a, A>)>,
+    bytes: u64,
+) -> Vec<Request<'a, A>> {
+    let (mut requests, mut room) = (Vec::<Request<'a, A>>::new(), 0);
+    for (transfer, (id, plan)) in transfers.enumerate() {
+        for Step { copy, place } in &plan.steps {
+            let mut done = 0;
+            while done < copy.len() {
+                // Half the limit, because one slice can add two spans for each dimension.
+                if room == 0
+                    || requests.last().is_none_or(|request| request.plan.steps.len() >= MAX_SPANS / 2)
+                {
+                    requests.push(Request {
+                        transfers: Vec::new(),
+                        pieces: Vec::new(),
+                        plan: Plan::default(),
+                    });
+                    room = bytes.clamp(1, MAX_PAYLOAD_BYTES);
+                }
+                let (last, len) = (requests.len() - 1, room.min(copy.len() - done));
+                copy.slice(done..done + len, &mut |copy| {
+                    requests[last].push(transfer, id, Step { copy, place: *place })
+                });
+                (done, room) = (done + len, room - len);
+            }
+        }
+    }
+    requests
+}
+
+impl<A> Request<'_, A> {
+    pub fn payload_len(&self) -> u64 {
+        self.plan.len()
+    }
+
+    fn push(&mut self, transfer: usize, id: AllocationId, step: Step) {
+        if self.transfers.last() != Some(&transfer) {
+            self.transfers.push(transfer);
+            self.pieces.push(Piece { id, spans: Vec::new() });
+        }
+        let span: StridedCopy = step.copy.mirrored().packed(0);
+        let last = self.pieces.len() - 1;
+        let spans = &mut self.pieces[last].spans;
+        match spans.last_mut() {
+            Some(last)
+                if last.dims.is_empty() && span.dims.is_empty() && last.memory + last.run == span.memory =>
+            {
+                last.run += span.run;
+            }
+            _ => spans.push(span),
+        }
+        self.plan.steps.push(step);
+    }
+}
+
+/// A bounded pool of data streams to one node.
+pub struct Connections {
+    network: Arc<dyn Network>,
+    node: NodeId,
+    address: String,
+    idle: Mutex<Vec<BoxStream>>,
+    permits: Semaphore,
+}
+
+impl Connections {
+    pub fn new(network: Arc<dyn Network>, node: NodeId, address: String) -> Self {
+        Self { network, node, address, idle: Mutex::default(), permits: Semaphore::new(MAX_STREAMS) }
+    }
+
+    /// Moves a request's bytes, and says for each piece whether its extent was valid. If the future is
+    /// dropped, the stream is closed and the memory is not touched again.
+    pub async fn exchange<A: Access>(
+        &self,
+        engine: &Engine,
+        request: &Request<'_, A>,
+        deadline: Instant,
+    ) -> Result<Vec<bool>, TransferError> {
+        let _permit = self.permits.acquire().await.map_err(io::Error::other)?;
+        let mut frame = vec![0; 4];
+        codec::encode_into(
+            &mut frame,
+            &Header { node: self.node, write: !A::FILLS_MEMORY, pieces: (&request.pieces).into() },
+        )?;
+        let len = frame.len() as u32 - 4;
+        frame[..4].copy_from_slice(&len.to_le_bytes());
+
+        let mut pooled = self.idle.lock().pop();
+        loop {
+            let reused = pooled.is_some();
+            let mut stream = match pooled.take() {
+                Some(stream) => stream,
+                None => net::dial(&*self.network, &self.address, Service::Data).await?,
+            };
+            let mut valid = vec![0; request.pieces.len()];
+            let (outgoing, incoming) = A::by_direction(&request.plan);
+            let exchanged = async {
+                payload::send(&mut stream, engine, &frame, outgoing, Vec::new, deadline).await?;
+                payload::receive(&mut stream, engine, incoming, &mut valid, deadline).await
+            };
+            match exchanged.await {
+                Ok(()) => {
+                    self.idle.lock().push(stream);
+                    return Ok(valid.into_iter().map(|byte| byte == 1).collect());
+                }
+                // A stream that broke while it was idle says nothing about the node.
+                Err(TransferError::Io(error)) if reused && error.kind() != io::ErrorKind::TimedOut => {}
+                Err(error) => {
+                    self.idle.lock().clear();
+                    return Err(error);
+                }
+            }
+        }
+    }
+}

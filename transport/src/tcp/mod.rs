@@ -1,0 +1,38 @@
+//! The path that works everywhere: pooled TCP streams, with vectored I/O straight to and from memory.
+//!
+//! A request is a four-byte length and a [`Header`]. A write's payload follows its header; a read's is the
+//! start of the answer. Every answer ends with one byte for each piece: 1 if its extent was valid once its
+//! bytes had been moved.
+
+mod client;
+mod payload;
+mod server;
+
+use std::{borrow::Cow, time::Duration};
+
+pub use client::{Connections, Request, requests};
+use serde::{Deserialize, Serialize};
+pub use server::{Owner, serve};
+use shardwell_store::{AllocationId, NodeId};
+use shardwell_tensor::StridedCopy;
+
+const MAX_HEADER_BYTES: usize = 8 << 20;
+const MAX_PAYLOAD_BYTES: u64 = 64 << 20;
+/// Strided copies in one request, at most. Each takes under 1 KiB of header.
+const MAX_SPANS: usize = 8192;
+/// A transfer fails when no byte has moved for this long.
+const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Header<'a> {
+    node: NodeId,
+    write: bool,
+    pieces: Cow<'a, [Piece]>,
+}
+
+/// The bytes wanted of one extent. Only the memory side of a span counts: it is an offset in the segment.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Piece {
+    id: AllocationId,
+    spans: Vec<StridedCopy>,
+}

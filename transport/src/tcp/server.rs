@@ -1,0 +1,133 @@
+use std::{io, ops::Range, time::Duration};
+
+use shardwell_store::{AllocationId, NodeId};
+use shardwell_tensor::MAX_DIMS;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::Instant,
+};
+
+use super::{Header, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, STALL_TIMEOUT, payload};
+use crate::{
+    Engine, Plan, Segment, TransferError,
+    codec::{self, malformed},
+    net::{BoxStream, within},
+};
+
+/// Bounds how long a slow sender can keep extents from being freed.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The node whose segment is served.
+pub trait Owner: Send + Sync {
+    fn segment(&self) -> &Segment;
+
+    fn engine(&self) -> &Engine;
+
+    fn is_incarnation(&self, node: NodeId) -> bool;
+
+    /// Holds all of these uncommitted extents in place and returns their ranges, or holds none.
+    fn begin_writes(&self, ids: &[AllocationId]) -> Option<Vec<Range<u64>>>;
+
+    fn end_writes(&self, ids: &[AllocationId]);
+}
+
+/// Answers one stream's requests until it closes or sends something malformed.
+pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> {
+    loop {
+        let len = match stream.read_u32_le().await {
+            Ok(len) => len as usize,
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
+            Err(error) => return Err(error),
+        };
+        if len > MAX_HEADER_BYTES {
+            return Err(malformed(format!("a data header has {len} bytes; the limit is {MAX_HEADER_BYTES}")));
+        }
+        let mut frame = vec![0; len];
+        within(STALL_TIMEOUT, stream.read_exact(&mut frame)).await?;
+        let header: Header<'_> = codec::decode(&frame)?;
+        let payload_len = check_limits(&header.pieces)?;
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        let answered = async {
+            let answer = match header.write {
+                true => write(&mut stream, owner, &header, payload_len, deadline).await,
+                false => read(&mut stream, owner, &header, deadline).await,
+            };
+            answer.map_err(|error| match error {
+                TransferError::Io(error) => error,
+                other => malformed(other),
+            })
+        };
+        within(REQUEST_TIMEOUT, answered).await?;
+    }
+}
+
+/// Returns the length of the payload.
+fn check_limits(pieces: &[Piece]) -> io::Result<u64> {
+    let spans = || pieces.iter().flat_map(|piece| &piece.spans);
+    let len = spans().map(|span| span.len()).fold(0, u64::saturating_add);
+    let sane = spans().all(|span| span.dims.len() <= MAX_DIMS && !span.is_empty());
+    if !sane || len > MAX_PAYLOAD_BYTES || pieces.len().max(spans().count()) > MAX_SPANS {
+        return Err(malformed("a data request exceeds the limits on its size"));
+    }
+    Ok(len)
+}
+
+fn plan<'a, A>(segment: &'a Segment, pieces: &[Piece]) -> Result<Plan<'a, A>, TransferError> {
+    let (memory, mut plan) = (segment.memory(), Plan::default());
+    for span in pieces.iter().flat_map(|piece| &piece.spans) {
+        plan.push(&memory, span.packed(0))?;
+    }
+    Ok(plan)
+}
+
+async fn read(
+    stream: &mut BoxStream,
+    owner: &impl Owner,
+    header: &Header<'_>,
+    deadline: Instant,
+) -> Result<(), TransferError> {
+    let segment = owner.segment();
+    let valid = |piece: &Piece| u8::from(segment.holds(piece.id) && owner.is_incarnation(header.node));
+    let validate = || header.pieces.iter().map(valid).collect();
+    payload::send(stream, owner.engine(), &[], &plan(segment, &header.pieces)?, validate, deadline).await
+}
+
+async fn write(
+    stream: &mut BoxStream,
+    owner: &impl Owner,
+    header: &Header<'_>,
+    payload_len: u64,
+    deadline: Instant,
+) -> Result<(), TransferError> {
+    let ids: Vec<_> = header.pieces.iter().map(|piece| piece.id).collect();
+    let ranges = owner.is_incarnation(header.node).then(|| owner.begin_writes(&ids)).flatten();
+    if let Some(ranges) = &ranges {
+        let _held = Held { owner, ids: &ids };
+        let inside = |(piece, extent): (&Piece, &Range<u64>)| {
+            let mut bounds = piece.spans.iter().map(|span| span.memory_bounds());
+            bounds.all(|bounds| {
+                bounds.is_some_and(|bounds| extent.start <= bounds.start && bounds.end <= extent.end)
+            })
+        };
+        if !header.pieces.iter().zip(ranges).all(inside) {
+            return Err(TransferError::OutOfBounds);
+        }
+        payload::receive(stream, owner.engine(), &plan(owner.segment(), &header.pieces)?, &mut [], deadline)
+            .await?;
+    } else {
+        tokio::io::copy(&mut (&mut *stream).take(payload_len), &mut tokio::io::sink()).await?;
+    }
+    Ok(stream.write_all(&vec![u8::from(ranges.is_some()); ids.len()]).await?)
+}
+
+/// Lets go of extents however the transfer ends.
+struct Held<'a, O: Owner> {
+    owner: &'a O,
+    ids: &'a [AllocationId],
+}
+
+impl<O: Owner> Drop for Held<'_, O> {
+    fn drop(&mut self) {
+        self.owner.end_writes(self.ids);
+    }
+}
