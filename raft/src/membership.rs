@@ -1,0 +1,127 @@
+//! How a master becomes a voter.
+//!
+//! A blank master asks its peers who they are. If all are blank, the first by address founds the cluster
+//! with all of them. If any is not, it asks the leader to admit it, in place of whoever had its address.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::future::join_all;
+use openraft::{BasicNode, ChangeMembers};
+use shardwell_transport::net::{Network, Service};
+
+use crate::{
+    Replica,
+    network::{CALL_TIMEOUT, PeerLink, PeersClient},
+};
+
+const RETRY: Duration = Duration::from_millis(50);
+/// Rounds of asking between two log lines about an absent peer.
+const ROUNDS_PER_NOTICE: u32 = 100;
+/// How long one request to be admitted waits for the newcomer to catch up. It then asks again.
+const CATCH_UP: Duration = Duration::from_secs(1);
+
+impl Replica {
+    /// Returns once this master is a voter.
+    pub(crate) async fn take_seat(self, network: Arc<dyn Network>, address: String, peers: Vec<String>) {
+        let link = |peer: &str| PeerLink::new(network.clone(), peer, Service::Raft);
+        let others: Vec<_> = peers.iter().filter(|peer| **peer != address).map(|peer| link(peer)).collect();
+        for round in 1.. {
+            let seat = self.masters().into_iter().find(|master| master.id == self.id());
+            let blank = !self.raft().is_initialized().await.unwrap_or(true);
+            match seat {
+                Some(seat) if seat.voter => return,
+                Some(_) => {
+                    self.ask_to_join(self.leader().map(|(_, leader)| link(&leader)).as_slice(), &address)
+                        .await
+                }
+                None if blank => {
+                    self.found_or_join(&others, &address, &peers, round % ROUNDS_PER_NOTICE == 0).await
+                }
+                // Still catching up, or removed. A removed master must not come back by itself.
+                None => {}
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
+    async fn found_or_join(&self, others: &[PeerLink], address: &str, peers: &[String], notice: bool) {
+        let introduce = async |peer: PeersClient, context| peer.introduce(context).await;
+        let answers = join_all(others.iter().map(|link| link.call(CALL_TIMEOUT, introduce))).await;
+        if answers.iter().flatten().any(|peer| peer.initialized) {
+            return self.ask_to_join(others, address).await;
+        }
+        let mut founders = BTreeMap::from([(self.id(), BasicNode::new(address))]);
+        for (link, answer) in others.iter().zip(answers) {
+            match answer {
+                Ok(peer) => drop(founders.insert(peer.id, BasicNode::new(link.address()))),
+                Err(error) if notice => {
+                    return tracing::warn!("waiting for master {}: {error}", link.address());
+                }
+                Err(_) => return,
+            }
+        }
+        if peers.iter().min().is_some_and(|first| first == address)
+            && let Err(error) = self.raft().initialize(founders).await
+        {
+            tracing::debug!("did not found the cluster: {error}");
+        }
+    }
+
+    async fn ask_to_join(&self, masters: &[PeerLink], address: &str) {
+        let ask = async |peer: PeersClient, context| peer.admit(context, self.id(), address.into()).await;
+        for answer in join_all(masters.iter().map(|link| link.call(CALL_TIMEOUT + CATCH_UP, ask))).await {
+            tracing::debug!("asked to join: {answer:?}");
+        }
+    }
+
+    /// On the leader: adds a learner, waits until it has caught up, and gives it a vote.
+    pub(crate) async fn admit(&self, id: u64, address: String) -> Result<(), String> {
+        let _alone =
+            self.changing_members().try_lock().map_err(|_| "another change of members is running")?;
+        self.barrier().await.map_err(|_| "not the leader")?;
+        let masters = self.masters();
+        if masters.iter().any(|master| master.id == id && master.voter) {
+            return Ok(());
+        }
+        if masters.iter().all(|master| master.id != id) {
+            self.raft()
+                .add_learner(id, BasicNode::new(&address), false)
+                .await
+                .map_err(|error| error.to_string())?;
+        }
+        let caught_up = |metrics: &openraft::RaftMetrics<crate::Types>| {
+            let matched = metrics.replication.as_ref().and_then(|progress| *progress.get(&id)?);
+            matched.is_some() && matched >= *metrics.membership_config.log_id()
+        };
+        self.raft()
+            .wait(Some(CATCH_UP))
+            .metrics(caught_up, "catch up")
+            .await
+            .map_err(|_| "still catching up")?;
+
+        let (displaced, staying): (Vec<_>, Vec<_>) =
+            masters.iter().filter(|master| master.id != id).partition(|master| master.address == address);
+        let voters: BTreeSet<u64> =
+            staying.iter().filter(|master| master.voter).map(|master| master.id).chain([id]).collect();
+        let stale_learners =
+            displaced.iter().filter(|master| !master.voter).map(|master| master.id).collect();
+        let change =
+            vec![ChangeMembers::RemoveNodes(stale_learners), ChangeMembers::ReplaceAllVoters(voters)];
+        self.change_members(ChangeMembers::Batch(change)).await?;
+        tracing::info!("master {address} has joined");
+        Ok(())
+    }
+
+    /// Runs in a task of its own: a change takes two entries, and must not stop between them if the asker does.
+    async fn change_members(&self, change: ChangeMembers<u64, BasicNode>) -> Result<(), String> {
+        let raft = self.raft().clone();
+        let changed = tokio::spawn(async move {
+            raft.change_membership(change, false).await.map_err(|error| error.to_string())
+        });
+        changed.await.map_err(|error| error.to_string())?.map(drop)
+    }
+}

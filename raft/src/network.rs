@@ -1,0 +1,226 @@
+//! What masters say to each other.
+
+use std::{io, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use openraft::{
+    BasicNode, OptionalSend, RaftNetworkFactory, RaftNetworkV2,
+    errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
+    network::RPCOption,
+    raft::{AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse},
+    type_config::alias::{SnapshotOf, VoteOf},
+};
+use serde::{Deserialize, Serialize};
+use shardwell_transport::net::{BoxStream, Network, Service, rpc};
+use tarpc::{client::RpcError, context::Context};
+
+use crate::{Replica, Types, machine::SnapshotData, snapshot};
+
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// The receiver loads the whole catalog before it answers.
+const INSTALL_TIMEOUT: Duration = Duration::from_secs(300);
+const SNAPSHOT_CHUNK: u64 = 1 << 20;
+
+/// A refusal, in words.
+type Answer<T> = Result<T, String>;
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Introduction {
+    pub id: u64,
+    /// Whether it has ever been part of a cluster.
+    pub initialized: bool,
+}
+
+/// `to` is the id that the sender means. A master that lost its disk has another, and must not answer.
+#[tarpc::service]
+pub(crate) trait Peers {
+    async fn append(to: u64, request: AppendEntriesRequest<Types>) -> Answer<AppendEntriesResponse<Types>>;
+    async fn vote(to: u64, request: VoteRequest<Types>, trial: bool) -> Answer<VoteResponse<Types>>;
+    async fn snapshot_chunk(to: u64, offset: u64, bytes: Bytes) -> Answer<()>;
+    async fn snapshot_end(to: u64, vote: VoteOf<Types>) -> Answer<SnapshotResponse<Types>>;
+    async fn introduce() -> Introduction;
+    async fn admit(id: u64, address: String) -> Answer<()>;
+}
+
+pub(crate) type PeerLink = rpc::Link<PeersRequest, PeersResponse>;
+
+pub(crate) struct Dialer(pub Arc<dyn Network>);
+
+impl RaftNetworkFactory<Types> for Dialer {
+    type Network = Peer;
+
+    async fn new_client(&mut self, id: u64, node: &BasicNode) -> Peer {
+        Peer { id, link: PeerLink::new(self.0.clone(), &node.addr, Service::Raft) }
+    }
+}
+
+pub(crate) struct Peer {
+    id: u64,
+    link: PeerLink,
+}
+
+impl Peer {
+    async fn call<T, F>(
+        &self,
+        limit: Duration,
+        request: impl FnOnce(PeersClient, Context) -> F,
+    ) -> Result<T, Unreachable<Types>>
+    where
+        F: Future<Output = Result<Answer<T>, RpcError>>,
+    {
+        let answer = self.link.call(limit, request).await.and_then(|answer| answer.map_err(io::Error::other));
+        answer.map_err(|error| Unreachable::new(&error))
+    }
+
+    async fn ask_vote(
+        &self,
+        request: VoteRequest<Types>,
+        trial: bool,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        Ok(self
+            .call(CALL_TIMEOUT, async |peer, context| peer.vote(context, self.id, request, trial).await)
+            .await?)
+    }
+
+    async fn send_snapshot(
+        &self,
+        vote: VoteOf<Types>,
+        blob: SnapshotData,
+    ) -> Result<SnapshotResponse<Types>, Unreachable<Types>> {
+        for offset in (0..blob.size()).step_by(SNAPSHOT_CHUNK as usize) {
+            let mut bytes = vec![0; SNAPSHOT_CHUNK.min(blob.size() - offset) as usize];
+            blob.read_at(offset, &mut bytes).map_err(|error| Unreachable::new(&error))?;
+            self.call(CALL_TIMEOUT, async |peer, context| {
+                peer.snapshot_chunk(context, self.id, offset, bytes.into()).await
+            })
+            .await?;
+        }
+        // Small snapshots load quickly, and a lost answer should not hold up a small cluster for minutes.
+        let limit = (CALL_TIMEOUT + Duration::from_secs(blob.size() >> 22)).min(INSTALL_TIMEOUT);
+        self.call(limit, async |peer, context| peer.snapshot_end(context, self.id, vote).await).await
+    }
+}
+
+impl RaftNetworkV2<Types> for Peer {
+    type SnapshotData = SnapshotData;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        Ok(self
+            .call(CALL_TIMEOUT, async |peer, context| peer.append(context, self.id, request).await)
+            .await?)
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_vote(request, false).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_vote(request, true).await
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: VoteOf<Types>,
+        snapshot: SnapshotOf<Types, SnapshotData>,
+        cancel: impl Future<Output = ReplicationClosed> + OptionalSend + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        tokio::select! {
+            biased;
+            closed = cancel => Err(closed.into()),
+            sent = self.send_snapshot(vote, snapshot.snapshot) => Ok(sent?),
+        }
+    }
+}
+
+/// The serving end of one connection.
+#[derive(Clone)]
+struct Server {
+    replica: Replica,
+    /// The snapshot that this connection is bringing. It is discarded with the connection.
+    incoming: Arc<parking_lot::Mutex<Option<SnapshotData>>>,
+}
+
+pub(crate) async fn serve(replica: Replica, stream: BoxStream) -> io::Result<()> {
+    let server = Server { replica, incoming: Arc::default() };
+    rpc::serve(stream, move |request| request.execute(server.clone().serve())).await
+}
+
+impl Server {
+    fn raft(&self, to: u64) -> Answer<&crate::Raft> {
+        if to == self.replica.id() {
+            Ok(self.replica.raft())
+        } else {
+            Err(format!("master {to:x} is no longer here"))
+        }
+    }
+}
+
+fn words(error: impl ToString) -> String {
+    error.to_string()
+}
+
+impl Peers for Server {
+    async fn append(
+        self,
+        _: Context,
+        to: u64,
+        request: AppendEntriesRequest<Types>,
+    ) -> Answer<AppendEntriesResponse<Types>> {
+        self.raft(to)?.append_entries(request).await.map_err(words)
+    }
+
+    async fn vote(
+        self,
+        _: Context,
+        to: u64,
+        request: VoteRequest<Types>,
+        trial: bool,
+    ) -> Answer<VoteResponse<Types>> {
+        let raft = self.raft(to)?;
+        if trial { raft.pre_vote(request).await } else { raft.vote(request).await }.map_err(words)
+    }
+
+    async fn snapshot_chunk(self, _: Context, to: u64, offset: u64, bytes: Bytes) -> Answer<()> {
+        self.raft(to)?;
+        let (shared, begun) = (self.replica.shared(), self.incoming.lock().take());
+        let blob = if offset == 0 { Some(shared.disk.new_snapshot().map_err(words)?) } else { begun };
+        let mut blob =
+            blob.filter(|blob| blob.size() == offset).ok_or("a snapshot's chunks came out of order")?;
+        let blob = shared.offload(move || blob.append(&bytes).map(|()| blob)).await.map_err(words)?;
+        *self.incoming.lock() = Some(blob);
+        Ok(())
+    }
+
+    async fn snapshot_end(self, _: Context, to: u64, vote: VoteOf<Types>) -> Answer<SnapshotResponse<Types>> {
+        let blob = self.incoming.lock().take().ok_or("no snapshot has arrived")?;
+        // Damage found later, while loading, would stop this master.
+        let verify = move || snapshot::verify(&*blob).map(|meta| openraft::Snapshot { meta, snapshot: blob });
+        let snapshot = self.replica.shared().offload(verify).await.map_err(words)?;
+        self.raft(to)?.install_full_snapshot(vote, snapshot).await.map_err(words)
+    }
+
+    async fn introduce(self, _: Context) -> Introduction {
+        // A replica that has failed cannot say, and must not be taken for a blank one.
+        Introduction {
+            id: self.replica.id(),
+            initialized: self.replica.raft().is_initialized().await.unwrap_or(true),
+        }
+    }
+
+    async fn admit(self, _: Context, id: u64, address: String) -> Answer<()> {
+        self.replica.admit(id, address).await
+    }
+}

@@ -1,0 +1,268 @@
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use openraft::{
+    ReadPolicy, ServerState, SnapshotPolicy, async_runtime::WatchReceiver,
+    type_config::alias::WatchReceiverOf,
+};
+use parking_lot::RwLockReadGuard;
+use shardwell_store::catalog::{Catalog, Command, Freed, Reply};
+use shardwell_transport::{
+    codec,
+    net::{BoxStream, Network},
+};
+use tokio::task::JoinSet;
+
+use crate::{
+    Raft, Types,
+    disk::Disk,
+    log_store::LogStore,
+    machine::{Machine, Shared},
+    network::{self, Dialer},
+    stored::Proposal,
+};
+
+const SNAPSHOT_CHECK: Duration = Duration::from_millis(250);
+const FAILURE_CHECK: Duration = Duration::from_millis(500);
+/// A leader that was cut off never hears whether its entries were committed.
+const PROPOSAL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// When a master syncs its log.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum SyncMode {
+    /// Before answering if there are several masters; within 10 ms of answering if there is one.
+    #[default]
+    Auto,
+    /// Always before answering.
+    Always,
+}
+
+pub struct ReplicaConfig {
+    /// Where other masters reach this one.
+    pub address: String,
+    /// The masters that found the cluster, or that a newcomer asks to admit it. Only a blank disk needs them.
+    pub peers: Vec<String>,
+    pub sync: SyncMode,
+    /// The least weight of log that is worth a snapshot.
+    pub snapshot_after: u64,
+    pub disk: Arc<dyn Disk>,
+    pub network: Arc<dyn Network>,
+    /// Random. It becomes the Raft id of a blank disk.
+    pub seed: u64,
+    /// Hears of orphaned extents before their command is answered. It must not block.
+    pub on_freed: Box<dyn Fn(Freed) + Send + Sync>,
+}
+
+/// This master cannot answer now. A write may still take effect, so its retry must be harmless.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct NotLeader;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MasterInfo {
+    pub id: u64,
+    pub address: String,
+    pub voter: bool,
+}
+
+/// One master's copy of the catalog, and its seat in the Raft group.
+#[derive(Clone)]
+pub struct Replica(Arc<Inner>);
+
+struct Inner {
+    id: u64,
+    raft: Raft,
+    server: WatchReceiverOf<Types, openraft::metrics::RaftServerMetrics<Types>>,
+    shared: Arc<Shared>,
+    log: LogStore,
+    /// The latest term in which this master, as leader, has caught up with its log.
+    caught_up_in: AtomicU64,
+    changing_members: tokio::sync::Mutex<()>,
+}
+
+impl Replica {
+    /// Opens the disk and starts Raft. Its background work goes into `tasks`, which must outlive its use.
+    pub async fn start(config: ReplicaConfig, tasks: &mut JoinSet<()>) -> io::Result<Self> {
+        let (log, syncer) = LogStore::new(config.disk.open_log()?);
+        tasks.spawn(syncer);
+        let id = log.identity(config.seed).await?;
+        let machine = Machine::open(config.disk, config.seed, config.on_freed).await?;
+        let shared = machine.shared.clone();
+        let dialer = Dialer(config.network.clone());
+        let raft =
+            Raft::new(id, raft_config()?, dialer, log.clone(), machine).await.map_err(io::Error::other)?;
+        let stored = raft.with_raft_state(|state| state.membership_state.effective().membership().clone());
+        let members = stored.await.map_err(io::Error::other)?;
+        let alone = members.nodes().map(|(id, _)| *id).eq([id]);
+        if let Some(known) = members.get_node(&id).filter(|known| known.addr != config.address && !alone) {
+            raft.shutdown().await.ok();
+            let cause =
+                format!("its data directory belongs to the master at {}, not {}", known.addr, config.address);
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
+        }
+        if config.sync == SyncMode::Auto {
+            log.relax_when_alone(id, alone);
+        }
+
+        let (server, caught_up_in, changing_members) =
+            (raft.server_metrics(), u64::MAX.into(), Default::default());
+        let replica = Self(Arc::new(Inner { id, raft, server, shared, log, caught_up_in, changing_members }));
+        if alone {
+            replica.lead_alone(&config.address).await?;
+        }
+        tasks.spawn(replica.clone().take_seat(config.network, config.address, config.peers));
+        tasks.spawn(replica.clone().snapshot_forever(config.snapshot_after));
+        Ok(replica)
+    }
+
+    /// A lone master need not wait for an election timeout, and may have moved to another address.
+    async fn lead_alone(&self, address: &str) -> io::Result<()> {
+        self.raft().trigger().elect(false).await.map_err(io::Error::other)?;
+        let led = |metrics: &openraft::RaftMetrics<Types>| {
+            metrics
+                .last_applied
+                .is_some_and(|id| metrics.state.is_leader() && id.leader_id.term == metrics.current_term)
+        };
+        self.raft().wait(None).metrics(led, "lead alone").await.map_err(io::Error::other)?;
+        if self.masters().iter().any(|master| master.address != address) {
+            let moved =
+                openraft::ChangeMembers::SetNodes([(self.id(), openraft::BasicNode::new(address))].into());
+            self.raft().change_membership(moved, false).await.map_err(io::Error::other)?;
+        }
+        Ok(())
+    }
+
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    /// Whatever has been applied here. After [`barrier`](Self::barrier) it is up to date.
+    pub fn catalog(&self) -> RwLockReadGuard<'_, Catalog> {
+        self.0.shared.catalog.read()
+    }
+
+    /// Commits and applies a command.
+    pub async fn propose(&self, command: &Command) -> Result<Reply, NotLeader> {
+        let proposal = Proposal(codec::encode(command).map_err(|_| NotLeader)?.into());
+        let written = tokio::time::timeout(PROPOSAL_TIMEOUT, self.raft().client_write(proposal)).await;
+        written.ok().and_then(Result::ok).map(|response| response.data).ok_or(NotLeader)
+    }
+
+    /// Returns once the catalog holds every write that was acknowledged before the call.
+    pub async fn barrier(&self) -> Result<(), NotLeader> {
+        let term = self.leading_term().ok_or(NotLeader)?;
+        let alone = self.0.server.borrow_watched().membership_config.nodes().count() == 1;
+        if !alone || self.0.caught_up_in.load(Relaxed) != term {
+            self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| NotLeader)?;
+            self.0.caught_up_in.store(term, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Checks that a quorum followed this master a moment ago. It rests on clocks, so no read may rely on it.
+    pub async fn check_lease(&self) -> Result<(), NotLeader> {
+        self.raft().ensure_linearizable(ReadPolicy::LeaseRead).await.map(drop).map_err(|_| NotLeader)
+    }
+
+    /// Returns once what has been applied would survive a power cut. Only a lone master ever waits here.
+    pub async fn durable(&self) -> Result<(), NotLeader> {
+        let alone = self.0.server.borrow_watched().committed_membership_config.nodes().count() == 1;
+        if alone { self.0.log.sync().await.map_err(|_| NotLeader) } else { Ok(()) }
+    }
+
+    /// The term, if this master believes that it leads.
+    pub fn leading_term(&self) -> Option<u64> {
+        let server = self.0.server.borrow_watched();
+        (server.state == ServerState::Leader).then_some(server.vote.leader_id.term)
+    }
+
+    /// The term and address of the master that this one believes to lead.
+    pub fn leader(&self) -> Option<(u64, String)> {
+        let server = self.0.server.borrow_watched();
+        let leader = server.membership_config.membership().get_node(&server.current_leader?)?;
+        Some((server.vote.leader_id.term, leader.addr.clone()))
+    }
+
+    /// Ordered by address.
+    pub fn masters(&self) -> Vec<MasterInfo> {
+        let members = self.0.server.borrow_watched().membership_config.clone();
+        let describe = |(id, node): (&u64, &openraft::BasicNode)| MasterInfo {
+            id: *id,
+            address: node.addr.clone(),
+            voter: members.voter_ids().any(|voter| voter == *id),
+        };
+        let mut masters: Vec<_> = members.nodes().map(describe).collect();
+        masters.sort_by(|a, b| a.address.cmp(&b.address));
+        masters
+    }
+
+    /// Serves another master's connection.
+    pub async fn serve_peer(self, stream: BoxStream) -> io::Result<()> {
+        network::serve(self, stream).await
+    }
+
+    /// Returns when Raft has stopped, with the cause: usually the disk.
+    pub async fn failure(&self) -> io::Error {
+        // Polled, because the metrics change with every entry.
+        loop {
+            tokio::time::sleep(FAILURE_CHECK).await;
+            if let Err(fatal) = self.raft().with_raft_state(|_| ()).await {
+                return io::Error::other(format!("Raft has stopped: {fatal}"));
+            }
+        }
+    }
+
+    pub async fn shut_down(&self) {
+        self.raft().shutdown().await.ok();
+        self.0.log.sync().await.ok();
+    }
+
+    pub(crate) fn raft(&self) -> &Raft {
+        &self.0.raft
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.shared
+    }
+
+    pub(crate) fn changing_members(&self) -> &tokio::sync::Mutex<()> {
+        &self.0.changing_members
+    }
+
+    /// Entries differ a thousandfold in size, so snapshots go by weight. Scaling the threshold with the
+    /// snapshot keeps their cost in proportion to the writes.
+    async fn snapshot_forever(self, least_weight: u64) {
+        loop {
+            tokio::time::sleep(SNAPSHOT_CHECK).await;
+            let shared = self.shared();
+            if shared.log_weight.load(Relaxed) > least_weight.max(shared.snapshot_size.load(Relaxed) / 2) {
+                self.raft().trigger().snapshot().await.ok();
+            }
+        }
+    }
+}
+
+fn raft_config() -> io::Result<Arc<openraft::Config>> {
+    let config = openraft::Config {
+        cluster_name: "shardwell".into(),
+        // A follower stands for election after the longest timeout plus a random one: 650 to 800 ms.
+        heartbeat_interval: 75,
+        election_timeout_min: 250,
+        election_timeout_max: 400,
+        enable_pre_vote: Some(true),
+        // A leader that reaches its followers but cannot hear them must fall silent, or they never replace it.
+        quorum_loss_probe_interval: Some(1600),
+        // Neither the catalog nor the commit index is durable, so a restarted leader must be elected anew.
+        enable_leader_restore: Some(false),
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: 32,
+        backoff: "20ms 40ms ...200ms".into(),
+        ..Default::default()
+    };
+    config.validate().map(Arc::new).map_err(io::Error::other)
+}
