@@ -1,0 +1,210 @@
+//! The client's map of the nodes, and the path that it takes to each.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::{Mutex, RwLock};
+use shardwell_store::{NodeId, NodeInfo, WriterId, placement::Candidate};
+use shardwell_transport::{Segment, shm::Attachment};
+use tokio::{sync::OnceCell, time::Instant};
+
+use super::{Client, Transport, grants::Grants};
+use crate::{
+    Result,
+    masters::{Masters, ask},
+    node::Memory,
+    protocol::{ClusterMap, NodeReport},
+};
+
+/// How long a node that failed this client is the last choice. The leader's own verdict takes over by then.
+const SHUNNED_FOR: Duration = Duration::from_secs(3);
+
+pub(super) type Peers = Arc<BTreeMap<NodeId, Arc<Peer>>>;
+
+pub(super) struct Cluster {
+    peers: RwLock<Peers>,
+    /// The memory that this client lends.
+    own: Mutex<Option<Arc<Memory>>>,
+    host: Option<String>,
+    transport: Transport,
+    writer: WriterId,
+    closed: AtomicBool,
+}
+
+/// One incarnation of a node. A mapping of its memory lasts as long as the last reference to this.
+pub(super) struct Peer {
+    pub id: NodeId,
+    pub info: NodeInfo,
+    pub grants: Grants,
+    near: bool,
+    free: AtomicU64,
+    silent: AtomicBool,
+    failed_at: Mutex<Option<Instant>>,
+    route: OnceCell<Route>,
+}
+
+pub(super) enum Route {
+    Own(Arc<Memory>),
+    Mapped(Attachment),
+    Tcp,
+}
+
+impl Route {
+    pub fn segment(&self) -> Option<&Segment> {
+        match self {
+            Route::Own(memory) => Some(&memory.segment),
+            Route::Mapped(attachment) => Some(attachment.segment()),
+            Route::Tcp => None,
+        }
+    }
+}
+
+impl Cluster {
+    pub fn new(host: Option<String>, transport: Transport, writer: WriterId) -> Self {
+        Self {
+            peers: RwLock::default(),
+            own: Mutex::default(),
+            host,
+            transport,
+            writer,
+            closed: AtomicBool::new(false),
+        }
+    }
+
+    pub fn peers(&self) -> Peers {
+        self.peers.read().clone()
+    }
+
+    pub fn adopt(&self, memory: Arc<Memory>) {
+        *self.own.lock() = Some(memory);
+    }
+
+    pub fn own_name(&self) -> Option<String> {
+        let node = self.own.lock().as_ref()?.incarnation()?;
+        Some(self.peers.read().get(&node)?.info.name.clone())
+    }
+
+    /// Lets go of all memory, for good.
+    pub fn clear(&self) {
+        self.closed.store(true, Relaxed);
+        *self.peers.write() = Peers::default();
+        *self.own.lock() = None;
+    }
+
+    pub fn update(&self, map: &ClusterMap, masters: &Masters) {
+        masters.learn(map.masters.iter().map(|(address, _)| address.clone()).collect());
+        let mut peers = self.peers.write();
+        let refreshed = map.nodes.iter().filter(|_| !self.closed.load(Relaxed)).map(|report| {
+            let peer = peers.get(&report.id).cloned().unwrap_or_else(|| self.meet(report));
+            peer.set_free(report.info.capacity.saturating_sub(report.used));
+            peer.silent.store(report.suspect, Relaxed);
+            (report.id, peer)
+        });
+        let refreshed: BTreeMap<_, _> = refreshed.collect();
+        if !refreshed.keys().eq(peers.keys()) {
+            let departed = std::mem::replace(&mut *peers, Arc::new(refreshed));
+            // Unmapping a segment takes a while, so it happens outside the lock.
+            drop(peers);
+            drop(departed);
+        }
+    }
+
+    fn meet(&self, report: &NodeReport) -> Arc<Peer> {
+        let same_host = report.info.socket.is_some() && self.host.as_ref() == Some(&report.info.host);
+        Arc::new(Peer {
+            id: report.id,
+            info: report.info.clone(),
+            grants: Grants::default(),
+            near: self.transport == Transport::Auto && (same_host || self.own_memory(report.id).is_some()),
+            free: AtomicU64::new(0),
+            silent: AtomicBool::new(false),
+            failed_at: Mutex::default(),
+            route: OnceCell::new(),
+        })
+    }
+
+    fn own_memory(&self, node: NodeId) -> Option<Arc<Memory>> {
+        self.own.lock().clone().filter(|memory| memory.incarnation() == Some(node))
+    }
+
+    /// The path to a node, chosen once. A writer must have it before it allocates there.
+    pub async fn route<'p>(&self, peer: &'p Peer) -> io::Result<&'p Route> {
+        let choose = async || {
+            if let Some(memory) = self.own_memory(peer.id).filter(|_| self.transport == Transport::Auto) {
+                return Ok(Route::Own(memory));
+            }
+            let Some(socket) = peer.info.socket.as_ref().filter(|_| peer.near) else { return Ok(Route::Tcp) };
+            match Attachment::open(socket, self.writer).await {
+                Ok(attachment) => Ok(Route::Mapped(attachment)),
+                // The node is dead or frozen, which says nothing about the path.
+                Err(error)
+                    if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused) =>
+                {
+                    Err(error)
+                }
+                Err(error) => {
+                    tracing::warn!(
+                        "using TCP for node {:?} on this host: cannot map its memory: {error}",
+                        peer.info.name
+                    );
+                    Ok(Route::Tcp)
+                }
+            }
+        };
+        peer.route.get_or_try_init(|| Box::pin(choose())).await
+    }
+}
+
+impl Peer {
+    pub fn set_free(&self, free: u64) {
+        self.free.store(free, Relaxed);
+    }
+
+    pub fn is_near(&self) -> bool {
+        self.near
+    }
+
+    /// Whether the leader has stopped hearing from it.
+    pub fn is_silent(&self) -> bool {
+        self.silent.load(Relaxed)
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.is_silent() || self.failed_at.lock().is_some_and(|failed| failed.elapsed() < SHUNNED_FOR)
+    }
+
+    pub fn failed_since(&self, moment: Instant) -> bool {
+        self.failed_at.lock().is_some_and(|failed| failed > moment)
+    }
+
+    /// Records a failure, and returns its description.
+    pub fn fail(&self, cause: impl std::fmt::Display) -> String {
+        *self.failed_at.lock() = Some(Instant::now());
+        self.grants.clear();
+        format!("node {:?} failed: {cause}", self.info.name)
+    }
+
+    pub fn candidate(&self) -> Candidate<'_> {
+        let free = match self.route.get() {
+            Some(Route::Own(memory)) => memory.ledger().free_bytes(),
+            _ => self.free.load(Relaxed),
+        };
+        let NodeInfo { name, domain, capacity, .. } = &self.info;
+        Candidate { name, domain, capacity: *capacity, free, near: self.near, suspect: self.is_suspect() }
+    }
+}
+
+impl Client {
+    pub(super) async fn refresh_map(&self, deadline: Instant) -> Result<ClusterMap> {
+        let map = ask!(self.links.masters, deadline, cluster_map())?;
+        self.shared.cluster.update(&map, &self.links.masters);
+        Ok(map)
+    }
+}

@@ -1,0 +1,75 @@
+use std::{str::FromStr, time::Duration};
+
+use crate::{Env, Error, Result, error::invalid};
+
+/// Which paths a client may use for bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory for nodes on this host, TCP for the rest.
+    #[default]
+    Auto,
+    /// TCP for every node.
+    Tcp,
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "" | "auto" => Ok(Self::Auto),
+            "tcp" => Ok(Self::Tcp),
+            "rdma" => Err(invalid!("this build has no RDMA transport; use auto or tcp")),
+            _ => Err(invalid!("transport {text:?} is not one of auto, tcp")),
+        }
+    }
+}
+
+/// How to start a [`Client`](crate::Client).
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// The masters' addresses, separated by commas. `None` runs a private master inside this process.
+    pub masters: Option<String>,
+    /// Bytes of DRAM that this process lends. What is stored only there vanishes when the client closes.
+    pub memory: u64,
+    /// Where the lent memory is served, as `HOST:PORT`.
+    pub listen: String,
+    /// The lent memory's node name. The default is its address.
+    pub name: Option<String>,
+    /// The limit for starting, and for each call.
+    pub timeout: Duration,
+    /// `None` takes it from `SHARDWELL_TRANSPORT`.
+    pub transport: Option<Transport>,
+    #[doc(hidden)]
+    pub env: Env,
+}
+
+impl Config {
+    /// Joins a cluster, given one or more of its masters' addresses, separated by commas.
+    pub fn cluster(masters: impl Into<String>) -> Self {
+        Self { masters: Some(masters.into()), ..Self::embedded(0) }
+    }
+
+    /// A store inside this process, with no server, port or file.
+    pub fn embedded(memory: u64) -> Self {
+        Self {
+            masters: None,
+            memory,
+            listen: "127.0.0.1:0".into(),
+            name: None,
+            timeout: Duration::from_secs(30),
+            transport: None,
+            env: Env::default(),
+        }
+    }
+
+    pub(super) fn transport(&self) -> Result<Transport> {
+        let from_environment = || {
+            let text = std::env::var_os("SHARDWELL_TRANSPORT").unwrap_or_default();
+            text.to_string_lossy().parse().map_err(|error| invalid!("SHARDWELL_TRANSPORT: {error}"))
+        };
+        self.transport.map_or_else(from_environment, Ok)
+    }
+}

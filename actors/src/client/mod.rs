@@ -1,0 +1,277 @@
+//! The client. A call runs on its caller's task; only the session's heartbeat has an actor.
+
+mod allocate;
+mod blocking;
+mod cluster;
+mod config;
+mod get;
+mod grants;
+mod keys;
+mod lanes;
+mod links;
+mod put;
+mod read;
+mod session;
+mod tensor;
+mod tickets;
+mod transfer;
+mod write;
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+pub use blocking::Blocking;
+pub use config::{Config, Transport};
+pub use get::{Get, Got};
+pub use keys::{Part, Removal, Stat};
+use parking_lot::Mutex;
+pub use put::{Put, PutOptions, Shard};
+use shardwell_raft::disk::MemoryDisk;
+use shardwell_store::{
+    Key, WriterId,
+    limits::{MAX_BATCH, MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
+};
+use shardwell_tensor::Selection;
+use shardwell_transport::{Access, Buffer, Engine, Plan, net::InProcess, shm::Visitors};
+pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
+use tokio::time::Instant;
+pub use transfer::Traffic;
+
+use self::{cluster::Cluster, lanes::Lanes, links::Links, session::Session, transfer::Counters};
+use crate::{
+    Env, Error, Result, Status,
+    error::invalid,
+    masters::Masters,
+    server::{Master, MasterConfig, Node, NodeConfig},
+    status::deadline_after,
+    supervise::Supervised,
+};
+
+/// A connection to a cluster. Clones share it, and any number of tasks may use it at once.
+///
+/// Every call ends by the configured timeout, and a call's future may be dropped at any point: either way
+/// its buffers are not touched afterwards. Copies through shared memory run on the calling thread, so large
+/// ones hold up the other tasks there.
+#[derive(Clone)]
+pub struct Client {
+    shared: Arc<Shared>,
+    links: Arc<Links>,
+    /// Threads that a large TCP transfer may borrow. Only a [`Blocking`] client, which may block, has them.
+    helpers: Option<Arc<Lanes>>,
+    /// The last clone stops the background work.
+    attendants: Arc<Mutex<Option<Attendants>>>,
+}
+
+/// What all clones and the session's actor share.
+struct Shared {
+    env: Env,
+    timeout: Duration,
+    session: Session,
+    cluster: Cluster,
+    engine: Engine,
+    traffic: Counters,
+    closed: AtomicBool,
+}
+
+struct Attendants {
+    heartbeat: Supervised,
+    node: Option<Node>,
+    master: Option<Master>,
+}
+
+impl Client {
+    /// Connects, and starts the master and node that the configuration embeds.
+    pub async fn start(config: Config) -> Result<Self> {
+        let transport = config.transport()?;
+        if config.timeout.is_zero() {
+            return Err(invalid!("the timeout must be longer than zero"));
+        }
+        let (env, masters, master) = match config.masters {
+            Some(masters) => (config.env, masters, None),
+            None if config.memory == 0 => return Err(invalid!("an embedded store needs some memory")),
+            None => {
+                let env = Env::isolated(Arc::new(InProcess::default()), config.env.random());
+                let master = MasterConfig { env: env.clone(), ..MasterConfig::new("embedded:1") };
+                let master = Master::start_on(master, Arc::new(MemoryDisk::default())).await?;
+                (env, master.address().into(), Some(master))
+            }
+        };
+        let links = Links::new(env.network.clone(), Masters::new(env.network.clone(), &masters)?);
+        let writer = WriterId(env.random());
+        // The session comes first: it fails fast on a wrong address, before any memory is set aside.
+        let session = Session::open(&links.masters, &env, writer, deadline_after(config.timeout)).await?;
+        let shared = Arc::new(Shared {
+            cluster: Cluster::new(env.host.clone(), transport, writer),
+            env: env.clone(),
+            timeout: config.timeout,
+            session,
+            engine: Engine::default(),
+            traffic: Counters::default(),
+            closed: AtomicBool::new(false),
+        });
+        // The leader takes an unknown writer for a dead one, so it must hear of this one before any write.
+        session::beat(&shared, &links.masters, deadline_after(config.timeout)).await?;
+        let heartbeat = session::keep_alive(shared.clone(), links.masters.reconnected()).await?;
+
+        let mut node = None;
+        if config.memory > 0 {
+            let lent = NodeConfig::new(masters, config.memory);
+            let lent = NodeConfig {
+                listen: config.listen,
+                name: config.name,
+                join_timeout: config.timeout,
+                env,
+                ..lent
+            };
+            let memory = node.insert(Node::start(lent).await?).memory();
+            memory.mapped(writer);
+            shared.cluster.adopt(memory.clone());
+        }
+        let attendants = Arc::new(Mutex::new(Some(Attendants { heartbeat, node, master })));
+        let client = Self { shared, links: Arc::new(links), helpers: None, attendants };
+        client.status().await?;
+        Ok(client)
+    }
+
+    /// Ends the session and takes back the lent memory. Later calls on any clone fail with [`Error::Closed`].
+    pub async fn close(&self) {
+        self.shared.closed.store(true, Relaxed);
+        let Some(Attendants { heartbeat, node, master }) = self.attendants.lock().take() else { return };
+        drop(heartbeat);
+        self.shared.cluster.clear();
+        let leave = async {
+            if let Some(node) = node {
+                node.leave().await;
+            }
+        };
+        futures::join!(leave, self.shared.session.close(&self.links.masters));
+        if let Some(master) = master {
+            master.stop().await;
+        }
+    }
+
+    /// Stores bytes unless the key exists, and says whether it stored them.
+    pub async fn put(&self, key: impl Into<Key>, bytes: &[u8]) -> Result<bool> {
+        only(self.write(&[Put::bytes(key, bytes)], &PutOptions::default()).await)
+    }
+
+    /// Stores bytes in place of whatever the key holds.
+    pub async fn upsert(&self, key: impl Into<Key>, bytes: &[u8]) -> Result<()> {
+        only(self.write(&[Put::bytes(key, bytes)], &PutOptions::upsert()).await).map(drop)
+    }
+
+    /// Stores a whole tensor unless the key exists, and says whether it stored it.
+    pub async fn put_tensor(&self, key: impl Into<Key>, tensor: TensorSource<'_>) -> Result<bool> {
+        only(self.write(&[Put::tensor(key, tensor)], &PutOptions::default()).await)
+    }
+
+    /// Adds one rank's shard to the tensor under a key, and says whether that shard was new.
+    pub async fn put_shard(
+        &self,
+        key: impl Into<Key>,
+        tensor: TensorSource<'_>,
+        shard: Shard,
+    ) -> Result<bool> {
+        only(self.write(&[Put::shard(key, tensor, shard)], &PutOptions::default()).await)
+    }
+
+    /// Reads a key's bytes.
+    pub async fn get(&self, key: impl Into<Key>) -> Result<Buffer> {
+        let got = only(self.read(&mut [Get::bytes(key)]).await)?;
+        got.buffer.ok_or_else(|| invalid!("the read had a target of its own"))
+    }
+
+    /// Reads part or all of a tensor, from whichever shards hold it.
+    pub async fn get_tensor(&self, key: impl Into<Key>, selection: Selection) -> Result<Tensor> {
+        let got = only(self.read(&mut [Get::tensor(key, selection)]).await)?;
+        got.into_tensor().ok_or_else(|| invalid!("the read had a target of its own"))
+    }
+
+    /// The cluster as its leader sees it.
+    pub async fn status(&self) -> Result<Status> {
+        self.refresh_map(self.begin(0)?).await.map(Status::of)
+    }
+
+    /// The payload that this client has moved so far.
+    pub fn traffic(&self) -> Traffic {
+        self.shared.traffic.read()
+    }
+
+    /// The name of the node that this client lends its memory as, if it does.
+    pub fn node_name(&self) -> Option<String> {
+        self.shared.cluster.own_name()
+    }
+
+    /// Copies a few bytes to or from memory that may be on a GPU, for formats that keep a header there.
+    #[doc(hidden)]
+    pub fn run_on_bytes<A: Access>(&self, bytes: &mut [u8], plan: &Plan<'_, A>) -> Result<()> {
+        Ok(self.shared.engine.run_on_bytes(bytes, plan, self.begin(0)?)?)
+    }
+
+    /// Admits a call of `items` items, and returns its deadline.
+    fn begin(&self, items: usize) -> Result<Instant> {
+        if self.shared.closed.load(Relaxed) {
+            return Err(Error::Closed);
+        }
+        if items > MAX_BATCH {
+            return Err(invalid!("a batch has {items} items; the limit is {MAX_BATCH}"));
+        }
+        Ok(deadline_after(self.shared.timeout))
+    }
+
+    /// The same client over connections of its own, for use on another runtime.
+    fn reconnected(&self) -> Self {
+        Self { links: Arc::new(self.links.reconnected()), ..self.clone() }
+    }
+}
+
+/// The result of a batch of one.
+fn only<T>(mut results: Vec<Result<T>>) -> Result<T> {
+    results.swap_remove(0)
+}
+
+/// Cuts a batch, given the size of each item, into ranges that each make one request.
+fn request_ranges(sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let (mut ranges, mut bytes) = (Vec::<Range<usize>>::new(), 0);
+    for (position, size) in sizes.enumerate() {
+        match ranges.last_mut().filter(|range| range.len() < MAX_REQUEST_KEYS && bytes < REQUEST_BYTES_TARGET)
+        {
+            Some(range) => (range.end, bytes) = (position + 1, bytes + size),
+            None => {
+                ranges.push(position..position + 1);
+                bytes = size;
+            }
+        }
+    }
+    ranges
+}
+
+/// Pauses between retries: briefly at first, since most obstacles pass at once.
+struct Backoff {
+    next: Duration,
+    deadline: Instant,
+}
+
+impl Backoff {
+    const LONGEST: Duration = Duration::from_millis(100);
+
+    fn until(deadline: Instant) -> Self {
+        Self { next: Duration::ZERO, deadline }
+    }
+
+    /// Returns false instead if no time would be left.
+    async fn pause(&mut self) -> bool {
+        let in_time = Instant::now() + self.next < self.deadline;
+        if in_time && !self.next.is_zero() {
+            tokio::time::sleep(self.next).await;
+        }
+        self.next = (self.next * 2).clamp(Duration::from_millis(1), Self::LONGEST);
+        in_time
+    }
+}

@@ -1,0 +1,167 @@
+//! What a write is given, and how that becomes a copy plan.
+
+use shardwell_store::{
+    Key, Pin,
+    limits::{MAX_OBJECT_BYTES, MAX_REPLICAS},
+};
+use shardwell_tensor::{Axis, Origin, TensorMeta};
+use shardwell_transport::{Plan, ReadOnly, Source};
+
+use super::TensorSource;
+use crate::{Error, Result, error::invalid};
+
+/// How the items of a write are stored.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// Whether to replace what a key holds. A shard replaces the same shard, and any that it cannot join.
+    pub replace: bool,
+    /// Copies to keep, each on a node of its own.
+    pub replicas: u8,
+    /// The fewest copies to settle for. `None` means all of them.
+    pub min_replicas: Option<u8>,
+    /// Names of nodes to try first, in order. Unknown names are ignored.
+    pub preferred_nodes: Vec<String>,
+    /// How firmly to resist eviction.
+    pub pin: Pin,
+}
+
+impl Default for PutOptions {
+    fn default() -> Self {
+        Self { replace: false, replicas: 1, min_replicas: None, preferred_nodes: Vec::new(), pin: Pin::None }
+    }
+}
+
+impl PutOptions {
+    /// The defaults, but replacing.
+    pub fn upsert() -> Self {
+        Self { replace: true, ..Self::default() }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        if !(1..=MAX_REPLICAS).contains(&self.replicas)
+            || !(1..=self.replicas.into()).contains(&self.fewest_replicas())
+        {
+            return Err(invalid!(
+                "replicas must be from 1 to {MAX_REPLICAS}, and no fewer than their minimum"
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn fewest_replicas(&self) -> usize {
+        self.min_replicas.unwrap_or(self.replicas).into()
+    }
+}
+
+/// Where one rank's tensor belongs in the whole.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shard {
+    /// The rank's place in its parallel layout.
+    pub axes: Vec<Axis>,
+    /// The shape of the whole. It is needed when the split is uneven.
+    pub full_shape: Option<Vec<u64>>,
+    /// The index of the shard's first element. It is needed when the split does not follow [`Axis`].
+    pub offset: Option<Vec<u64>>,
+}
+
+impl Shard {
+    /// One of equal shards.
+    pub fn new(axes: &[Axis]) -> Self {
+        Self { axes: axes.to_vec(), ..Self::default() }
+    }
+}
+
+/// One item of [`Client::write`](crate::Client::write).
+#[derive(Debug)]
+pub struct Put<'a> {
+    pub(super) key: Key,
+    pieces: Vec<Source<'a>>,
+    /// Follows the pieces.
+    elements: Option<TensorSource<'a>>,
+    /// Present if the elements are stored as a tensor.
+    shard: Option<Shard>,
+    origin: Origin,
+    /// Whether it joins other shards under the key.
+    pub(super) joins: bool,
+}
+
+/// A checked [`Put`].
+pub(super) struct Content<'a> {
+    pub size: u64,
+    pub tensor: Option<Box<TensorMeta>>,
+    pub plan: Plan<'a, ReadOnly>,
+}
+
+impl<'a> Put<'a> {
+    /// Bytes in host memory.
+    pub fn bytes(key: impl Into<Key>, bytes: &'a [u8]) -> Self {
+        Self::pieces(key, vec![bytes.into()])
+    }
+
+    /// The concatenation of pieces of host or GPU memory.
+    pub fn pieces(key: impl Into<Key>, pieces: Vec<Source<'a>>) -> Self {
+        Self { key: key.into(), pieces, elements: None, shard: None, origin: Origin::Other, joins: false }
+    }
+
+    /// A tensor's elements in row-major order, as plain bytes.
+    pub fn elements(key: impl Into<Key>, tensor: TensorSource<'a>) -> Self {
+        Self { elements: Some(tensor), ..Self::pieces(key, Vec::new()) }
+    }
+
+    /// A whole tensor.
+    pub fn tensor(key: impl Into<Key>, tensor: TensorSource<'a>) -> Self {
+        Self { joins: false, ..Self::shard(key, tensor, Shard::default()) }
+    }
+
+    /// One shard of the tensor under a key. Other ranks add theirs under the same key.
+    pub fn shard(key: impl Into<Key>, tensor: TensorSource<'a>, shard: Shard) -> Self {
+        Self { shard: Some(shard), joins: true, ..Self::elements(key, tensor) }
+    }
+
+    /// Records which library a tensor comes from.
+    pub fn origin(self, origin: Origin) -> Self {
+        Self { origin, ..self }
+    }
+
+    /// Stores `header` in front of a tensor's elements, for formats that keep one there.
+    #[doc(hidden)]
+    pub fn header(mut self, header: &'a [u8]) -> Self {
+        self.pieces.insert(0, header.into());
+        self
+    }
+
+    /// Makes a shard an ordinary object, for formats that give each shard a key of its own.
+    #[doc(hidden)]
+    pub fn standalone(self) -> Self {
+        Self { joins: false, ..self }
+    }
+
+    pub(super) fn content(&self) -> Result<Content<'a>> {
+        self.key.check().map_err(Error::InvalidArgument)?;
+        let data_offset = self.pieces.iter().map(Source::len).fold(0, u64::saturating_add);
+        let size =
+            data_offset.saturating_add(self.elements.as_ref().map_or(0, |view| view.layout.data_len()));
+        if size > MAX_OBJECT_BYTES {
+            return Err(invalid!("an object has {size} bytes; the limit is {MAX_OBJECT_BYTES}"));
+        }
+        let mut content = Content { size, tensor: None, plan: Plan::default() };
+        content.plan.push_pieces(&self.pieces, 0..data_offset)?;
+        let Some(view) = &self.elements else { return Ok(content) };
+        content.plan.push(&view.memory, view.layout.plan_whole(data_offset, view.first))?;
+        if let Some(shard) = &self.shard {
+            let (full_shape, offset) = (shard.full_shape.as_deref(), shard.offset.as_deref());
+            let mut meta = TensorMeta::describe(
+                view.layout.dtype(),
+                view.layout.shape(),
+                &shard.axes,
+                full_shape,
+                offset,
+            )?;
+            (meta.data_offset, meta.origin) = (data_offset, self.origin);
+            content.tensor = Some(Box::new(meta));
+        }
+        Ok(content)
+    }
+}

@@ -1,0 +1,215 @@
+//! The one write path: allocate, copy, commit, and start over for whatever did not get through.
+
+use std::sync::Arc;
+
+use shardwell_store::{
+    Found, Object, Policy, Touch,
+    catalog::{self, Outcome},
+    limits::{MAX_KEY_EXTENTS, MAX_SHARDS},
+};
+use tokio::time::Instant;
+
+use super::{
+    Backoff, Client, Put, PutOptions,
+    allocate::{Hold, Lack, Replicas},
+    put::Content,
+    request_ranges,
+    session::BeatNow,
+    transfer::{Fault, Transfers},
+};
+use crate::{Error, Result, error::invalid, protocol::MasterRpcClient};
+
+/// From this size on, asking which keys exist costs less than copying them for nothing.
+const WORTH_ASKING_FIRST: u64 = 4 << 20;
+
+struct Write<'p, 'a> {
+    put: &'p Put<'a>,
+    content: Content<'a>,
+    position: usize,
+    state: State,
+}
+
+enum State {
+    /// With the error to give if time runs out.
+    Unfinished(Option<Error>),
+    /// Refused room, which stands unless the cluster map was stale or the key exists anyway.
+    Refused(Error),
+    Finished(Result<bool>),
+}
+
+impl Client {
+    /// Writes a batch, and says of each item whether it was stored: false means that it already existed.
+    /// Each item succeeds or fails alone, and becomes visible only when all its replicas are in place.
+    pub async fn write(&self, puts: &[Put<'_>], options: &PutOptions) -> Vec<Result<bool>> {
+        let deadline = match self.begin(puts.len()).and_then(|deadline| options.check().map(|()| deadline)) {
+            Ok(deadline) => deadline,
+            Err(error) => return vec![Err(error); puts.len()],
+        };
+        let (mut results, mut writes) = (vec![Ok(false); puts.len()], Vec::with_capacity(puts.len()));
+        for (position, put) in puts.iter().enumerate() {
+            match put.content() {
+                Ok(content) => writes.push(Write { put, content, position, state: State::Unfinished(None) }),
+                Err(error) => results[position] = Err(error),
+            }
+        }
+        let mut collect = |writes: &mut Vec<Write<'_, '_>>| {
+            for write in writes.extract_if(.., |write| matches!(write.state, State::Finished(_))) {
+                if let State::Finished(result) = write.state {
+                    results[write.position] = result;
+                }
+            }
+        };
+
+        let mut ask_first =
+            writes.iter().map(|write| write.content.size).fold(0, u64::saturating_add) >= WORTH_ASKING_FIRST;
+        let (mut backoff, mut map_is_fresh) = (Backoff::until(deadline), false);
+        while !writes.is_empty() && backoff.pause().await {
+            if ask_first && !options.replace {
+                Box::pin(self.skip_existing(&mut writes, deadline)).await;
+                collect(&mut writes);
+            }
+            self.try_writes(&mut writes, options, deadline).await;
+            if writes.iter().any(|write| matches!(write.state, State::Finished(Ok(_)))) {
+                backoff = Backoff::until(deadline);
+            }
+            for write in writes.iter_mut().filter(|_| map_is_fresh) {
+                if let State::Refused(error) = &write.state {
+                    write.state = State::Finished(Err(error.clone()));
+                }
+            }
+            collect(&mut writes);
+            if !writes.is_empty() {
+                self.shared.session.heartbeat.offer(BeatNow);
+                map_is_fresh = Box::pin(self.refresh_map(deadline)).await.is_ok();
+                ask_first = true;
+            }
+        }
+        for write in writes {
+            results[write.position] = match write.state {
+                State::Finished(result) => result,
+                State::Refused(error) | State::Unfinished(Some(error)) => Err(error),
+                State::Unfinished(None) => {
+                    Err(Error::Unavailable("the deadline passed before the write began".into()))
+                }
+            };
+        }
+        results
+    }
+
+    /// Finishes the writes whose key or shard is already there.
+    async fn skip_existing(&self, writes: &mut [Write<'_, '_>], deadline: Instant) {
+        let keys = writes.iter().map(|write| write.put.key.clone()).collect();
+        match self.lookup(keys, Touch::Peek, deadline).await {
+            Ok(found) => {
+                let existing = writes
+                    .iter_mut()
+                    .zip(found)
+                    .filter(|(write, found)| found.iter().any(|found| write.is_in(found)));
+                existing.for_each(|(write, _)| write.state = State::Finished(Ok(false)));
+            }
+            Err(error) => {
+                writes.iter_mut().for_each(|write| write.state = State::Finished(Err(error.clone())))
+            }
+        }
+    }
+
+    async fn try_writes(&self, writes: &mut [Write<'_, '_>], options: &PutOptions, deadline: Instant) {
+        // Both must outlive the copies: one keeps the mappings, the other the extents.
+        let (peers, hold) = (self.shared.cluster.peers(), Hold::default());
+        let sizes = writes.iter().map(|write| write.content.size).collect();
+        let rooms = self.allocate(&peers, sizes, options, &hold, deadline).await;
+
+        let (mut transfers, mut placed) = (Transfers::new(), Vec::with_capacity(writes.len()));
+        for (write, room) in writes.iter_mut().zip(rooms) {
+            match room {
+                Ok(replicas) => {
+                    replicas.iter().for_each(|replica| transfers.add(&write.content.plan, replica));
+                    placed.push((write, replicas));
+                }
+                Err(Lack::ForNow(error)) => write.state = State::Unfinished(Some(error)),
+                Err(Lack::Lasting(error)) => write.state = State::Refused(error),
+            }
+        }
+        let mut faults = self.transfer(&peers, transfers, deadline).await.into_iter();
+
+        let (mut copied, mut records) = (Vec::with_capacity(placed.len()), Vec::with_capacity(placed.len()));
+        for (write, replicas) in placed {
+            match faults.by_ref().take(replicas.len()).flatten().last() {
+                None => {
+                    records.push(write.record(replicas, options));
+                    copied.push(write);
+                }
+                Some(Fault::Fatal(error)) => write.state = State::Finished(Err(error)),
+                Some(Fault::Node(cause)) => write.state = State::Unfinished(Some(Error::Unavailable(cause))),
+                Some(Fault::Stale) => write.state = write.after(Outcome::StaleExtent),
+            }
+        }
+        self.commit(&mut copied, records, deadline).await;
+        if writes.iter().any(|write| matches!(write.state, State::Unfinished(_))) {
+            // If one spare extent was taken back, so were its siblings.
+            peers.values().for_each(|peer| peer.grants.clear());
+        }
+    }
+
+    async fn commit(&self, writes: &mut [&mut Write<'_, '_>], records: Vec<catalog::Put>, deadline: Instant) {
+        let ranges = request_ranges(records.iter().map(catalog::Put::encoded_len));
+        let mut records = records.into_iter();
+        for range in ranges {
+            let batch = Arc::new(records.by_ref().take(range.len()).collect::<Vec<_>>());
+            let send = async |master: MasterRpcClient, context, request| {
+                master.put(context, request, batch.clone()).await
+            };
+            let outcomes = self
+                .shared
+                .session
+                .change(&self.links.masters, &self.shared.env, deadline, range.len(), send)
+                .await;
+            for (position, write) in writes[range].iter_mut().enumerate() {
+                write.state = match &outcomes {
+                    Ok(outcomes) => write.after(outcomes[position]),
+                    Err(error) => State::Finished(Err(error.clone())),
+                };
+            }
+        }
+    }
+}
+
+impl Write<'_, '_> {
+    fn is_in(&self, found: &Found) -> bool {
+        let Some(shard) = self.content.tensor.as_deref().filter(|_| self.put.joins) else { return true };
+        let mut stored = found.parts.iter().filter_map(|part| part.tensor.as_deref());
+        found.sharded && stored.any(|stored| stored.same_layout(shard) && stored.same_shard(shard))
+    }
+
+    fn record(&self, replicas: Replicas, options: &PutOptions) -> catalog::Put {
+        let object = Object {
+            size: self.content.size,
+            policy: Policy { replicas: options.replicas, pin: options.pin },
+            tensor: self.content.tensor.clone(),
+            extents: replicas.into_iter().flatten().collect(),
+        };
+        catalog::Put { key: self.put.key.clone(), object, shard: self.put.joins, replace: options.replace }
+    }
+
+    fn after(&self, outcome: Outcome) -> State {
+        let key = &self.put.key;
+        State::Finished(match outcome {
+            Outcome::Done => Ok(true),
+            Outcome::Exists => Ok(false),
+            Outcome::StaleExtent => {
+                let cause = format!("the room for key {key:?} was taken back before the write was committed");
+                return State::Unfinished(Some(Error::Unavailable(cause)));
+            }
+            Outcome::Conflict => Err(Error::Conflict(format!(
+                "key {key:?} holds a value that this shard cannot join: another dtype, shape or layout, or the same \
+                 elements; remove the key or upsert"
+            ))),
+            Outcome::TooManyParts => {
+                Err(invalid!("key {key:?} would exceed {MAX_SHARDS} shards or {MAX_KEY_EXTENTS} extents"))
+            }
+            Outcome::Malformed | Outcome::Missing | Outcome::Leased => {
+                Err(invalid!("the master refused key {key:?}: {outcome:?}"))
+            }
+        })
+    }
+}

@@ -1,0 +1,58 @@
+use std::{
+    fmt,
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use shardwell_transport::{
+    net::{Listener, Network, OsNetwork},
+    shm,
+};
+
+use crate::{Error, Result};
+
+/// Everything outside the process that an actor depends on, apart from tokio's clock and a master's disk.
+/// Simulations supply their own. It is not a stable interface.
+#[derive(Clone)]
+pub struct Env {
+    pub(crate) network: Arc<dyn Network>,
+    /// The identity that processes which can share memory have in common. `None` rules sharing out.
+    pub(crate) host: Option<String>,
+    random: Arc<Mutex<fastrand::Rng>>,
+}
+
+impl Env {
+    /// A world with the given network and randomness, in which no two processes share memory.
+    pub fn isolated(network: Arc<dyn Network>, seed: u64) -> Self {
+        Self { network, host: None, random: Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))) }
+    }
+
+    pub(crate) fn random(&self) -> u64 {
+        self.random.lock().u64(..)
+    }
+
+    /// Returns the listener and its address with the port that was really bound.
+    pub(crate) async fn listen(&self, address: &str) -> Result<(Box<dyn Listener>, String)> {
+        let host = crate::masters::host_of(address)?;
+        let bound = self.network.listen(address).await;
+        let listener =
+            bound.map_err(|error| Error::System(format!("cannot listen on {address}: {error}")))?;
+        let address = format!("{host}:{}", listener.port());
+        Ok((listener, address))
+    }
+}
+
+impl Default for Env {
+    fn default() -> Self {
+        // A forked child inherits its parent's hash keys, so they alone would repeat the parent's ids.
+        let seed = RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()));
+        Self { host: Some(shm::host_identity()), ..Self::isolated(Arc::new(OsNetwork), seed) }
+    }
+}
+
+impl fmt::Debug for Env {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Env").field("host", &self.host).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,81 @@
+use shardwell_store::Key;
+use shardwell_tensor::GeometryError;
+use shardwell_transport::TransferError;
+
+/// The result of a call, or of one item of a batch.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. After a failed read the target's contents are undefined.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Nothing is stored under the key.
+    #[error("key {0:?} does not exist")]
+    NotFound(Key),
+    /// Shards are stored under the key, but not all that the read needs.
+    #[error("{0}")]
+    Incomplete(String),
+    /// The call itself is wrong, and repeating it cannot help.
+    #[error("{0}")]
+    InvalidArgument(String),
+    /// The key holds something that a shard cannot join.
+    #[error("{0}")]
+    Conflict(String),
+    /// The key was looked up recently, and the removal asked to spare such keys.
+    #[error("key {0:?} is leased")]
+    Leased(Key),
+    /// The cluster has no room, and cannot make any.
+    #[error("{0}")]
+    NoSpace(String),
+    /// A master or node could not be reached in time. Nothing was changed.
+    #[error("{0}")]
+    Unavailable(String),
+    /// A change was sent, but no answer came in time. It may or may not take effect.
+    #[error("{0}")]
+    OutcomeUnknown(String),
+    /// The other side speaks another protocol.
+    #[error("{0}")]
+    Incompatible(String),
+    /// The operating system or a GPU refused something.
+    #[error("{0}")]
+    System(String),
+    /// The caller gave up. A change may or may not take effect.
+    #[error("the call was interrupted")]
+    Interrupted,
+    /// The client was closed.
+    #[error("the store is closed")]
+    Closed,
+    /// The client was opened before a fork, and this is the child.
+    #[error("this store belongs to the parent process; open a new one after a fork")]
+    Forked,
+}
+
+impl From<GeometryError> for Error {
+    fn from(error: GeometryError) -> Self {
+        match error {
+            GeometryError::Invalid(cause) => Self::InvalidArgument(cause),
+            GeometryError::Incomplete(cause) => Self::Incomplete(cause),
+        }
+    }
+}
+
+impl From<TransferError> for Error {
+    fn from(error: TransferError) -> Self {
+        match error {
+            TransferError::OutOfBounds => Self::InvalidArgument(error.to_string()),
+            TransferError::Deadline => Self::Unavailable(error.to_string()),
+            TransferError::Io(_) | TransferError::Device(_) => Self::System(error.to_string()),
+        }
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::System(error.to_string())
+    }
+}
+
+macro_rules! invalid {
+    ($($message:tt)*) => { $crate::Error::InvalidArgument(format!($($message)*)) };
+}
+pub(crate) use invalid;

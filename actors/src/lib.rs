@@ -1,0 +1,68 @@
+//! A distributed store for tensors. It pools the memory of a cluster, and lets a tensor that was written in
+//! one parallel layout be read in any other.
+//!
+//! [`Client`] is the async client and [`Blocking`] runs it from ordinary threads. [`server`] has the master
+//! and the node.
+//!
+//! ```
+//! use shardwell::{Axis, Client, Config, Selection, Shard, TensorSource};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> shardwell::Result<()> {
+//! // An embedded store. `Config::cluster("host:port")` joins a cluster instead.
+//! let client = Client::start(Config::embedded(16 << 20)).await?;
+//! client.put("greeting", b"hello").await?;
+//! assert_eq!(*client.get("greeting").await?, *b"hello");
+//!
+//! // Two ranks each write a column of a 2 x 2 tensor...
+//! for (rank, column) in [(0, [1f32, 3.0]), (1, [2.0, 4.0])] {
+//!     let tensor = TensorSource::from_slice(&column, &[2, 1])?;
+//!     client.put_shard("weight", tensor, Shard::new(&[Axis::tp(rank, 2, 1)])).await?;
+//! }
+//! // ...and a reader takes a row.
+//! let row = client.get_tensor("weight", Selection::shard(&[Axis::tp(1, 2, 0)])).await?;
+//! assert_eq!(row.elements::<f32>()?, [3.0, 4.0]);
+//! client.close().await;
+//! # Ok(()) }
+//! ```
+#![warn(missing_docs)]
+
+mod client;
+mod env;
+mod error;
+mod master;
+mod masters;
+mod node;
+mod protocol;
+mod status;
+mod supervise;
+
+/// Where a master listens, and where clients look for one, unless told otherwise.
+pub const DEFAULT_MASTER: &str = "127.0.0.1:50051";
+
+pub use client::{
+    Blocking, Client, Config, Get, Got, Part, Put, PutOptions, Removal, Shard, Stat, Tensor, TensorInfo,
+    TensorSource, TensorTarget, TensorView, Traffic, Transport,
+};
+#[doc(hidden)]
+pub use env::Env;
+pub use error::{Error, Result};
+pub use masters::parse_addresses;
+pub use shardwell_store::{
+    Key, Pin,
+    size::{format_size, parse_size},
+};
+pub use shardwell_tensor::{
+    Axis, AxisKind, DType, Element, Layout, Origin, Region, Selection, Slice, TensorMeta,
+};
+pub use shardwell_transport::{After, Buffer, Place, Source, Target};
+pub use status::{MasterStatus, NodeStatus, Status, status};
+
+/// The two servers, for programs that embed them.
+pub mod server {
+    pub use shardwell_raft::SyncMode;
+
+    pub use crate::{
+        master::{Master, MasterConfig},
+        node::{Node, NodeConfig},
+    };
+}

@@ -1,0 +1,205 @@
+//! A master: a Raft replica of the catalog, the service in front of it, and the leader's two actors.
+
+mod evictor;
+mod service;
+mod warden;
+
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use shardwell_raft::{
+    Replica, ReplicaConfig, SyncMode,
+    disk::{Disk, FileDisk},
+};
+use shardwell_store::{Millis, roster::Patience};
+use shardwell_transport::net::{self, Service};
+use tokio::{task::JoinSet, time::Instant};
+
+use self::{evictor::Evictor, warden::Warden};
+use crate::{
+    Env, Error, Result,
+    error::invalid,
+    parse_addresses,
+    supervise::{Mailbox, Supervised},
+};
+
+const MAILBOX: usize = 4096;
+const SUSPECT_AFTER: Millis = 1500;
+const CLIENT_TTL: Millis = 10_000;
+const LONGEST_TTL: Duration = Duration::from_secs(24 * 3600);
+/// Leaves room for several heartbeats and an election.
+const SHORTEST_NODE_TTL: Duration = Duration::from_secs(2);
+
+/// How to run a master.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct MasterConfig {
+    /// `HOST:PORT`. Port 0 picks a free one.
+    pub listen: String,
+    /// Every master's address, this one's included, separated by commas. `None` for a lone master.
+    pub peers: Option<String>,
+    /// How long `exists` keeps a key from being evicted.
+    pub lease_ttl: Duration,
+    /// How long a node may be silent before its data counts as lost.
+    pub node_ttl: Duration,
+    /// When the log is synced.
+    pub sync: SyncMode,
+    /// The least amount of log, in bytes, that is worth a snapshot.
+    pub snapshot_after: u64,
+    #[doc(hidden)]
+    pub env: Env,
+}
+
+impl MasterConfig {
+    /// A lone master with the default settings.
+    pub fn new(listen: impl Into<String>) -> Self {
+        Self {
+            listen: listen.into(),
+            peers: None,
+            lease_ttl: Duration::from_secs(10),
+            node_ttl: Duration::from_secs(8),
+            sync: SyncMode::Auto,
+            snapshot_after: 32 << 20,
+            env: Env::default(),
+        }
+    }
+
+    /// The founding masters, or none for a lone one.
+    fn check(&self) -> Result<Vec<String>> {
+        if self.lease_ttl > LONGEST_TTL || !(SHORTEST_NODE_TTL..=LONGEST_TTL).contains(&self.node_ttl) {
+            return Err(invalid!(
+                "the lease time is limited to 24h, and the node time to between 2s and 24h"
+            ));
+        }
+        let Some(list) = &self.peers else { return Ok(Vec::new()) };
+        let peers = parse_addresses(list)?;
+        if !peers.contains(&self.listen) {
+            return Err(invalid!(
+                "the peers ({list}) must include this master's own address, {}",
+                self.listen
+            ));
+        }
+        if ![1, 3, 5].contains(&peers.len()) {
+            return Err(invalid!("a cluster has 1, 3 or 5 masters, but the peers are {}", peers.len()));
+        }
+        Ok(peers)
+    }
+}
+
+/// A running master. Dropping it stops it abruptly, which loses nothing that was acknowledged.
+pub struct Master {
+    core: Arc<Core>,
+    _actors: [Supervised; 2],
+    _tasks: JoinSet<()>,
+}
+
+/// What the service and the actors share.
+struct Core {
+    address: String,
+    replica: Replica,
+    warden: Mailbox<warden::Message>,
+    evictor: Mailbox<evictor::MakeRoom>,
+    /// Set when the warden's mailbox had no room for orphaned extents.
+    frees_lost: Arc<AtomicBool>,
+    started: Instant,
+    lease_ttl: Millis,
+    patience: Patience,
+    env: Env,
+}
+
+impl Core {
+    fn now(&self) -> Millis {
+        self.started.elapsed().as_millis() as Millis
+    }
+}
+
+impl Master {
+    /// Opens the data directory, creating it if need be, and starts serving.
+    pub async fn start(config: MasterConfig, data_dir: &Path) -> Result<Self> {
+        config.check()?;
+        Self::start_on(config, Arc::new(FileDisk::open(data_dir)?)).await
+    }
+
+    #[doc(hidden)]
+    pub async fn start_on(config: MasterConfig, disk: Arc<dyn Disk>) -> Result<Self> {
+        let (peers, env) = (config.check()?, config.env);
+        let (listener, address) = env.listen(&config.listen).await?;
+        let (warden, frees_lost) = (Mailbox::new(MAILBOX), Arc::new(AtomicBool::new(false)));
+        let on_freed = {
+            let (warden, lost) = (warden.clone(), frees_lost.clone());
+            Box::new(move |freed| {
+                if !warden.offer(warden::Message::Freed(freed)) {
+                    lost.store(true, Relaxed);
+                }
+            })
+        };
+        let replica = ReplicaConfig {
+            address: address.clone(),
+            peers: if peers.len() > 1 { peers } else { vec![address.clone()] },
+            sync: config.sync,
+            snapshot_after: config.snapshot_after,
+            disk,
+            network: env.network.clone(),
+            seed: env.random(),
+            on_freed,
+        };
+        let mut tasks = JoinSet::new();
+        let core = Arc::new(Core {
+            address,
+            replica: Replica::start(replica, &mut tasks).await?,
+            warden,
+            evictor: Mailbox::new(MAILBOX),
+            frees_lost,
+            started: Instant::now(),
+            lease_ttl: config.lease_ttl.as_millis() as Millis,
+            patience: Patience {
+                suspect: SUSPECT_AFTER,
+                node: config.node_ttl.as_millis() as Millis,
+                client: CLIENT_TTL,
+            },
+            env,
+        });
+
+        let (for_warden, for_evictor, for_service) = (core.clone(), core.clone(), core.clone());
+        let actors = [
+            core.warden.supervise(move || Warden::new(for_warden.clone())).await?,
+            core.evictor.supervise(move || Evictor::new(for_evictor.clone())).await?,
+        ];
+        tasks.spawn(net::serve(listener, &[Service::Master, Service::Raft], move |kind, stream| {
+            let core = for_service.clone();
+            async move {
+                match kind {
+                    Service::Raft => core.replica.clone().serve_peer(stream).await,
+                    _ => service::serve(core, stream).await,
+                }
+            }
+        }));
+        Ok(Self { core, _actors: actors, _tasks: tasks })
+    }
+
+    /// Where it listens, with the port that was really bound.
+    pub fn address(&self) -> &str {
+        &self.core.address
+    }
+
+    /// Returns if the master can no longer work, usually because its disk has failed.
+    pub async fn failure(&self) -> Error {
+        self.core.replica.failure().await.into()
+    }
+
+    /// Stops serving and syncs the log.
+    pub async fn stop(self) {
+        self.core.replica.shut_down().await;
+    }
+
+    #[doc(hidden)]
+    pub fn replica(&self) -> &Replica {
+        &self.core.replica
+    }
+}

@@ -1,0 +1,275 @@
+//! Answers clients and nodes. Lookups and commits run on the request's own task, without a mailbox.
+
+use std::{io, sync::Arc, time::Duration};
+
+use shardwell_store::{
+    Found, Key, NodeId, NodeInfo, SessionId, Touch,
+    catalog::{Catalog, Command, EvictionInFlight, Put, Removal, Reply, RequestId, Standing},
+    eviction::Need,
+    ledger::{Claim, Verdict},
+    limits::{MAX_KEY_BYTES, MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
+    roster::{Frees, WriteState},
+};
+use shardwell_transport::net::{BoxStream, rpc};
+use tarpc::context::Context;
+
+use super::{Core, evictor::MakeRoom, warden::Message};
+use crate::protocol::{
+    Answer, ClientBeat, ClusterMap, MasterRpc, NodeBeat, Page, Refusal, Room, Whereabouts,
+};
+
+/// What one command may weigh, so that a few of them always fit in a frame between masters.
+const MAX_COMMAND_BYTES: usize = 4 * REQUEST_BYTES_TARGET;
+
+#[derive(Clone)]
+struct Server(Arc<Core>);
+
+pub(super) async fn serve(core: Arc<Core>, stream: BoxStream) -> io::Result<()> {
+    rpc::serve(stream, move |request| request.execute(Server(core.clone()).serve())).await
+}
+
+/// Checks a request, given the size of each of its items.
+fn check_request(sizes: impl ExactSizeIterator<Item = usize>) -> Answer<()> {
+    match (sizes.len(), sizes.sum::<usize>()) {
+        (..=MAX_REQUEST_KEYS, ..=MAX_COMMAND_BYTES) => Ok(()),
+        (count, bytes) => Err(Refusal::Invalid(format!(
+            "a request has {count} items and {bytes} bytes; the limits are {MAX_REQUEST_KEYS} and {MAX_COMMAND_BYTES}"
+        ))),
+    }
+}
+
+fn check_keys(keys: &[Key]) -> Answer<()> {
+    check_request(keys.iter().map(|key| key.as_bytes().len()))
+}
+
+impl Server {
+    /// Reads linearizably.
+    async fn read<T>(&self, query: impl Fn(&Catalog) -> Result<T, EvictionInFlight>) -> Answer<T> {
+        loop {
+            self.0.replica.barrier().await?;
+            if let Ok(answer) = query(&self.0.replica.catalog()) {
+                return Ok(answer);
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    /// Commits a command that issues an identity, which must never be issued again after a power cut.
+    async fn issue(&self, command: Command) -> Answer<Reply> {
+        let reply = self.0.replica.propose(&command).await?;
+        self.0.replica.durable().await?;
+        Ok(reply)
+    }
+
+    async fn map(&self) -> Answer<ClusterMap> {
+        let nodes = self.0.warden.ask(Message::Nodes).await.ok_or(Refusal::NotLeader)?;
+        let masters =
+            self.0.replica.masters().into_iter().map(|master| (master.address, master.voter)).collect();
+        Ok(ClusterMap {
+            leader: self.0.address.clone(),
+            masters,
+            nodes,
+            keys: self.0.replica.catalog().key_count(),
+        })
+    }
+
+    async fn hear_client(&self, beat: ClientBeat) -> Answer<()> {
+        self.0.warden.ask(|reply| Message::ClientBeat(beat, reply)).await.ok_or(Refusal::NotLeader)
+    }
+
+    /// A node may reuse the memory as soon as it hears, so the removals must be on disk first.
+    async fn frees(&self, beat: NodeBeat, hold: bool) -> Answer<Frees> {
+        let frees = self
+            .0
+            .warden
+            .ask(|reply| Message::NodeBeat { beat, hold, reply })
+            .await
+            .ok_or(Refusal::NotLeader)?;
+        if !frees.ids.is_empty() {
+            self.0.replica.durable().await?;
+        }
+        Ok(frees)
+    }
+
+    fn standings(&self, node: NodeId, claims: &[Claim]) -> Vec<Option<Standing>> {
+        let catalog = self.0.replica.catalog();
+        claims.iter().map(|claim| catalog.standing(node, claim.id)).collect()
+    }
+}
+
+impl MasterRpc for Server {
+    async fn locate(self, _: Context) -> Whereabouts {
+        let (term, leader) = self.0.replica.leader().unzip();
+        let masters = self.0.replica.masters().into_iter().map(|master| master.address).collect();
+        Whereabouts {
+            term: term.unwrap_or(0),
+            leader,
+            here: self.0.replica.leading_term().is_some(),
+            masters,
+        }
+    }
+
+    async fn cluster_map(self, _: Context) -> Answer<ClusterMap> {
+        self.0.replica.barrier().await?;
+        self.map().await
+    }
+
+    async fn open_session(self, _: Context, nonce: u32) -> Answer<SessionId> {
+        let Reply::Session(session) = self.issue(Command::OpenSession { nonce }).await? else {
+            return Err(Refusal::NotLeader);
+        };
+        Ok(session)
+    }
+
+    async fn client_beat(self, _: Context, beat: ClientBeat) -> Answer<ClusterMap> {
+        self.hear_client(beat).await?;
+        self.0.replica.check_lease().await?;
+        self.map().await
+    }
+
+    async fn close_session(self, _: Context, beat: ClientBeat) -> Answer<()> {
+        let command = Command::CloseSessions(vec![beat.session]);
+        self.hear_client(beat).await?;
+        Ok(self.0.replica.propose(&command).await.map(drop)?)
+    }
+
+    async fn lookup(self, _: Context, keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<Option<Found>>> {
+        check_keys(&keys)?;
+        self.read(|catalog| {
+            let (mut answers, mut bytes) = (Vec::with_capacity(keys.len()), 0);
+            for found in catalog.lookup(&keys, touch, self.0.now(), self.0.lease_ttl) {
+                let found = found?;
+                bytes +=
+                    found.iter().flat_map(|found| &found.parts).map(|part| part.encoded_len()).sum::<usize>();
+                answers.push(found);
+                if bytes >= REQUEST_BYTES_TARGET {
+                    break;
+                }
+            }
+            Ok(answers)
+        })
+        .await
+    }
+
+    async fn exists(self, _: Context, keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<bool>> {
+        check_keys(&keys)?;
+        self.read(|catalog| catalog.exists(&keys, touch, self.0.now(), self.0.lease_ttl)).await
+    }
+
+    async fn list(self, _: Context, prefix: Key, after: Option<Key>) -> Answer<Page> {
+        if prefix.as_bytes().len() > MAX_KEY_BYTES {
+            return Err(Refusal::Invalid(format!("a prefix is limited to {MAX_KEY_BYTES} bytes")));
+        }
+        self.read(|catalog| {
+            let (mut keys, mut bytes) = (Vec::new(), 0);
+            for (visited, (key, survives)) in (1..).zip(catalog.list(prefix.as_bytes(), after.as_ref())) {
+                keys.extend(survives.then(|| key.clone()));
+                bytes += key.as_bytes().len();
+                if visited == MAX_REQUEST_KEYS || bytes >= REQUEST_BYTES_TARGET {
+                    return Ok(Page { keys, after: Some(key.clone()) });
+                }
+            }
+            Ok(Page { keys, after: None })
+        })
+        .await
+    }
+
+    async fn put(self, _: Context, request: RequestId, puts: Arc<Vec<Put>>) -> Answer<Reply> {
+        check_request(puts.iter().map(Put::encoded_len))?;
+        if !puts.iter().all(|put| put.object.is_well_formed()) {
+            return Err(Refusal::Invalid("an object's extents or tensor do not match its size".into()));
+        }
+        Ok(self.0.replica.propose(&Command::Put { request, puts: Arc::unwrap_or_clone(puts) }).await?)
+    }
+
+    async fn remove(
+        self,
+        _: Context,
+        request: RequestId,
+        keys: Arc<[Key]>,
+        spare_leased: bool,
+    ) -> Answer<Reply> {
+        check_keys(&keys)?;
+        let removals = {
+            let (catalog, now) = (self.0.replica.catalog(), self.0.now());
+            keys.iter()
+                .map(|key| Removal { key: key.clone(), spare: spare_leased && catalog.is_watched(key, now) })
+                .collect()
+        };
+        Ok(self.0.replica.propose(&Command::Remove { request, removals }).await?)
+    }
+
+    async fn join(self, _: Context, nonce: u32, info: NodeInfo) -> Answer<NodeId> {
+        info.check().map_err(Refusal::Invalid)?;
+        let Reply::Node(node) = self.issue(Command::Join { nonce, info }).await? else {
+            return Err(Refusal::NotLeader);
+        };
+        Ok(node)
+    }
+
+    async fn node_beat(self, _: Context, beat: NodeBeat) -> Answer<Option<Frees>> {
+        // The node discards its data on this answer, so it must not come from a stale catalog.
+        if !self.0.replica.catalog().is_member(beat.node)
+            && !self.read(|catalog| Ok(catalog.is_member(beat.node))).await?
+        {
+            self.0.replica.durable().await?;
+            return Ok(None);
+        }
+        let frees = self.frees(beat, true).await?;
+        // A deposed leader that kept answering would keep the node from the real one, which would expire it.
+        self.0.replica.check_lease().await?;
+        Ok(Some(frees))
+    }
+
+    async fn judge(self, _: Context, node: NodeId, claims: Arc<Vec<Claim>>) -> Answer<Vec<Verdict>> {
+        check_request(claims.iter().map(|_| size_of::<Claim>()))?;
+        let owners = claims.iter().map(|claim| claim.owner).collect();
+        let writes =
+            self.0.warden.ask(|reply| Message::WriteStates(owners, reply)).await.ok_or(Refusal::NotLeader)?;
+
+        // Only the log can decide between a commit that is still on its way and giving the extent up.
+        let mut standings = self.standings(node, &claims);
+        let orphaned = |position: &usize| {
+            standings[*position] == Some(Standing::Fresh) && writes[*position] != WriteState::Running
+        };
+        let ids: Vec<_> = (0..claims.len()).filter(orphaned).map(|position| claims[position].id).collect();
+        if !ids.is_empty() {
+            self.0.replica.propose(&Command::Abandon { node, ids }).await?;
+            standings = self.standings(node, &claims);
+        }
+        if standings.contains(&Some(Standing::Retired)) {
+            self.0.replica.durable().await?;
+        }
+        let verdict = |pair| match pair {
+            (Some(Standing::Referenced), _) => Verdict::Committed,
+            (Some(Standing::Retired), WriteState::Finished) => Verdict::Garbage,
+            (Some(Standing::Retired), WriteState::Silent) => Verdict::Abandoned,
+            _ => Verdict::Pending,
+        };
+        Ok(standings.into_iter().zip(writes).map(verdict).collect())
+    }
+
+    async fn make_room(self, _: Context, beat: NodeBeat, need: Need) -> Answer<Room<Frees>> {
+        self.0.replica.check_lease().await?;
+        // Space that is already on its way back spares an eviction.
+        let waiting = self.frees(beat, false).await?;
+        if waiting.cursor != beat.freed {
+            return Ok(Room::Made(waiting));
+        }
+        match self
+            .0
+            .evictor
+            .ask(|reply| MakeRoom { node: beat.node, need, reply })
+            .await
+            .ok_or(Refusal::NotLeader)?
+        {
+            Room::Made(()) => self.frees(beat, false).await.map(Room::Made),
+            Room::Later => Ok(Room::Later),
+            Room::Impossible { evictable } => Ok(Room::Impossible { evictable }),
+        }
+    }
+
+    async fn leave(self, _: Context, node: NodeId) -> Answer<()> {
+        Ok(self.0.replica.propose(&Command::Expire(node)).await.map(drop)?)
+    }
+}

@@ -1,0 +1,178 @@
+//! The leader's actor for the roster: it hears heartbeats, hands nodes their frees, and ends the silent.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use shardwell_store::{
+    Millis, NodeId, Ticket,
+    catalog::{Command, Freed, NodeState},
+    roster::{Frees, Roster, WriteState},
+};
+use tokio::{sync::oneshot::Sender, task::JoinSet};
+
+use super::Core;
+use crate::{
+    protocol::{BEAT_HOLD, ClientBeat, NodeBeat, NodeReport},
+    supervise::Role,
+};
+
+const TICK: Duration = Duration::from_millis(50);
+
+/// A master that does not lead drops them all.
+pub(super) enum Message {
+    Freed(Freed),
+    /// With `hold`, the answer waits a while for something to free.
+    NodeBeat {
+        beat: NodeBeat,
+        hold: bool,
+        reply: Sender<Frees>,
+    },
+    ClientBeat(ClientBeat, Sender<()>),
+    Nodes(Sender<Vec<NodeReport>>),
+    WriteStates(Vec<Option<Ticket>>, Sender<Vec<WriteState>>),
+}
+
+pub(super) struct Warden {
+    core: Arc<Core>,
+    reign: Option<Reign>,
+}
+
+/// What lasts for one term as leader.
+struct Reign {
+    term: u64,
+    roster: Roster,
+    /// Heartbeats that wait for frees, each with the time to answer it anyway.
+    held: BTreeMap<NodeId, (Millis, Sender<Frees>)>,
+    /// Yields whether this master still had a quorum.
+    expiring: JoinSet<bool>,
+    sweeping: JoinSet<()>,
+}
+
+impl Warden {
+    pub fn new(core: Arc<Core>) -> Self {
+        Self { core, reign: None }
+    }
+
+    /// Starts afresh whenever what was known can no longer be trusted.
+    fn refresh(&mut self) {
+        let (term, frees_lost) =
+            (self.core.replica.leading_term(), self.core.frees_lost.swap(false, Relaxed));
+        self.reign.take_if(|reign| Some(reign.term) != term || frees_lost);
+        if let (Some(term), None) = (term, &self.reign) {
+            let roster = Roster::new(self.core.patience, self.core.now(), self.core.env.random());
+            self.reign = Some(Reign {
+                term,
+                roster,
+                held: BTreeMap::new(),
+                expiring: JoinSet::new(),
+                sweeping: JoinSet::new(),
+            });
+        }
+    }
+}
+
+impl Reign {
+    fn answer_held(&mut self, node: NodeId, now: Millis) {
+        if let Some((_, reply)) = self.held.remove(&node) {
+            reply.send(self.roster.frees(node, now)).ok();
+        }
+    }
+}
+
+impl Role for Warden {
+    type Message = Message;
+    const NAME: &'static str = "master's warden";
+
+    async fn handle(&mut self, message: Message) {
+        self.refresh();
+        let (Some(reign), now) = (&mut self.reign, self.core.now()) else { return };
+        match message {
+            Message::Freed(freed) => {
+                freed.iter().for_each(|(node, id)| reign.roster.queue_free(*node, *id, now));
+                freed.iter().for_each(|(node, _)| reign.answer_held(*node, now));
+            }
+            Message::NodeBeat { beat, hold, reply } => {
+                reign.roster.heard_node(beat.node, beat.used, beat.freed, now);
+                let frees = reign.roster.frees(beat.node, now);
+                if hold && frees.cursor == beat.freed {
+                    reign.held.insert(beat.node, (now + BEAT_HOLD.as_millis() as Millis, reply));
+                } else {
+                    reply.send(frees).ok();
+                }
+            }
+            Message::ClientBeat(beat, reply) => {
+                reign.roster.heard_client(beat.session, beat.writer, beat.progress, now);
+                reply.send(()).ok();
+            }
+            Message::Nodes(reply) => {
+                let catalog = self.core.replica.catalog();
+                let members =
+                    catalog.nodes().filter(|(id, ..)| catalog.is_member(*id)).map(|(id, info, _)| {
+                        let (used, suspect) = reign.roster.node_health(id, now);
+                        NodeReport { id, info: info.clone(), used, suspect }
+                    });
+                reply.send(members.collect()).ok();
+            }
+            Message::WriteStates(tickets, reply) => {
+                let state = |ticket: Option<Ticket>| {
+                    ticket.map_or(WriteState::Finished, |ticket| reign.roster.write_state(ticket, now))
+                };
+                reply.send(tickets.into_iter().map(state).collect()).ok();
+            }
+        }
+    }
+
+    async fn tick(&mut self) -> Option<Duration> {
+        // Without a quorum the silence may have been this master's own, so everybody's time starts again.
+        self.reign.take_if(|reign| matches!(reign.expiring.try_join_next(), Some(Ok(false))));
+        self.refresh();
+        let (Some(reign), now) = (&mut self.reign, self.core.now()) else { return Some(TICK) };
+
+        let horizon = now + TICK.as_millis() as Millis;
+        let due: Vec<_> =
+            reign.held.iter().filter(|(_, (due, _))| *due <= horizon).map(|(node, _)| *node).collect();
+        due.into_iter().for_each(|node| reign.answer_held(node, now));
+
+        let commands = reign.roster.tick(&self.core.replica.catalog(), now);
+        if !commands.is_empty() && reign.expiring.is_empty() {
+            reign.expiring.spawn(expire(self.core.clone(), commands));
+        }
+        reign.sweeping.try_join_next();
+        if reign.sweeping.is_empty() && next_to_sweep(&self.core).is_some() {
+            reign.sweeping.spawn(sweep(self.core.clone()));
+        }
+        Some(TICK)
+    }
+}
+
+async fn expire(core: Arc<Core>, commands: Vec<Command>) -> bool {
+    if core.replica.barrier().await.is_err() {
+        return false;
+    }
+    for command in commands {
+        if let Command::Expire(node) = command {
+            tracing::warn!("node {node:?} has been silent for too long; its replicas are lost");
+        }
+        if core.replica.propose(&command).await.is_err() {
+            return false;
+        }
+    }
+    true
+}
+
+fn next_to_sweep(core: &Core) -> Option<NodeId> {
+    core.replica
+        .catalog()
+        .nodes()
+        .find(|(.., state)| matches!(state, NodeState::Expired { .. }))
+        .map(|(id, ..)| id)
+}
+
+async fn sweep(core: Arc<Core>) {
+    while let Some(node) = next_to_sweep(&core)
+        && core.replica.propose(&Command::Sweep(node)).await.is_ok()
+    {}
+}

@@ -1,0 +1,201 @@
+//! Reaches the leader, whichever master that is. Clients and nodes both go through here.
+
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+
+use futures::future::select_all;
+use parking_lot::Mutex;
+use shardwell_transport::net::{self, Network, Service, rpc::Link};
+use tarpc::{client::RpcError, context::Context};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::{
+    Error, Result,
+    error::invalid,
+    protocol::{Answer, MasterRpcClient, MasterRpcRequest, MasterRpcResponse, Refusal},
+};
+
+/// How long a call goes unanswered before the other masters are asked whether the leader has changed.
+const DOUBT_AFTER: Duration = Duration::from_millis(350);
+/// The first attempt's limit. It doubles, so that a slow answer still gets through.
+const FIRST_ATTEMPT: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(40);
+
+type MasterLink = Link<MasterRpcRequest, MasterRpcResponse>;
+
+/// Splits a comma-separated list of `HOST:PORT` addresses, and checks each.
+pub fn parse_addresses(list: &str) -> Result<Vec<String>> {
+    let mut addresses: Vec<String> = Vec::new();
+    for address in list.split(',').map(|address| address.trim().to_ascii_lowercase()) {
+        if !address.is_empty() && !addresses.contains(&address) {
+            host_of(&address)?;
+            addresses.push(address);
+        }
+    }
+    if addresses.is_empty() { Err(invalid!("no master address was given")) } else { Ok(addresses) }
+}
+
+pub(crate) fn host_of(address: &str) -> Result<&str> {
+    let plausible = |host: &str| !host.is_empty() && !host.contains(|c: char| c.is_whitespace() || c == '/');
+    match address.rsplit_once(':') {
+        Some((host, port)) if plausible(host) && port.parse::<u16>().is_ok() => Ok(host),
+        _ => Err(invalid!("{address:?} is not an address; write it as HOST:PORT")),
+    }
+}
+
+/// What a process knows about the masters.
+#[derive(Debug)]
+struct Directory {
+    /// The addresses given at the start. They are kept, since the masters' own may not be reachable.
+    seeds: Vec<String>,
+    learned: Vec<String>,
+    leader: String,
+    /// The term in which `leader` was named; 0 when it is a guess.
+    term: u64,
+}
+
+pub(crate) struct Masters {
+    network: Arc<dyn Network>,
+    directory: Arc<Mutex<Directory>>,
+    links: Mutex<BTreeMap<String, Arc<MasterLink>>>,
+}
+
+impl Masters {
+    pub fn new(network: Arc<dyn Network>, list: &str) -> Result<Self> {
+        let seeds = parse_addresses(list)?;
+        let directory = Directory { leader: seeds[0].clone(), seeds, learned: Vec::new(), term: 0 };
+        Ok(Self { network, directory: Arc::new(Mutex::new(directory)), links: Mutex::default() })
+    }
+
+    /// The same knowledge, over connections of its own.
+    pub fn reconnected(&self) -> Self {
+        Self { network: self.network.clone(), directory: self.directory.clone(), links: Mutex::default() }
+    }
+
+    pub fn learn(&self, masters: Vec<String>) {
+        if !masters.is_empty() {
+            self.directory.lock().learned = masters;
+            let known = self.addresses();
+            self.links.lock().retain(|address, _| known.contains(address));
+        }
+    }
+
+    /// Repeats a request until the leader answers it or the deadline passes.
+    pub async fn call<T, F>(
+        &self,
+        deadline: Instant,
+        request: impl Fn(MasterRpcClient, Context) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<Answer<T>, RpcError>>,
+    {
+        let mut last_fault = None;
+        let attempts = async {
+            let mut limit = FIRST_ATTEMPT;
+            loop {
+                let address = self.directory.lock().leader.clone();
+                let link = self.link(&address);
+                // A frozen or cut-off leader gives no error; only its successor tells.
+                let replaced = async {
+                    sleep(DOUBT_AFTER).await;
+                    Box::pin(self.find_successor(&address)).await;
+                };
+                let fault = tokio::select! {
+                    biased;
+                    answer = link.call(limit, &request) => match answer {
+                        Ok(Ok(value)) => return Ok(value),
+                        Ok(Err(Refusal::Invalid(cause))) => return Err(Error::InvalidArgument(cause)),
+                        Ok(Err(Refusal::NotLeader)) => io::Error::other("it is not the leader, or has no quorum"),
+                        Err(error) => error,
+                    },
+                    () = replaced => continue,
+                };
+                if net::is_incompatible(&fault) && self.addresses().len() == 1 {
+                    return Err(Error::Incompatible(format!("master {address}: {fault}")));
+                }
+                if fault.kind() == io::ErrorKind::TimedOut {
+                    limit = limit.saturating_mul(2);
+                }
+                last_fault = Some(format!("{address}: {fault}"));
+                self.directory.lock().term = 0;
+                Box::pin(self.pause_or_move_on(&address)).await;
+            }
+        };
+        let outcome = timeout_at(deadline, attempts).await;
+        outcome.unwrap_or_else(|_| {
+            let cause = last_fault.map_or_else(String::new, |fault| format!(" ({fault})"));
+            Err(Error::Unavailable(format!(
+                "no leader among {} answered in time{cause}",
+                self.addresses().join(",")
+            )))
+        })
+    }
+
+    /// After a failure at `address`: goes to another leader at once if one is known, else waits a moment.
+    async fn pause_or_move_on(&self, address: &str) {
+        let search = self.find_successor(address);
+        // With nobody else to ask there is no search to wait for.
+        let patience = if self.addresses().len() == 1 { RETRY_PAUSE } else { 4 * RETRY_PAUSE };
+        timeout(patience, search).await.ok();
+        sleep(Duration::from_millis(2)).await;
+    }
+
+    /// Returns once the directory names another leader than `current`.
+    async fn find_successor(&self, current: &str) {
+        let watch = async |address: String| {
+            let link = self.link(&address);
+            while self.directory.lock().leader == current {
+                let locate = async |master: MasterRpcClient, context| master.locate(context).await;
+                if let Ok(found) = link.call(FIRST_ATTEMPT, locate).await {
+                    self.learn(found.masters);
+                    let mut directory = self.directory.lock();
+                    if let Some(leader) = found.leader.filter(|_| found.term > directory.term) {
+                        (directory.leader, directory.term) =
+                            (if found.here { address.clone() } else { leader }, found.term);
+                    }
+                    if directory.leader != current {
+                        return;
+                    }
+                }
+                sleep(RETRY_PAUSE).await;
+            }
+        };
+        select_all(self.addresses().into_iter().map(|address| Box::pin(watch(address)))).await;
+    }
+
+    fn addresses(&self) -> Vec<String> {
+        let directory = self.directory.lock();
+        let learned = directory.learned.iter().filter(|address| !directory.seeds.contains(address));
+        directory.seeds.iter().chain(learned).cloned().collect()
+    }
+
+    fn link(&self, address: &str) -> Arc<MasterLink> {
+        let mut links = self.links.lock();
+        if let Some(link) = links.get(address) {
+            return link.clone();
+        }
+        let link = Arc::new(Link::new(self.network.clone(), address, Service::Master));
+        links.insert(address.into(), link.clone());
+        link
+    }
+}
+
+/// Calls the leader: `ask!(masters, deadline, method(arguments))`. The arguments are evaluated for each attempt.
+macro_rules! ask {
+    ($masters:expr, $deadline:expr, $method:ident($($argument:expr),*)) => {
+        $masters.call($deadline, async |master, context| master.$method(context, $($argument),*).await).await
+    };
+}
+pub(crate) use ask;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn address_lists_may_be_typed_loosely() {
+        assert_eq!(parse_addresses(" A:1 ,[::1]:2,, a:1,\r\n").unwrap(), ["a:1", "[::1]:2"]);
+        for bad in ["", " , ", "host", ":1", "host:port", "host:70000", "a:1 b:2", "http://host:1"] {
+            assert!(matches!(parse_addresses(bad), Err(Error::InvalidArgument(_))), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! A node's segment and ledger, kept in step. Allocation runs on its caller's thread.
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use shardwell_store::{
+    AllocationId, Extents, NodeId, WriterId,
+    allocator::ALIGNMENT,
+    eviction::headroom,
+    ledger::Ledger,
+    limits::{MAX_KEY_EXTENTS, MAX_REQUEST_KEYS},
+    roster::{Cursor, Frees},
+};
+use shardwell_transport::{Engine, Segment, shm::Visitors, tcp::Owner};
+use tokio::time::{Instant, timeout_at};
+
+use super::{auditor::AuditNow, reclaimer};
+use crate::{
+    protocol::{Allocate, Allocated, NodeBeat, Room, Shortage},
+    supervise::Mailbox,
+};
+
+/// How long one request waits for room. The client then asks again, up to its own deadline.
+const ROOM_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Memory {
+    pub segment: Arc<Segment>,
+    engine: Engine,
+    state: Mutex<State>,
+    pub(super) auditor: Mailbox<AuditNow>,
+    pub(super) reclaimer: Mailbox<reclaimer::Message>,
+}
+
+struct State {
+    ledger: Ledger,
+    incarnation: Option<NodeId>,
+    freed: Cursor,
+    /// Whether a request to restore the headroom is already with the reclaimer.
+    restoring: bool,
+}
+
+impl Memory {
+    pub(super) fn new(segment: Segment) -> Self {
+        let state = State {
+            ledger: Ledger::new(segment.capacity()),
+            incarnation: None,
+            freed: Cursor::default(),
+            restoring: false,
+        };
+        let (auditor, reclaimer) = (Mailbox::new(1), Mailbox::new(1024));
+        Self {
+            segment: Arc::new(segment),
+            engine: Engine::default(),
+            state: Mutex::new(state),
+            auditor,
+            reclaimer,
+        }
+    }
+
+    pub fn incarnation(&self) -> Option<NodeId> {
+        self.state.lock().incarnation
+    }
+
+    /// For reading. Changes go through [`change`](Self::change).
+    pub fn ledger(&self) -> impl std::ops::Deref<Target = Ledger> {
+        let guard: MappedMutexGuard<'_, Ledger> =
+            MutexGuard::map(self.state.lock(), |state| &mut state.ledger);
+        guard
+    }
+
+    /// Changes the ledger, and invalidates what it freed before anything can be allocated there.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        let ledger = &mut self.state.lock().ledger;
+        let result = change(ledger);
+        ledger.drain_freed().for_each(|id| self.segment.invalidate(id));
+        result
+    }
+
+    pub(super) fn begin_incarnation(&self, node: NodeId) {
+        self.state.lock().incarnation = Some(node);
+    }
+
+    /// Drops the committed data. Unfinished writes stay, since their writers may not have stopped.
+    pub(super) fn end_incarnation(&self) {
+        self.state.lock().incarnation = None;
+        self.change(|ledger| {
+            let (claims, _) = ledger.inventory(0, u32::MAX);
+            claims.iter().filter(|claim| claim.owner.is_none()).for_each(|claim| ledger.free(claim.id));
+        });
+    }
+
+    pub(super) fn beat(&self) -> Option<NodeBeat> {
+        let state = self.state.lock();
+        Some(NodeBeat { node: state.incarnation?, used: state.ledger.used_bytes(), freed: state.freed })
+    }
+
+    /// Which of the leader's lists of frees this node follows. A new one means that some may have been lost.
+    pub(super) fn free_list(&self) -> u64 {
+        self.state.lock().freed.list
+    }
+
+    pub(super) fn apply_frees(&self, frees: &Frees) {
+        self.change(|ledger| frees.ids.iter().for_each(|id| ledger.free(*id)));
+        let freed = &mut self.state.lock().freed;
+        if frees.cursor.list != freed.list || frees.cursor.position > freed.position {
+            *freed = frees.cursor;
+        }
+    }
+
+    pub(super) fn headroom_handled(&self) {
+        self.state.lock().restoring = false;
+    }
+
+    pub async fn allocate(&self, request: Allocate) -> Option<Allocated> {
+        if request.sizes.len() > MAX_REQUEST_KEYS {
+            return None;
+        }
+        let (capacity, deadline) = (self.segment.capacity(), Instant::now() + ROOM_PATIENCE);
+        let mut granted = vec![None; request.sizes.len()];
+        let mut room = Room::Made(());
+        loop {
+            let free = self.allocate_missing(&request, &mut granted)?;
+            let missing = || {
+                let sizes = request
+                    .sizes
+                    .iter()
+                    .zip(&granted)
+                    .filter(|(size, got)| got.is_none() && **size <= capacity);
+                sizes.map(|(size, _)| size.next_multiple_of(ALIGNMENT))
+            };
+            let Some(smallest) = missing().min().filter(|_| request.evict && room == Room::Made(())) else {
+                break;
+            };
+            let wish = |reply| reclaimer::Message::MakeRoom { smallest, total: missing().sum(), free, reply };
+            room = match timeout_at(deadline, self.reclaimer.ask(wish)).await {
+                Ok(Some(room)) if Instant::now() < deadline => room,
+                _ => Room::Later,
+            };
+        }
+
+        let mut state = self.state.lock();
+        let (free, unsettled) = (state.ledger.free_bytes(), state.ledger.unsettled_bytes());
+        if free < headroom(capacity) / 2 && !state.restoring {
+            state.restoring = self.reclaimer.offer(reclaimer::Message::RestoreHeadroom);
+        }
+        let refuse = |size: u64| {
+            // What is unsettled may turn out to be garbage, or become evictable.
+            self.auditor.offer(AuditNow);
+            let hopeful = match room {
+                Room::Impossible { evictable } => unsettled > 0 && free + unsettled + evictable >= size,
+                Room::Later | Room::Made(()) => true,
+            };
+            if hopeful && size <= capacity { Shortage::Busy } else { Shortage::Full }
+        };
+        let extents =
+            granted.into_iter().zip(&request.sizes).map(|(got, size)| got.ok_or_else(|| refuse(*size)));
+        Some(Allocated { extents: extents.collect(), free })
+    }
+
+    /// Returns the bytes left free, or `None` if the request is for another incarnation.
+    fn allocate_missing(&self, request: &Allocate, granted: &mut [Option<Extents>]) -> Option<u64> {
+        let state = &mut *self.state.lock();
+        state.incarnation.filter(|node| *node == request.node)?;
+        let mut extent_count: usize = granted.iter().flatten().map(Extents::len).sum();
+        for (got, size) in granted.iter_mut().zip(&request.sizes).filter(|(got, _)| got.is_none()) {
+            // Keeps the answer inside a frame.
+            if extent_count < MAX_KEY_EXTENTS {
+                *got = state.ledger.allocate(request.node, request.ticket, *size);
+                got.iter().flatten().for_each(|extent| self.segment.publish(extent.id));
+                extent_count += got.as_ref().map_or(0, Extents::len);
+            }
+        }
+        Some(state.ledger.free_bytes())
+    }
+}
+
+impl Owner for Memory {
+    fn segment(&self) -> &Segment {
+        &self.segment
+    }
+
+    fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    fn is_incarnation(&self, node: NodeId) -> bool {
+        self.incarnation() == Some(node)
+    }
+
+    fn begin_writes(&self, ids: &[AllocationId]) -> Option<Vec<Range<u64>>> {
+        self.change(|ledger| {
+            let ranges: Vec<_> = ids.iter().map_while(|id| ledger.begin_transfer(*id)).collect();
+            if ranges.len() == ids.len() {
+                return Some(ranges);
+            }
+            ids[..ranges.len()].iter().for_each(|id| ledger.end_transfer(*id));
+            None
+        })
+    }
+
+    fn end_writes(&self, ids: &[AllocationId]) {
+        self.change(|ledger| ids.iter().for_each(|id| ledger.end_transfer(*id)));
+    }
+}
+
+impl Visitors for Memory {
+    fn mapped(&self, writer: WriterId) {
+        self.change(|ledger| ledger.writer_mapped(writer));
+    }
+
+    fn unmapped(&self, writer: WriterId, exited: bool) {
+        self.change(|ledger| ledger.writer_unmapped(writer, exited));
+        self.auditor.offer(AuditNow);
+    }
+}

@@ -1,0 +1,170 @@
+//! A node: it owns a segment, serves transfers, and alone decides when a byte of it is reused.
+
+mod auditor;
+mod heartbeat;
+mod memory;
+mod reclaimer;
+
+use std::{io, sync::Arc, time::Duration};
+
+pub(crate) use memory::Memory;
+use shardwell_store::{NodeInfo, allocator::ALIGNMENT};
+use shardwell_transport::{
+    Segment,
+    net::{self, BoxStream, Service, rpc},
+    shm::Door,
+    tcp,
+};
+use tarpc::context::Context;
+use tokio::{task::JoinSet, time::Instant};
+
+use self::{auditor::Auditor, heartbeat::Heartbeat, reclaimer::Reclaimer};
+use crate::{
+    Env, Error, Result,
+    error::invalid,
+    masters::{Masters, ask, host_of},
+    protocol::{Allocate, Allocated, NodeRpc},
+    status::deadline_after,
+    supervise::{Mailbox, Supervised},
+};
+
+/// How long a background request may look for the leader before its actor moves on.
+const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How to run a node.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct NodeConfig {
+    /// The masters' addresses, separated by commas. One is enough to learn the others.
+    pub masters: String,
+    /// Bytes of DRAM to lend.
+    pub memory: u64,
+    /// `HOST:PORT`, which clients must be able to reach. Port 0 picks a free one.
+    pub listen: String,
+    /// What writers call it when they prefer it. The default is its address.
+    pub name: Option<String>,
+    /// Replicas go to different failure domains where there are enough. The default is the listening host.
+    pub domain: Option<String>,
+    /// How long to wait for the masters at the start.
+    pub join_timeout: Duration,
+    #[doc(hidden)]
+    pub env: Env,
+}
+
+impl NodeConfig {
+    /// A node on a free loopback port, which waits for its masters for as long as it takes.
+    pub fn new(masters: impl Into<String>, memory: u64) -> Self {
+        Self {
+            masters: masters.into(),
+            memory,
+            listen: "127.0.0.1:0".into(),
+            name: None,
+            domain: None,
+            join_timeout: Duration::MAX,
+            env: Env::default(),
+        }
+    }
+}
+
+/// A running node. If it is dropped, the cluster notices by its silence.
+pub struct Node {
+    core: Arc<Core>,
+    actors: Vec<Supervised>,
+    _tasks: JoinSet<()>,
+}
+
+/// What the node's actors share.
+struct Core {
+    info: NodeInfo,
+    memory: Arc<Memory>,
+    masters: Masters,
+    env: Env,
+}
+
+impl Node {
+    /// Sets the memory aside, starts serving, and then joins the cluster.
+    pub async fn start(config: NodeConfig) -> Result<Self> {
+        let (env, capacity) = (config.env, config.memory / ALIGNMENT * ALIGNMENT);
+        let masters = Masters::new(env.network.clone(), &config.masters)?;
+        let host = host_of(&config.listen)?;
+        if ["0.0.0.0", "[::]"].contains(&host) {
+            return Err(invalid!(
+                "a node tells clients where it listens, so {host} will not do; name an interface"
+            ));
+        }
+        if capacity == 0 {
+            return Err(invalid!("a node needs at least {ALIGNMENT} bytes of memory"));
+        }
+        let (listener, address) = env.listen(&config.listen).await?;
+        let info = NodeInfo {
+            name: config.name.unwrap_or_else(|| address.clone()),
+            address,
+            host: env.host.clone().unwrap_or_default(),
+            domain: config.domain.unwrap_or_else(|| host.into()),
+            socket: env.host.is_some().then(|| format!("shardwell-{:016x}", env.random())),
+            capacity,
+        };
+        info.check().map_err(Error::InvalidArgument)?;
+        let memory = Arc::new(Memory::new(Segment::create(capacity)?));
+
+        let mut tasks = JoinSet::new();
+        if let Some(socket) = &info.socket {
+            tasks.spawn(Door::bind(socket)?.serve(memory.segment.clone(), memory.clone()));
+        }
+        let served = memory.clone();
+        tasks.spawn(net::serve(listener, &[Service::Node, Service::Data], move |kind, stream| {
+            serve(served.clone(), kind, stream)
+        }));
+
+        let core = Arc::new(Core { info, memory: memory.clone(), masters, env });
+        heartbeat::join(&core, deadline_after(config.join_timeout)).await?;
+        let (for_beat, for_audit, for_reclaim) = (core.clone(), core.clone(), core.clone());
+        let actors = vec![
+            Mailbox::new(0).supervise(move || Heartbeat(for_beat.clone())).await?,
+            memory.auditor.supervise(move || Auditor::new(for_audit.clone())).await?,
+            memory.reclaimer.supervise(move || Reclaimer::new(for_reclaim.clone())).await?,
+        ];
+        Ok(Self { core, actors, _tasks: tasks })
+    }
+
+    /// Where it listens, with the port that was really bound.
+    pub fn address(&self) -> &str {
+        &self.core.info.address
+    }
+
+    /// Tells the cluster that this node's replicas are gone, and stops.
+    pub async fn leave(mut self) {
+        // The heartbeat would take the end of the incarnation as a reason to join again.
+        self.actors.clear();
+        if let Some(node) = self.core.memory.incarnation()
+            && let Err(error) = ask!(self.core.masters, Instant::now() + ERRAND_TIMEOUT, leave(node))
+        {
+            tracing::warn!("left without telling the masters: {error}");
+        }
+    }
+
+    /// Bytes in extents, committed or not.
+    pub fn used_bytes(&self) -> u64 {
+        self.core.memory.ledger().used_bytes()
+    }
+
+    pub(crate) fn memory(&self) -> &Arc<Memory> {
+        &self.core.memory
+    }
+}
+
+async fn serve(memory: Arc<Memory>, kind: Service, stream: BoxStream) -> io::Result<()> {
+    match kind {
+        Service::Data => tcp::serve(stream, &*memory).await,
+        _ => rpc::serve(stream, move |request| request.execute(Server(memory.clone()).serve())).await,
+    }
+}
+
+#[derive(Clone)]
+struct Server(Arc<Memory>);
+
+impl NodeRpc for Server {
+    async fn allocate(self, _: Context, request: Allocate) -> Option<Allocated> {
+        self.0.allocate(request).await
+    }
+}

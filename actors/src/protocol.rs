@@ -1,0 +1,140 @@
+//! The control messages of protocol version 1. Payload bytes never pass through here.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use shardwell_raft::NotLeader;
+use shardwell_store::{
+    Extents, Found, Key, NodeId, NodeInfo, SessionId, Ticket, Touch, WriterId,
+    catalog::{Put, Reply, RequestId},
+    eviction::Need,
+    ledger::{Claim, Verdict},
+    roster::{Cursor, Frees, Progress},
+};
+
+/// How long the leader holds a node's heartbeat when it has nothing to say.
+pub(crate) const BEAT_HOLD: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Refusal {
+    /// Find the leader and ask again.
+    NotLeader,
+    Invalid(String),
+}
+
+impl From<NotLeader> for Refusal {
+    fn from(NotLeader: NotLeader) -> Self {
+        Self::NotLeader
+    }
+}
+
+pub(crate) type Answer<T> = Result<T, Refusal>;
+
+#[tarpc::service]
+pub(crate) trait MasterRpc {
+    /// The only call that a follower answers.
+    async fn locate() -> Whereabouts;
+    async fn cluster_map() -> Answer<ClusterMap>;
+
+    async fn open_session(nonce: u32) -> Answer<SessionId>;
+    async fn client_beat(beat: ClientBeat) -> Answer<ClusterMap>;
+    async fn close_session(beat: ClientBeat) -> Answer<()>;
+    /// Answers for as many of the first keys as fit in one reply.
+    async fn lookup(keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<Option<Found>>>;
+    async fn exists(keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<bool>>;
+    async fn list(prefix: Key, after: Option<Key>) -> Answer<Page>;
+    async fn put(request: RequestId, puts: Arc<Vec<Put>>) -> Answer<Reply>;
+    async fn remove(request: RequestId, keys: Arc<[Key]>, spare_leased: bool) -> Answer<Reply>;
+
+    async fn join(nonce: u32, info: NodeInfo) -> Answer<NodeId>;
+    /// `None` if the incarnation has ended.
+    async fn node_beat(beat: NodeBeat) -> Answer<Option<Frees>>;
+    async fn judge(node: NodeId, claims: Arc<Vec<Claim>>) -> Answer<Vec<Verdict>>;
+    async fn make_room(beat: NodeBeat, need: Need) -> Answer<Room<Frees>>;
+    async fn leave(node: NodeId) -> Answer<()>;
+}
+
+#[tarpc::service]
+pub(crate) trait NodeRpc {
+    /// `None` if this is not that incarnation, or the request exceeds a limit.
+    async fn allocate(request: Allocate) -> Option<Allocated>;
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Whereabouts {
+    pub term: u64,
+    pub leader: Option<String>,
+    /// Whether the leader is the master that answered.
+    pub here: bool,
+    pub masters: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ClusterMap {
+    pub leader: String,
+    /// Each with whether it votes.
+    pub masters: Vec<(String, bool)>,
+    pub nodes: Vec<NodeReport>,
+    pub keys: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct NodeReport {
+    pub id: NodeId,
+    pub info: NodeInfo,
+    pub used: u64,
+    pub suspect: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ClientBeat {
+    pub session: SessionId,
+    pub writer: WriterId,
+    pub progress: Progress,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct NodeBeat {
+    pub node: NodeId,
+    pub used: u64,
+    pub freed: Cursor,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Page {
+    pub keys: Vec<Key>,
+    /// Where the next page begins, unless this is the last.
+    pub after: Option<Key>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Room<T> {
+    Made(T),
+    Later,
+    /// Evicting all that can be evicted would free only this many bytes.
+    Impossible {
+        evictable: u64,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Allocate {
+    pub node: NodeId,
+    pub ticket: Ticket,
+    pub sizes: Vec<u64>,
+    /// Whether the node may evict to make room.
+    pub evict: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Allocated {
+    pub extents: Vec<Result<Extents, Shortage>>,
+    pub free: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Shortage {
+    /// Room may come soon: writes are in progress, or leases are about to end.
+    Busy,
+    Full,
+}

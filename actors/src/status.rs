@@ -1,0 +1,85 @@
+use std::time::Duration;
+
+use serde::Serialize;
+use tokio::time::Instant;
+
+use crate::{
+    Env, Result,
+    masters::{Masters, ask},
+    protocol::ClusterMap,
+};
+
+/// The cluster as its leader sees it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// The leading master's address.
+    pub leader: String,
+    /// Every master, by address.
+    pub masters: Vec<MasterStatus>,
+    /// Every node, oldest first.
+    pub nodes: Vec<NodeStatus>,
+    /// The number of keys.
+    pub objects: u64,
+}
+
+/// One master in a [`Status`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MasterStatus {
+    /// Where it listens.
+    pub address: String,
+    /// `leader`, `follower`, or `learner` while it catches up.
+    pub role: &'static str,
+}
+
+/// One node in a [`Status`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct NodeStatus {
+    /// This incarnation of the node. A restart gives another.
+    pub id: String,
+    /// What writers call it when they prefer it.
+    pub name: String,
+    /// Where it listens.
+    pub address: String,
+    /// Its failure domain.
+    pub domain: String,
+    /// Bytes that it lends.
+    pub capacity: u64,
+    /// Bytes in use at its last heartbeat.
+    pub used: u64,
+    /// `serving`, or `suspect` while it is silent.
+    pub state: &'static str,
+}
+
+/// Asks a cluster for its status without joining it. `masters` is a comma-separated list of addresses.
+pub async fn status(masters: &str, timeout: Duration) -> Result<Status> {
+    let (masters, deadline) = (Masters::new(Env::default().network, masters)?, deadline_after(timeout));
+    ask!(masters, deadline, cluster_map()).map(Status::of)
+}
+
+/// A timeout too long to add to the clock means "never".
+pub(crate) fn deadline_after(timeout: Duration) -> Instant {
+    const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
+    Instant::now() + timeout.min(NEVER)
+}
+
+impl Status {
+    pub(crate) fn of(map: ClusterMap) -> Self {
+        let masters = map.masters.into_iter().map(|(address, voter)| {
+            let role = if voter { "follower" } else { "learner" };
+            MasterStatus { role: if voter && address == map.leader { "leader" } else { role }, address }
+        });
+        let nodes = map.nodes.into_iter().map(|node| NodeStatus {
+            id: format!("{:?}", node.id),
+            name: node.info.name,
+            address: node.info.address,
+            domain: node.info.domain,
+            capacity: node.info.capacity,
+            used: node.used,
+            state: if node.suspect { "suspect" } else { "serving" },
+        });
+        Self { masters: masters.collect(), nodes: nodes.collect(), objects: map.keys, leader: map.leader }
+    }
+}
