@@ -1,0 +1,121 @@
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use shardwell::{DEFAULT_MASTER, parse_size};
+
+/// A distributed store for tensors.
+#[derive(Parser)]
+#[command(name = "shardwell", bin_name = "shardwell", version)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a local cluster in the foreground. It keeps nothing when it stops.
+    Up(Up),
+    /// Run a master, which keeps the index of keys.
+    Master(Master),
+    /// Run a node, which lends memory.
+    Node(Node),
+    /// Show the masters, the nodes and their fill.
+    Status(Status),
+    /// Run a command with Shardwell in place of Mooncake Store.
+    Run(Run),
+}
+
+#[derive(Args)]
+pub struct Up {
+    /// How many masters: 1, 3 or 5.
+    #[arg(long, default_value_t = 3, value_name = "N")]
+    pub masters: u8,
+    /// How many nodes.
+    #[arg(long, default_value_t = 2, value_name = "N")]
+    pub nodes: u8,
+    /// Memory for each node.
+    #[arg(long, default_value = "512MiB", value_name = "SIZE", value_parser = parse_size)]
+    pub memory: u64,
+    /// The first master's port; 0 picks a free one. Everything else takes free ports.
+    #[arg(long, default_value_t = 50051)]
+    pub port: u16,
+}
+
+#[derive(Args)]
+pub struct Master {
+    /// Where to listen. With --peers it must be one of them.
+    #[arg(long, default_value = DEFAULT_MASTER, value_name = "HOST:PORT")]
+    pub listen: String,
+    /// Where to keep the log and snapshots.
+    #[arg(long, value_name = "DIR")]
+    pub data_dir: PathBuf,
+    /// Every master's --listen address, this one's included: 1, 3 or 5.
+    #[arg(long, value_name = "A,B,C")]
+    pub peers: Option<String>,
+    /// How long `exists` keeps a key from being evicted [default: 10s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub lease_ttl: Option<Duration>,
+    /// How long a node may be silent before its data counts as lost [default: 8s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub node_ttl: Option<Duration>,
+    /// When to sync the log.
+    #[arg(long, default_value = "auto", ignore_case = true)]
+    pub sync: Sync,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Sync {
+    /// Before answering with several masters; within 10 ms of answering with one.
+    Auto,
+    /// Always before answering.
+    Always,
+}
+
+#[derive(Args)]
+pub struct Cluster {
+    /// The masters' addresses.
+    #[arg(long, env = "SHARDWELL_MASTERS", default_value = DEFAULT_MASTER, value_name = "A,B,C")]
+    pub masters: String,
+}
+
+#[derive(Args)]
+pub struct Node {
+    #[command(flatten)]
+    pub cluster: Cluster,
+    /// How much DRAM to lend, like 2GiB.
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory: u64,
+    /// Where to listen. Clients must be able to reach it; port 0 picks a free one.
+    #[arg(long, default_value = "127.0.0.1:0", value_name = "HOST:PORT")]
+    pub listen: String,
+    /// What writers call this node when they prefer it [default: its address]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Its failure domain, such as a rack [default: the host it listens on]
+    #[arg(long)]
+    pub domain: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Status {
+    #[command(flatten)]
+    pub cluster: Cluster,
+    /// Print JSON instead of tables.
+    #[arg(long)]
+    pub json: bool,
+    /// How long to look for the leader.
+    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = parse_duration)]
+    pub timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The command and its arguments.
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    pub command: Vec<OsString>,
+}
+
+fn parse_duration(text: &str) -> Result<Duration, String> {
+    let parsed = humantime::parse_duration(&text.trim().to_ascii_lowercase());
+    parsed.map_err(|_| format!("{text:?} is not a time; write it with a unit, like 500ms or 10s"))
+}

@@ -1,0 +1,58 @@
+//! The `shardwell` program. It is a library too, so that the Python package can carry it.
+
+mod arguments;
+mod run;
+mod serve;
+mod status;
+mod up;
+
+use std::{ffi::OsString, io::IsTerminal, path::PathBuf};
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+use self::arguments::{Arguments, Command};
+
+/// Runs the program and returns its exit status. `shim` is the folder that `shardwell run` puts on
+/// `PYTHONPATH`, where the caller knows it.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>) -> u8 {
+    let command = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments.command,
+        Err(error) => {
+            error.print().ok();
+            return error.exit_code() as u8;
+        }
+    };
+    start_logging("info");
+    let outcome = match command {
+        Command::Master(arguments) => block_on(serve::master(arguments)),
+        Command::Node(arguments) => block_on(serve::node(arguments)),
+        Command::Up(arguments) => block_on(up::up(arguments)),
+        Command::Status(arguments) => block_on(status::show(arguments)),
+        Command::Run(arguments) => return run::run(&arguments.command, shim),
+    };
+    outcome.map_or_else(|error| fail(&error, 1), |()| 0)
+}
+
+/// Logs Shardwell's own events at `level` to standard error, unless `SHARDWELL_LOG` has another filter.
+pub fn start_logging(level: &str) {
+    // The libraries' errors reach us as values, and are logged once, where they are handled.
+    let chosen = std::env::var("SHARDWELL_LOG").unwrap_or_else(|_| level.into());
+    let directives = if chosen.contains('=') { chosen } else { format!("shardwell={}", chosen.trim()) };
+    let format =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal());
+    format.with_env_filter(EnvFilter::new(directives)).try_init().ok();
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    // A snapshot that is still being written is not worth waiting for.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn fail(error: &anyhow::Error, status: u8) -> u8 {
+    eprintln!("shardwell: {error:#}");
+    status
+}

@@ -1,0 +1,66 @@
+"""What `Store.stat` and `Store.traffic` return."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ._parallel import Axis
+
+
+@dataclass(frozen=True)
+class ShardStat:
+    """Which elements of which tensor an object holds."""
+
+    dtype: str
+    full_shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class PartStat:
+    """One stored object. Each replica lists the names of its nodes: one, unless none could take it whole."""
+
+    size: int
+    pin: Literal["soft", "hard"] | None
+    replicas: list[list[str]]
+    tensor: ShardStat | None
+
+
+@dataclass(frozen=True)
+class Stat:
+    """What a key holds: one object, or each shard. `complete` is False while shards are missing."""
+
+    version: int
+    complete: bool
+    parts: list[PartStat]
+
+    @property
+    def size(self) -> int:
+        """Bytes in all parts, counting one replica of each."""
+        return sum(part.size for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The payload that a store object has moved, in bytes."""
+
+    shm_read: int
+    shm_written: int
+    tcp_read: int
+    tcp_written: int
+
+
+def to_stat(report: Any) -> Stat | None:
+    if report is None:
+        return None
+    version, complete, parts = report
+    return Stat(
+        version,
+        complete,
+        [PartStat(size, pin, replicas, shard and _to_shard(*shard)) for size, pin, replicas, shard in parts],
+    )
+
+
+def _to_shard(dtype: str, full_shape: list[int], offset: list[int], shape: list[int], axes: Any) -> ShardStat:
+    return ShardStat(dtype, tuple(full_shape), tuple(offset), tuple(shape), tuple(Axis(*a) for a in axes))

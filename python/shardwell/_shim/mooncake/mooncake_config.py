@@ -1,0 +1,1 @@
+from shardwell.compat.mooncake.mooncake_config import *  # noqa: F403

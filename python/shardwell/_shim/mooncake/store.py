@@ -1,0 +1,1 @@
+from shardwell.compat.mooncake.store import *  # noqa: F403

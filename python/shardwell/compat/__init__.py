@@ -1,0 +1,1 @@
+"""Other projects' APIs, translated to Shardwell."""

@@ -1,0 +1,44 @@
+"""The plain classes of `mooncake.store`. Assigning an unsupported field raises, so none is ignored."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class ReplicateConfig:
+    replica_num: int = 1
+    preferred_segment: str = ""
+    preferred_segments: list[str] = field(default_factory=list)
+    with_hard_pin: bool = False
+
+
+@dataclass(slots=True)
+class ParallelAxis:
+    kind: str = ""
+    rank: int = 0
+    size: int = 1
+    split_dim: int | None = None
+    expert_id: int | None = None
+    stage_id: int | None = None
+
+
+@dataclass(slots=True)
+class TensorParallelism:
+    axes: list[ParallelAxis] = field(default_factory=list)
+
+
+class ReadTarget:
+    __slots__ = ("_mode", "parallelism")
+
+    def __init__(self) -> None:
+        self._mode = "as_stored"
+        self.parallelism: TensorParallelism | None = None
+
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    @mode.setter
+    def mode(self, mode: str) -> None:
+        if str.lower(mode) not in ("as_stored", "shard", "full"):
+            raise RuntimeError(f"mode is 'as_stored', 'shard' or 'full', not {mode!r}")
+        self._mode = mode.lower()

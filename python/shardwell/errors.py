@@ -1,0 +1,48 @@
+"""What Shardwell raises. An argument of the wrong type raises a plain `TypeError`."""
+
+
+class ShardwellError(Exception):
+    """The base of all the others. Raised itself when the operating system or a GPU refuses something."""
+
+
+class NotFoundError(ShardwellError, KeyError):
+    """Nothing is stored under the key."""
+
+    # KeyError would put quotes round the message.
+    __str__ = Exception.__str__
+
+
+class IncompleteError(NotFoundError):
+    """Shards are stored under the key, but not all that the read needs."""
+
+
+class InvalidArgumentError(ShardwellError, ValueError):
+    """The call itself is wrong, and repeating it cannot help."""
+
+
+class ConflictError(ShardwellError):
+    """The key holds something that a shard cannot join."""
+
+
+class LeasedError(ShardwellError):
+    """The key was looked up recently, and the removal asked to spare such keys."""
+
+
+class NoSpaceError(ShardwellError):
+    """The cluster has no room, and cannot make any."""
+
+
+class UnavailableError(ShardwellError):
+    """A master or node could not be reached in time. Nothing was changed."""
+
+
+class OutcomeUnknownError(ShardwellError):
+    """A change was sent, but no answer came in time. It may or may not take effect."""
+
+
+class IncompatibleError(ShardwellError):
+    """The other side speaks another protocol."""
+
+
+class ClosedError(ShardwellError):
+    """The store was closed, or belongs to the parent of this forked process."""

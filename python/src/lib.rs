@@ -1,0 +1,34 @@
+//! `shardwell._native`: translates between Python objects and the Rust client. It is private to the package.
+
+mod arguments;
+mod buffer;
+mod client;
+mod dlpack;
+mod errors;
+mod memory;
+mod reports;
+
+use std::{ffi::OsString, path::PathBuf};
+
+use pyo3::prelude::*;
+
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>, shim: PathBuf) -> u8 {
+    py.detach(|| shardwell_cli::main(arguments, Some(shim)))
+}
+
+#[pyfunction]
+fn parse_size(py: Python<'_>, text: &str) -> PyResult<u64> {
+    shardwell::parse_size(text).map_err(|cause| errors::invalid(py, cause))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("DEFAULT_MASTER", shardwell::DEFAULT_MASTER)?;
+    module.add_class::<buffer::Buffer>()?;
+    module.add_class::<client::Client>()?;
+    module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;
+    module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(parse_size, module)?)
+}

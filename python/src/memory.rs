@@ -1,0 +1,111 @@
+//! The pointer boundary: where addresses from Python become borrowed memory.
+#![allow(unsafe_code)]
+
+use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyList};
+use shardwell::{After, Layout, Origin, Place, TensorView};
+use shardwell_transport::{Classifier, Memory};
+
+use crate::errors::{exception, invalid};
+
+/// `View.device` for host memory, and for a bare address that could be anywhere.
+const HOST: i32 = -1;
+const UNKNOWN: i32 = -2;
+
+/// A `shardwell._views.View`: `(owner, address, dtype, shape, byte strides, device, stream, library)`.
+#[derive(FromPyObject)]
+pub struct View(
+    #[expect(dead_code, reason = "it keeps the memory alive")] Py<PyAny>,
+    u64,
+    String,
+    Vec<u64>,
+    Vec<i64>,
+    i32,
+    u64,
+    String,
+);
+
+/// What a byte put takes.
+#[derive(FromPyObject)]
+pub enum Value {
+    Bytes(PyBackedBytes),
+    View(View),
+}
+
+impl View {
+    pub fn origin(&self) -> Origin {
+        match self.7.as_str() {
+            "torch" => Origin::Torch,
+            "numpy" => Origin::NumPy,
+            _ => Origin::Other,
+        }
+    }
+
+    pub fn tensor<A>(&self, py: Python<'_>, classifier: &mut Classifier<'_>) -> PyResult<TensorView<'_, A>> {
+        let (memory, first, layout) = self.borrow(py, classifier)?;
+        TensorView::new(memory, first, layout).map_err(|error| exception(py, &error))
+    }
+
+    /// The view's bytes, which must have no gaps.
+    pub fn bytes<A>(&self, py: Python<'_>, classifier: &mut Classifier<'_>) -> PyResult<Memory<'_, A>> {
+        let (memory, _, layout) = self.borrow(py, classifier)?;
+        if layout.plan_whole(0, 0).dims.is_empty() {
+            Ok(memory)
+        } else {
+            Err(invalid(py, "bytes are read into contiguous memory"))
+        }
+    }
+
+    fn borrow<A>(
+        &self,
+        py: Python<'_>,
+        classifier: &mut Classifier<'_>,
+    ) -> PyResult<(Memory<'_, A>, u64, Layout)> {
+        let Self(_, address, dtype, shape, strides, device, stream, _) = self;
+        let layout = dtype
+            .parse()
+            .and_then(|dtype| Layout::strided(dtype, shape, strides))
+            .map_err(|cause| invalid(py, cause))?;
+        let (before, after) = layout.reach();
+        if after > 0 && *address <= before {
+            return Err(invalid(py, "the tensor has no memory"));
+        }
+        let place = match *device {
+            HOST => Place::Host,
+            UNKNOWN => classifier.place(*address),
+            ordinal => Place::Cuda { ordinal: ordinal as u32, after: After::Stream(*stream) },
+        };
+        // SAFETY: the package builds a view from its owner's own description of its memory, and checks that a
+        // target is writable; the borrow of `self` keeps the owner alive. For a bare address, the API's caller
+        // vouches for it.
+        Ok((unsafe { Memory::from_raw(address - before, before + after, place) }, before, layout))
+    }
+}
+
+/// Pairs a list of addresses with a list of sizes. `Err` inside says why this one item is unusable.
+pub fn pieces<'a, A>(
+    addresses: &Bound<'_, PyAny>,
+    sizes: &Bound<'_, PyAny>,
+    classifier: &mut Classifier<'_>,
+) -> PyResult<Result<Vec<Memory<'a, A>>, shardwell::Error>> {
+    let (addresses, sizes) = (integers(addresses)?, integers(sizes)?);
+    let refuse = |cause: &str| Ok(Err(shardwell::Error::InvalidArgument(cause.into())));
+    if addresses.len() != sizes.len() {
+        return refuse("an item has different numbers of addresses and sizes");
+    }
+    if addresses.iter().zip(&sizes).any(|(address, size)| *address == 0 && *size > 0) {
+        return refuse("an address is null");
+    }
+    // SAFETY: a caller who passes addresses vouches for them until the call returns.
+    let borrow = |(address, size)| unsafe { Memory::from_raw(address, size, classifier.place(address)) };
+    Ok(Ok(addresses.into_iter().zip(sizes).map(borrow).collect()))
+}
+
+fn integers(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+    // Lists are the rule, and are much quicker to walk than sequences in general.
+    let Ok(list) = sequence.cast::<PyList>() else { return sequence.extract() };
+    let mut numbers = Vec::with_capacity(list.len());
+    for item in list {
+        numbers.push(item.extract()?);
+    }
+    Ok(numbers)
+}
