@@ -13,6 +13,11 @@ use tracing_subscriber::EnvFilter;
 
 use self::arguments::{Arguments, Command};
 
+/// It serves the Python module too. glibc's returns a large batch's plans to the kernel after every call,
+/// and faulting them in again costs as much as making them.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs the program and returns its exit status. `shim` is the folder that `shardwell run` puts on
 /// `PYTHONPATH`, where the caller knows it.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>) -> u8 {

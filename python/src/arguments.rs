@@ -101,29 +101,23 @@ impl FromPyObject<'_, '_> for PyAxis {
 }
 
 /// `(axes, full shape, offset)`
-#[derive(FromPyObject)]
-pub struct PyShard(Vec<PyAxis>, Option<Vec<i128>>, Option<Vec<i128>>);
+pub type PyShard = (Vec<PyAxis>, Option<Vec<i128>>, Option<Vec<i128>>);
 
-impl PyShard {
-    pub fn into_shard(self, py: Python<'_>) -> PyResult<Shard> {
-        let numbers = |what, list: Option<Vec<i128>>| {
-            list.map(|list| list.into_iter().map(|number| bounded(py, what, number)).collect::<PyResult<_>>())
-                .transpose()
-        };
-        let mut shard = Shard::default();
-        shard.axes = self.0.into_iter().map(|axis| axis.0).collect();
-        (shard.full_shape, shard.offset) = (numbers("an extent", self.1)?, numbers("an offset", self.2)?);
-        Ok(shard)
-    }
+pub fn to_shard(py: Python<'_>, (axes, full_shape, offset): PyShard) -> PyResult<Shard> {
+    let numbers = |what, list: Option<Vec<i128>>| {
+        list.map(|list| list.into_iter().map(|number| bounded(py, what, number)).collect::<PyResult<_>>())
+            .transpose()
+    };
+    let mut shard = Shard::default();
+    shard.axes = axes.into_iter().map(|axis| axis.0).collect();
+    (shard.full_shape, shard.offset) = (numbers("an extent", full_shape)?, numbers("an offset", offset)?);
+    Ok(shard)
 }
 
 /// `(axes, [(start, stop), ...])`
-#[derive(FromPyObject)]
-pub struct PySelection(Vec<PyAxis>, Vec<(Option<i64>, Option<i64>)>);
+pub type PySelection = (Vec<PyAxis>, Vec<(Option<i64>, Option<i64>)>);
 
-impl From<PySelection> for Selection {
-    fn from(PySelection(axes, slices): PySelection) -> Self {
-        let slices = slices.into_iter().map(|(start, stop)| Slice { start, stop }).collect();
-        Self { axes: axes.into_iter().map(|axis| axis.0).collect(), slices }
-    }
+pub fn to_selection((axes, slices): PySelection) -> Selection {
+    let slices = slices.into_iter().map(|(start, stop)| Slice { start, stop }).collect();
+    Selection { axes: axes.into_iter().map(|axis| axis.0).collect(), slices }
 }

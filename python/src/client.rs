@@ -7,7 +7,7 @@ use shardwell::{Blocking, Config, Error, Get, Got, Put, PutOptions, Removal, Res
 use shardwell_transport::{Access, Plan, ReadOnly, Registry, Writable};
 
 use crate::{
-    arguments::{PyKey, PyOptions, PySelection, PyShard, bounded, key_text},
+    arguments::{PyKey, PyOptions, PySelection, PyShard, bounded, key_text, to_selection, to_shard},
     buffer::{Buffer, to_bytes},
     errors::{exception, invalid, per_item},
     memory::{Value, View, pieces},
@@ -125,7 +125,7 @@ impl Client {
     ) -> Items {
         let mut classifier = self.registry.classifier();
         let puts = items.iter_mut().map(|(PyKey(key), view, shard, header, joins)| {
-            let shard = shard.take().map(|shard| shard.into_shard(py)).transpose()?.unwrap_or_default();
+            let shard = shard.take().map(|shard| to_shard(py, shard)).transpose()?.unwrap_or_default();
             let put = Put::shard(key.clone(), view.tensor(py, &mut classifier)?, shard)
                 .origin(view.origin())
                 .header(header);
@@ -190,7 +190,7 @@ impl Client {
             .unzip();
         let mut classifier = self.registry.classifier();
         let gets = reads.into_iter().zip(&targets).map(|((keys, selection), target)| {
-            let get = Get::joined(keys.into_iter().map(Into::into).collect(), selection.into());
+            let get = Get::joined(keys.into_iter().map(Into::into).collect(), to_selection(selection));
             Ok(match target {
                 (Some(target), true) => get.into_pieces(vec![target.bytes(py, &mut classifier)?]),
                 (Some(target), false) => get.into_tensor(target.tensor(py, &mut classifier)?),

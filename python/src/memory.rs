@@ -1,7 +1,7 @@
 //! The pointer boundary: where addresses from Python become borrowed memory.
 #![allow(unsafe_code)]
 
-use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyList};
+use pyo3::{ffi, prelude::*, pybacked::PyBackedBytes, types::PyList};
 use shardwell::{After, Layout, Origin, Place, TensorView};
 use shardwell_transport::{Classifier, Memory};
 
@@ -101,11 +101,19 @@ pub fn pieces<'a, A>(
 }
 
 fn integers(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
-    // Lists are the rule, and are much quicker to walk than sequences in general.
+    // A batch of KV blocks has tens of thousands of them, and the general conversion is several times slower.
     let Ok(list) = sequence.cast::<PyList>() else { return sequence.extract() };
     let mut numbers = Vec::with_capacity(list.len());
-    for item in list {
-        numbers.push(item.extract()?);
+    for index in 0..list.len() {
+        // SAFETY: the GIL is held and no Python code runs, so the borrowed item stays in the list. Another
+        // type or a negative number gives `usize::MAX` and sets an error.
+        match unsafe { ffi::PyLong_AsSize_t(ffi::PyList_GetItem(list.as_ptr(), index as isize)) } {
+            usize::MAX => {
+                PyErr::take(list.py());
+                return sequence.extract();
+            }
+            number => numbers.push(number as u64),
+        }
     }
     Ok(numbers)
 }

@@ -27,6 +27,7 @@ pub struct StridedCopy {
 }
 
 impl StridedCopy {
+    #[inline]
     pub fn contiguous(object: u64, memory: u64, len: u64) -> Self {
         Self { object, memory, run: len, dims: Vec::new() }
     }
@@ -56,15 +57,18 @@ impl StridedCopy {
     }
 
     /// Bytes of payload. Saturates, so that it can be compared with a limit before the copy is trusted.
+    #[inline]
     pub fn len(&self) -> u64 {
         self.dims.iter().fold(self.run, |len, dim| len.saturating_mul(dim.count))
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
     /// One past the last object byte touched.
+    #[inline]
     pub fn object_end(&self) -> u64 {
         let reach = |dim: &Dim| dim.count.saturating_sub(1).saturating_mul(dim.object_stride);
         self.dims.iter().map(reach).fold(self.object.saturating_add(self.run), u64::saturating_add)
@@ -186,6 +190,7 @@ impl StridedCopy {
 
 impl Dim {
     /// The object and memory positions `steps` further along this dimension.
+    #[inline]
     pub fn advance(&self, object: u64, memory: u64, steps: u64) -> (u64, u64) {
         let memory_shift = self.memory_stride.wrapping_mul(steps as i64);
         (object + steps * self.object_stride, memory.wrapping_add_signed(memory_shift))

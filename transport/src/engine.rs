@@ -34,14 +34,14 @@ impl Engine {
         self.pool.buffer(len)
     }
 
-    /// Runs a plan whose object offsets are offsets in `segment`. The copy is over when this returns.
+    /// Runs plans whose object offsets are offsets in `segment`. The copy is over when this returns.
     pub fn run<A: Access>(
         &self,
         segment: &Segment,
-        plan: &Plan<'_, A>,
+        plans: &[&Plan<'_, A>],
         deadline: tokio::time::Instant,
     ) -> Result<(), TransferError> {
-        self.run_on(&segment.payload, plan, deadline)
+        self.run_on(&segment.payload, plans, deadline)
     }
 
     /// Runs a plan against a small slice: fills the plan's memory from `bytes`, or `bytes` from its memory.
@@ -55,7 +55,7 @@ impl Engine {
         let staged = staging.start() as *mut u8;
         // SAFETY: the staging buffer is ours alone and at least as long as `bytes`.
         unsafe { staged.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        self.run_on(&staging, plan, deadline)?;
+        self.run_on(&staging, &[plan], deadline)?;
         // SAFETY: as above.
         unsafe { staged.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
@@ -64,13 +64,13 @@ impl Engine {
     pub(crate) fn run_on<A: Access>(
         &self,
         mapping: &Mapping,
-        plan: &Plan<'_, A>,
+        plans: &[&Plan<'_, A>],
         deadline: tokio::time::Instant,
     ) -> Result<(), TransferError> {
         // The copy threads and the GPU run in real time, whatever clock the caller is on.
         let deadline = Instant::now() + deadline.saturating_duration_since(tokio::time::Instant::now());
         let mut by_place: BTreeMap<Place, Vec<&StridedCopy>> = BTreeMap::new();
-        for steps in plan.steps.chunk_by(|a, b| a.place == b.place) {
+        for steps in plans.iter().flat_map(|plan| plan.steps.chunk_by(|a, b| a.place == b.place)) {
             if steps.iter().any(|step| step.copy.object_end() > mapping.len()) {
                 return Err(TransferError::OutOfBounds);
             }

@@ -166,7 +166,13 @@ impl<'a, A> Plan<'a, A> {
         self.steps.reserve(pieces.len());
         for piece in pieces {
             let len = piece.len.min(range.end.saturating_sub(range.start));
-            self.push(piece, StridedCopy::contiguous(range.start, 0, len))?;
+            piece.start.checked_add(len).ok_or(TransferError::OutOfBounds)?;
+            if len > 0 {
+                self.steps.push(Step {
+                    copy: StridedCopy::contiguous(range.start, piece.start, len),
+                    place: piece.place,
+                });
+            }
             range.start += len;
         }
         Ok(())
@@ -174,6 +180,8 @@ impl<'a, A> Plan<'a, A> {
 
     /// Adds the part of `other` that touches the object's bytes in `range`, moved to start at offset `to`.
     pub fn push_clipped(&mut self, other: &Plan<'a, A>, range: Range<u64>, to: u64) {
+        // Most objects are one extent, which starts at 0 and takes every step.
+        self.steps.reserve(if range.start == 0 { other.steps.len() } else { 0 });
         for Step { copy, place } in &other.steps {
             let mut add = |mut copy: StridedCopy| {
                 copy.object = copy.object - range.start + to;
@@ -185,11 +193,6 @@ impl<'a, A> Plan<'a, A> {
                 copy.clip(range.clone(), &mut add);
             }
         }
-    }
-
-    /// Moves all of `other`'s copies to the end of this plan.
-    pub fn append(&mut self, other: &mut Plan<'a, A>) {
-        self.steps.append(&mut other.steps);
     }
 
     /// Bytes that the plan moves.

@@ -50,6 +50,7 @@ pub struct Classifier<'a> {
 }
 
 impl Classifier<'_> {
+    #[inline]
     pub fn place(&mut self, address: u64) -> Place {
         if !self.last.0.contains(&address) {
             let registered = {

@@ -29,6 +29,7 @@ use crate::{
 };
 
 const BEAT_INTERVAL: Duration = Duration::from_millis(500);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 const BEAT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Asks for a heartbeat now, so that the extents of a failed write come back sooner.
@@ -72,7 +73,7 @@ impl Session {
     }
 
     pub async fn close(&self, masters: &Masters) {
-        if let Err(error) = ask!(masters, Instant::now() + BEAT_TIMEOUT, close_session(self.beat())) {
+        if let Err(error) = ask!(masters, Instant::now() + CLOSE_TIMEOUT, close_session(self.beat())) {
             tracing::debug!("left the session to expire: {error}");
         }
     }

@@ -150,7 +150,7 @@ impl Client {
             {
                 Err(_) => fail_all(Fault::Fatal(TransferError::Deadline.into())),
                 Ok(Err(error)) => fail_all(Fault::Node(peer.fail(error))),
-                Ok(Ok(Some(segment))) => self.copy_mapped(segment, transfers, &faults, deadline),
+                Ok(Ok(Some(segment))) => self.copy_mapped(segment, &transfers, &faults, deadline),
                 Ok(Ok(None)) => {
                     let requests = tcp::requests(
                         transfers.iter().map(|transfer| (transfer.id, &transfer.plan)),
@@ -174,18 +174,18 @@ impl Client {
     fn copy_mapped<A: Access>(
         &self,
         segment: &Segment,
-        mut transfers: Vec<Transfer<'_, A>>,
+        transfers: &[Transfer<'_, A>],
         faults: &Faults,
         deadline: Instant,
     ) {
-        let mut plan = Plan::default();
-        transfers.iter_mut().for_each(|transfer| plan.append(&mut transfer.plan));
+        let plans: Vec<_> = transfers.iter().map(|transfer| &transfer.plan).collect();
         let copied =
-            self.shared.engine.run(segment, &plan, deadline).map_err(|error| Fault::Fatal(error.into()));
+            self.shared.engine.run(segment, &plans, deadline).map_err(|error| Fault::Fatal(error.into()));
         if copied.is_ok() {
-            self.shared.traffic.shm[usize::from(A::FILLS_MEMORY)].fetch_add(plan.len(), Relaxed);
+            self.shared.traffic.shm[usize::from(A::FILLS_MEMORY)]
+                .fetch_add(plans.iter().map(|plan| plan.len()).sum(), Relaxed);
         }
-        for transfer in &transfers {
+        for transfer in transfers {
             match &copied {
                 Err(fault) => faults.record(transfer.replica, fault),
                 Ok(()) if !segment.holds(transfer.id) => faults.record(transfer.replica, &Fault::Stale),

@@ -22,8 +22,8 @@ use crate::{Access, After, TransferError, mapping::Mapping};
 const SHORTEST_DMA: u64 = 1 << 20;
 /// Submitted work cannot be cancelled, so this bounds how far a copy can overrun its deadline.
 const SLICE_BYTES: u64 = 512 << 20;
-/// Launching early lets the GPU work while the rest of the tiles are made.
-const TILES_PER_LAUNCH: usize = 2048;
+/// Launching early lets the GPU work while the rest of the tiles are made. Later launches grow.
+const FIRST_LAUNCH: usize = 256;
 const MAX_BLOCKS: usize = 128;
 const THREADS_PER_BLOCK: u32 = 256;
 
@@ -162,7 +162,7 @@ impl Queue {
         // SAFETY: `make_room` leaves `written` below the capacity, and the GPU reads only launched tiles.
         unsafe { self.lane.tiles.add(self.written).write(tile) };
         self.written += 1;
-        if self.written - self.launched == TILES_PER_LAUNCH { self.launch() } else { Ok(()) }
+        if self.written == FIRST_LAUNCH.max(4 * self.launched) { self.launch() } else { Ok(()) }
     }
 
     /// Ends the current slice if it is full.

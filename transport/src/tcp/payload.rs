@@ -44,7 +44,7 @@ pub(super) async fn send(
     loop {
         let (staged, any_direct) = cutter.next(&mut slices);
         if let Some(staging) = &cutter.staging {
-            engine.run_on(staging, &staged, deadline)?;
+            engine.run_on(staging, &[&staged], deadline)?;
         }
         if cutter.is_done() && !any_direct {
             break;
@@ -76,7 +76,7 @@ pub(super) async fn receive(
         // SAFETY: the slices lie in `suffix`, the staging buffer and the plan's writable borrowed memory.
         unsafe { read_exact(stream, &mut slices) }.await?;
         if let Some(staging) = &cutter.staging {
-            engine.run_on(staging, &staged, deadline)?;
+            engine.run_on(staging, &[&staged], deadline)?;
         }
         if cutter.is_done() {
             return Ok(());

@@ -1,0 +1,91 @@
+"""Real masters and nodes on loopback, as child processes."""
+
+import contextlib
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import shardwell
+
+PROGRAM = shutil.which("shardwell", path=Path(sys.executable).parent) or "shardwell"
+
+
+def wait_for(condition, what, seconds=60):
+    """Returns the condition's first true value. While the cluster is unreachable it counts as false."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(shardwell.UnavailableError):
+            if value := condition():
+                return value
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
+        time.sleep(0.02)
+
+
+def free_addresses(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
+
+
+class Cluster:
+    def __init__(self, folder, masters=1, master_flags=()):
+        self.folder, self.master_flags = Path(folder), master_flags
+        self.addresses = free_addresses(masters)
+        self.masters = ",".join(self.addresses)
+        self.processes = {}
+        self._cleanup = contextlib.ExitStack()
+        for address in self.addresses:
+            self.start_master(address)
+        self.observer = self.connect()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+
+    def spawn(self, name, command, **options):
+        process = self.processes[name] = self._cleanup.enter_context(subprocess.Popen(command, **options))
+        self._cleanup.callback(process.kill)
+        return process
+
+    def data_dir(self, address):
+        return self.folder / address.replace(":", "-")
+
+    def start_master(self, address, *flags):
+        command = [PROGRAM, "master", "--listen", address, "--data-dir", self.data_dir(address)]
+        return self.spawn(address, [*command, *(flags or ["--peers", self.masters]), *self.master_flags])
+
+    def start_node(self, name, memory="64MiB", *flags):
+        known = {node["id"] for node in self.observer.status()["nodes"]}
+        self.spawn(
+            name, [PROGRAM, "node", "--masters", self.masters, "--memory", memory, "--name", name, *flags]
+        )
+        wait_for(
+            lambda: any(n["name"] == name and n["id"] not in known for n in self.nodes()), f"{name} joins"
+        )
+
+    def python(self, name, script, *arguments):
+        """Runs a script that has `store`, a client of this cluster."""
+        prelude = f"import sys, shardwell\nstore = shardwell.connect({self.masters!r})\n"
+        command = [sys.executable, "-u", "-c", prelude + script, *arguments]
+        return self.spawn(name, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def connect(self, masters=None, **options):
+        return self._cleanup.enter_context(shardwell.connect(masters or self.masters, **options))
+
+    def kill(self, name):
+        self.processes[name].kill()
+        self.processes[name].wait()
+
+    def leader(self):
+        return self.observer.status()["leader"]
+
+    def nodes(self):
+        return self.observer.status()["nodes"]
+
+    def used(self):
+        return sum(node["used"] for node in self.nodes())

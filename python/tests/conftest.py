@@ -1,0 +1,49 @@
+import contextlib
+
+import pytest
+import shardwell
+from cluster import Cluster
+
+
+@pytest.fixture
+def make_cluster(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def make(masters=1, nodes=(), memory="64MiB", master_flags=()):
+            cluster = stack.enter_context(Cluster(tmp_path, masters, master_flags))
+            for name in nodes:
+                cluster.start_node(name, memory)
+            return cluster
+
+        yield make
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start_node("only", "1GiB")
+        yield cluster
+
+
+@pytest.fixture(params=["embedded", "shm", "tcp"])
+def store(request):
+    """An empty store, reached by each path in turn."""
+    if request.param == "embedded":
+        opened = shardwell.open("1GiB" if request.node.get_closest_marker("large") else "64MiB")
+    else:
+        masters = request.getfixturevalue("shared_cluster").masters
+        opened = shardwell.connect(masters, transport="tcp" if request.param == "tcp" else "auto")
+    with opened:
+        yield opened
+        traffic = opened.traffic()
+        unused = (
+            (traffic.shm_read, traffic.shm_written)
+            if request.param == "tcp"
+            else (traffic.tcp_read, traffic.tcp_written)
+        )
+        assert unused == (0, 0), "bytes took the wrong path"
+        opened.remove_prefix("")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: needs a store of 1 GiB")

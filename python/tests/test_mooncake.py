@@ -1,0 +1,256 @@
+import ctypes
+import json
+import struct
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from cluster import PROGRAM
+from shardwell.compat.mooncake import store as api
+from shardwell.compat.mooncake.mooncake_config import MooncakeConfig
+from tensors import DTYPES, random_bits, same_bits
+
+
+@pytest.fixture
+def store(shared_cluster):
+    store = api.MooncakeDistributedStore()
+    assert store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 1 << 20, "tcp", "", shared_cluster.masters) == 0
+    yield store
+    store.remove_all(True)
+    store.close()
+
+
+def parallelism(*axes):
+    return api.TensorParallelism([api.ParallelAxis(*axis) for axis in axes])
+
+
+def target(mode, *axes):
+    wanted = api.ReadTarget()
+    wanted.mode, wanted.parallelism = mode, parallelism(*axes) if axes else None
+    return wanted
+
+
+def hex_bytes(text):
+    """Hex in which `ff*48` stands for 48 bytes of `ff`."""
+    return b"".join(
+        bytes.fromhex(part) * int(count or 1) for part, _, count in (w.partition("*") for w in text.split())
+    )
+
+
+def test_stored_tensors_have_the_bytes_that_mooncake_stores(store):
+    assert store.put_tensor("a", torch.tensor(7)) == 0
+    start = "4e4f4f4d 0100 3001"
+    assert store.get("a") == hex_bytes(f"{start} 08 00*15 3001 00*6 08 00*7 ff*128 00*136 07 00*7")
+
+    shard = torch.tensor([[1], [2]], dtype=torch.bfloat16)
+    assert store.put_tensor_with_parallelism("c", shard, parallelism(("tp", 1, 2, 1))) == 0
+    assert store.get("c_tp_1") == hex_bytes(
+        f"{start} 0c000000 02000000 01 00*7 3001 00*6 04 00*7 02 00*7 02 00*7 ff*48 "
+        "02 00*7 01 00*7 ff*48 01 00*7 "
+        "01000000 00000000 01000000 02000000 01000000 00000000 01 00*7 00*96 803f0040"
+    )
+
+    axes = [("pp", 0, 2, None, None, 7), ("tp", 1, 2, 0)]
+    assert store.put_tensor_with_parallelism("d", torch.arange(8).byte().view(4, 2), parallelism(*axes)) == 0
+    room = ctypes.create_string_buffer(308)
+    assert (
+        store.get_tensor_with_parallelism_into("d", ctypes.addressof(room), 308, target("shard", *axes))
+        is not None
+    )
+    assert room.raw == hex_bytes(
+        f"{start} 03000000 02000000 01 00*7 3001 00*6 04 00*7 04 00*7 02 00*7 ff*48 "
+        "02 00*7 02 00*7 ff*48 02 00*7 "
+        "03000000 00000000 00000000 02000000 ffffffff 07000000 00*8 "
+        "01000000 01000000 01000000 02000000 00000000 00000000 02 00*7 00*64 04050607"
+    )
+
+
+def test_every_dtype_and_odd_shape_round_trips_also_through_a_buffer(store):
+    room = ctypes.create_string_buffer(1024)
+    address = ctypes.addressof(room) + 1
+    for i, tensor in enumerate(
+        random_bits(shape, dtype) for dtype in DTYPES for shape in [(), (2, 0), (3, 5)]
+    ):
+        assert store.put_tensor(f"{i}", tensor) == 0
+        assert store.get_tensor_into(f"{i}", address, 303 + tensor.nbytes) is None
+        assert store.get_tensor_into(f"{i}", address, 1000).shape == tensor.shape
+        assert store.put_tensor_from(f"{i}/copy", address, 305 + tensor.nbytes) == -600
+        assert store.put_tensor_from(f"{i}/copy", address, 304 + tensor.nbytes) == 0
+        assert same_bits(store.get_tensor(f"{i}/copy"), tensor)
+
+
+def test_a_damaged_header_is_not_a_tensor(store):
+    store.put_tensor("good", torch.zeros(2, 3))
+    image = store.get("good")
+    for offset, value in [
+        (0, 1),
+        (4, 2),
+        (8, 15),
+        (12, 9),
+        (16, 2),
+        (24, 200),
+        (32, 25),
+        (104, -1),
+        (108, 1),
+        (168, 5),
+        (168, 1),
+    ]:
+        damaged = image[:offset] + struct.pack("<i", value) + image[offset + 4 :]
+        assert store.put(f"{offset}/{value}", damaged) == 0
+        assert store.get_tensor(f"{offset}/{value}") is None
+    assert store.put("again", image) == 0 and store.get_tensor("again").shape == (2, 3)
+
+
+def test_failures_are_values(store):
+    assert store and store.put("key", b"first") == store.put("key", b"second") == 0
+    assert [store.put("", b"x"), store.put("new", b""), store.put("new", bytes(2 << 20))] == [-600] * 3
+    assert store.batch_is_exist(["key", "", "absent"]) == [1, -600, 0]
+    assert (store.get("key"), store.get("absent"), store.get_tensor("key")) == (b"first", b"", None)
+    assert store.batch_put_tensor(
+        list("abcd"), [None, np.zeros(2), torch.zeros([1] * 9), torch.zeros(1)]
+    ) == [-600] * 3 + [0]
+    assert (
+        store.batch_put_tensor(["a", "b"], [torch.zeros(1)])
+        == store.batch_get_tensor_into(["a", "b"], [1], [1])
+        == [-600] * 2
+    )
+    assert store.batch_get_tensor_with_parallelism(["a", "b"], [None]) == [None] * 2
+    assert store.batch_put_tensor([], []) == store.batch_get_tensor([]) == store.batch_is_exist([]) == []
+    assert store.pub_tensor("a", torch.zeros(1), api.ReplicateConfig(replica_num=0)) == -600
+    assert store.pub_tensor("a", torch.zeros(1), api.ReplicateConfig(replica_num=3)) == 0
+    with pytest.raises(TypeError):
+        store.put("key", "text")
+
+    assert [store.remove("absent"), store.remove("key"), store.remove_all(), store.remove("key", True)] == [
+        -704,
+        -706,
+        2,
+        0,
+    ]
+    assert store.close() == store.close() == 0
+    assert (store.put("key", b"x"), store.get("key"), store.put_tensor("key", torch.zeros(1))) == (
+        -600,
+        b"",
+        -600,
+    )
+
+
+def test_pieces_may_be_cut_differently_and_have_room_to_spare(store):
+    source, out = np.arange(100, dtype="u1"), np.zeros(120, "u1")
+    at, to = source.ctypes.data, out.ctypes.data
+    assert [store.register_buffer(at, n) for n in (0, 100, 100)] + [store.register_buffer(at + 99, 5)] == [
+        -600,
+        0,
+        -600,
+        -600,
+    ]
+    puts = store.batch_put_from_multi_buffers(
+        list("abcd"), [[at + 60, at], [at], [0], [at]], [[40, 60], [0], [1], [1, 1]]
+    )
+    assert puts == [0, -600, -600, -600]
+    gets = store.batch_get_into_multi_buffers(
+        list("aab"), [[to, to + 20], [to], [to]], [[10, 100], [99], [1]]
+    )
+    assert gets == [100, -600, -704]
+    assert out.tolist() == [*range(60, 70), *[0] * 10, *range(70, 100), *range(60), *[0] * 10]
+    assert [store.unregister_buffer(p) for p in (at + 1, at, at)] == [-600, 0, -600]
+
+
+def test_shards_are_resliced_or_refused_but_never_the_wrong_shape(store):
+    full = torch.randn(6, 8)
+    assert store.put_tensor_with_tp("w", full, tp_size=3, split_dim=1) == -600
+    assert store.put_tensor_with_tp("w", full, tp_size=2, split_dim=1) == 0
+    assert store.batch_is_exist(["w", "w_tp_0", "w_tp_1"]) == [0, 1, 1]
+    assert store.get_tensor_with_tp("w", 1, 4) is None
+    assert torch.equal(store.get_tensor_with_parallelism("w", target("shard", ("tp", 2, 3, 0))), full[4:])
+    assert store.get_tensor_with_parallelism("w", target("shard", ("tp", 0, 3, 1))) is None
+
+    # Ranks 0 and 1 exist, so only ranks 2 and 3 of the second layout are stored.
+    assert store.put_tensor_with_tp("w", -full, tp_size=4, split_dim=1) == 0
+    assert torch.equal(store.get_tensor_with_parallelism("w", target("FULL", ("tp", 0, 4, 1))), full)
+    assert store.remove("w_tp_1", True) == 0
+    assert store.get_tensor_with_parallelism("w", target("full", ("tp", 0, 2, 1))) is None
+
+
+def test_a_scope_must_match_in_any_order(store):
+    full, expert = torch.randn(4, 4), ("ep", 1, 2, None, 3)
+    for rank in range(2):
+        assert (
+            store.put_tensor_with_parallelism(
+                "w", full, parallelism(expert, ("TP", rank, 2, 0), ("dp", 0, 2))
+            )
+            == 0
+        )
+    assert torch.equal(
+        store.get_tensor_with_parallelism("w", target("full", ("dp", 0, 2), ("tp", 0, 3, 0), expert)), full
+    )
+    for wanted in (
+        target("full", ("dp", 1, 2), ("tp", 0, 2, 0), expert),
+        target("full", ("tp", 0, 2, 0)),
+        target("shard"),
+        None,
+    ):
+        assert store.get_tensor_with_parallelism("w", wanted) is None
+    for axes in ([], [("tp", 0, 2)], [("dp", 2, 2)], [("pp", 0, 2)], [("xp", 0, 1)], [("dp", 0, 2)] * 2):
+        assert store.put_tensor_with_parallelism("bad", full, parallelism(*axes)) == -600
+
+
+def test_setup_refuses_what_it_cannot_do(shared_cluster, caplog):
+    store, arguments = (
+        api.MooncakeDistributedStore(),
+        ["127.0.0.1", "", 0, 0, "tcp", "", shared_cluster.masters],
+    )
+    assert store.setup(*arguments, enable_ssd_offload=True) == -600
+    assert "enable_ssd_offload" in caplog.text
+    assert store.setup(*arguments[:4], "pigeon", *arguments[5:]) == -1
+    assert [store.setup(*arguments), store.close(), store.setup(*arguments), store.close()] == [0] * 4
+
+
+SETTINGS = {"local_hostname": "a", "metadata_server": "P2PHANDSHAKE", "master_server_address": "m:1"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_may_be_typed_loosely(tmp_path, monkeypatch, encoding):
+    typed = SETTINGS | {
+        " Protocol": " RDMA ",
+        "global_segment_size": "1.5 GiB",
+        "enable_ssd_offload": "On",
+        "other": 1,
+    }
+    (tmp_path / "c.json").write_text(json.dumps(typed, indent=1), encoding, newline="\r\n")
+    monkeypatch.setenv("MOONCAKE_CONFIG_PATH", str(tmp_path / "c.json"))
+    config = MooncakeConfig.load_from_env()
+    assert MooncakeConfig(**config.__dict__) == MooncakeConfig(
+        "a", "P2PHANDSHAKE", 3 << 29, 1 << 30, "rdma", "", "m:1", True
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"local_hostname": " "}, "Missing required config field: local_hostname"),
+        ({"local_buffer_size": -1}, "local_buffer_size"),
+        ({"enable_ssd_offload": "maybe"}, "neither true nor false"),
+        ({"LOCAL_HOSTNAME": "b"}, "given twice"),
+    ],
+)
+def test_a_bad_config_file_names_the_field(tmp_path, change, message):
+    (tmp_path / "c.json").write_text(json.dumps(SETTINGS | change))
+    with pytest.raises(ValueError, match=message):
+        MooncakeConfig.from_file(tmp_path / "c.json")
+
+
+def test_run_replaces_the_store_and_leaves_the_rest_of_mooncake(tmp_path, monkeypatch):
+    (tmp_path / "mooncake").mkdir()
+    for module in ("__init__", "store", "engine"):
+        (tmp_path / "mooncake" / f"{module}.py").write_text("ORIGINAL = True")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    child = "import mooncake.store as s, mooncake.engine as e\n"
+    child += "print(s.MooncakeDistributedStore.__module__, e.ORIGINAL); exit(3)"
+    parent = f"import subprocess, sys; exit(subprocess.call([sys.executable, '-c', {child!r}]))"
+    result = subprocess.run(
+        [PROGRAM, "run", "--", sys.executable, "-c", parent], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (3, "shardwell.compat.mooncake.store True\n")
