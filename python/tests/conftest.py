@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+
 import shardwell
 from cluster import Cluster
 

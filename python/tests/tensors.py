@@ -1,6 +1,7 @@
 """Random tensors, and comparison bit for bit."""
 
 import torch
+
 from shardwell import Shard, dp, tp
 
 DTYPES = [

@@ -9,6 +9,7 @@ import sys
 import threading
 
 import pytest
+
 import shardwell
 from cluster import PROGRAM, free_addresses, wait_for
 

@@ -4,8 +4,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import shardwell
 import torch
+
+import shardwell
 from shardwell.compat.mooncake.store import MooncakeDistributedStore
 from tensors import DTYPES, check_random_resharding, random_bits, same_bits
 from test_tensors import OnlyDLPack

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+
 from cluster import PROGRAM
 from shardwell.compat.mooncake import store as api
 from shardwell.compat.mooncake.mooncake_config import MooncakeConfig

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+
 import shardwell
 from shardwell import InvalidArgumentError, NoSpaceError, NotFoundError
 

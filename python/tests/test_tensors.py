@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
+
 from shardwell import ConflictError, IncompleteError, InvalidArgumentError, Shard, dp, ep, pp, tp
 from tensors import DTYPES, check_random_resharding, random_bits, same_bits
 
