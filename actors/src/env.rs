@@ -2,30 +2,38 @@ use std::{
     fmt,
     hash::{BuildHasher, RandomState},
     sync::Arc,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
 use shardwell_transport::{
     net::{Listener, Network, OsNetwork},
-    shm,
+    shm::{OsSharing, Sharing},
 };
+use tokio::time::Instant;
 
 use crate::{Error, Result};
+
+/// A timeout too long to add to the clock means "never".
+pub(crate) fn deadline_after(timeout: Duration) -> Instant {
+    const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
+    Instant::now() + timeout.min(NEVER)
+}
 
 /// Everything outside the process that an actor depends on, apart from tokio's clock and a master's disk.
 /// Simulations supply their own. It is not a stable interface.
 #[derive(Clone)]
 pub struct Env {
     pub(crate) network: Arc<dyn Network>,
-    /// The identity that processes which can share memory have in common. `None` rules sharing out.
-    pub(crate) host: Option<String>,
+    /// `None` keeps this process's memory to itself.
+    pub(crate) sharing: Option<Arc<dyn Sharing>>,
     random: Arc<Mutex<fastrand::Rng>>,
 }
 
 impl Env {
-    /// A world with the given network and randomness, in which no two processes share memory.
-    pub fn isolated(network: Arc<dyn Network>, seed: u64) -> Self {
-        Self { network, host: None, random: Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))) }
+    /// A world with the given network, shared memory and randomness.
+    pub fn new(network: Arc<dyn Network>, sharing: Option<Arc<dyn Sharing>>, seed: u64) -> Self {
+        Self { network, sharing, random: Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))) }
     }
 
     pub(crate) fn random(&self) -> u64 {
@@ -47,12 +55,12 @@ impl Default for Env {
     fn default() -> Self {
         // A forked child inherits its parent's hash keys, so they alone would repeat the parent's ids.
         let seed = RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()));
-        Self { host: Some(shm::host_identity()), ..Self::isolated(Arc::new(OsNetwork), seed) }
+        Self::new(Arc::new(OsNetwork), Some(Arc::new(OsSharing::default())), seed)
     }
 }
 
 impl fmt::Debug for Env {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Env").field("host", &self.host).finish_non_exhaustive()
+        f.debug_struct("Env").finish_non_exhaustive()
     }
 }

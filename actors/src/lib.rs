@@ -26,6 +26,7 @@
 //! ```
 #![warn(missing_docs)]
 
+mod admin;
 mod client;
 mod env;
 mod error;
@@ -39,6 +40,7 @@ mod supervise;
 /// Where a master listens, and where clients look for one, unless told otherwise.
 pub const DEFAULT_MASTER: &str = "127.0.0.1:50051";
 
+pub use admin::Admin;
 pub use client::{
     Blocking, Client, Config, Get, Got, Part, Put, PutOptions, Removal, Shard, Stat, Tensor, TensorInfo,
     TensorSource, TensorTarget, TensorView, Traffic, Transport,
@@ -55,7 +57,7 @@ pub use shardwell_tensor::{
     Axis, AxisKind, DType, Element, Layout, Origin, Region, Selection, Slice, TensorMeta,
 };
 pub use shardwell_transport::{After, Buffer, Place, Source, Target};
-pub use status::{MasterStatus, NodeStatus, Status, status};
+pub use status::{MasterStatus, NodeStatus, Status};
 
 /// The two servers, for programs that embed them.
 pub mod server {

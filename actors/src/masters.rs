@@ -146,7 +146,10 @@ impl Masters {
             while self.directory.lock().leader == current {
                 let locate = async |master: MasterRpcClient, context| master.locate(context).await;
                 if let Ok(found) = link.call(FIRST_ATTEMPT, locate).await {
-                    self.learn(found.masters);
+                    // A master that was removed knows no leader, and its list is stale.
+                    if found.leader.is_some() || self.directory.lock().learned.is_empty() {
+                        self.learn(found.masters);
+                    }
                     let mut directory = self.directory.lock();
                     if let Some(leader) = found.leader.filter(|_| found.term > directory.term) {
                         (directory.leader, directory.term) =
@@ -162,7 +165,7 @@ impl Masters {
         select_all(self.addresses().into_iter().map(|address| Box::pin(watch(address)))).await;
     }
 
-    fn addresses(&self) -> Vec<String> {
+    pub fn addresses(&self) -> Vec<String> {
         let directory = self.directory.lock();
         let learned = directory.learned.iter().filter(|address| !directory.seeds.contains(address));
         directory.seeds.iter().chain(learned).cloned().collect()

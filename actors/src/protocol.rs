@@ -9,6 +9,7 @@ use shardwell_store::{
     catalog::{Put, Reply, RequestId},
     eviction::Need,
     ledger::{Claim, Verdict},
+    repair::{Copied, Drain, Job},
     roster::{Cursor, Frees, Progress},
 };
 
@@ -48,10 +49,14 @@ pub(crate) trait MasterRpc {
 
     async fn join(nonce: u32, info: NodeInfo) -> Answer<NodeId>;
     /// `None` if the incarnation has ended.
-    async fn node_beat(beat: NodeBeat) -> Answer<Option<Frees>>;
+    async fn node_beat(beat: NodeBeat) -> Answer<Option<Orders>>;
     async fn judge(node: NodeId, claims: Arc<Vec<Claim>>) -> Answer<Vec<Verdict>>;
     async fn make_room(beat: NodeBeat, need: Need) -> Answer<Room<Frees>>;
+    async fn take_repairs(node: NodeId) -> Answer<Vec<Job>>;
+    async fn add_replicas(copies: Vec<Copied>) -> Answer<()>;
+    async fn drain(node: NodeId, cache: bool) -> Answer<()>;
     async fn leave(node: NodeId) -> Answer<()>;
+    async fn remove_master(address: String) -> Answer<()>;
 }
 
 #[tarpc::service]
@@ -84,6 +89,7 @@ pub(crate) struct NodeReport {
     pub info: NodeInfo,
     pub used: u64,
     pub suspect: bool,
+    pub drain: Option<Drain>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -98,6 +104,16 @@ pub(crate) struct NodeBeat {
     pub node: NodeId,
     pub used: u64,
     pub freed: Cursor,
+}
+
+/// The answer to a node's heartbeat.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Orders {
+    pub frees: Frees,
+    /// Whether the node should ask for repair jobs.
+    pub repairs: bool,
+    pub drain: Option<Drain>,
+    pub masters: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -1,13 +1,7 @@
-use std::time::Duration;
-
 use serde::Serialize;
-use tokio::time::Instant;
+use shardwell_store::repair::Drain;
 
-use crate::{
-    Env, Result,
-    masters::{Masters, ask},
-    protocol::ClusterMap,
-};
+use crate::protocol::ClusterMap;
 
 /// The cluster as its leader sees it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -49,20 +43,8 @@ pub struct NodeStatus {
     pub capacity: u64,
     /// Bytes in use at its last heartbeat.
     pub used: u64,
-    /// `serving`, or `suspect` while it is silent.
+    /// `serving`, `suspect` while it is silent, `draining`, or `blocked` if its drain has nowhere to go.
     pub state: &'static str,
-}
-
-/// Asks a cluster for its status without joining it. `masters` is a comma-separated list of addresses.
-pub async fn status(masters: &str, timeout: Duration) -> Result<Status> {
-    let (masters, deadline) = (Masters::new(Env::default().network, masters)?, deadline_after(timeout));
-    ask!(masters, deadline, cluster_map()).map(Status::of)
-}
-
-/// A timeout too long to add to the clock means "never".
-pub(crate) fn deadline_after(timeout: Duration) -> Instant {
-    const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
-    Instant::now() + timeout.min(NEVER)
 }
 
 impl Status {
@@ -78,7 +60,12 @@ impl Status {
             domain: node.info.domain,
             capacity: node.info.capacity,
             used: node.used,
-            state: if node.suspect { "suspect" } else { "serving" },
+            state: match (node.suspect, node.drain) {
+                (true, _) => "suspect",
+                (false, None) => "serving",
+                (false, Some(Drain::Blocked)) => "blocked",
+                (false, Some(_)) => "draining",
+            },
         });
         Self { masters: masters.collect(), nodes: nodes.collect(), objects: map.keys, leader: map.leader }
     }

@@ -21,6 +21,11 @@ pub enum Command {
     Node(Node),
     /// Show the masters, the nodes and their fill.
     Status(Status),
+    /// Move a node's objects to other nodes, and stop it.
+    Drain(Drain),
+    /// Change the set of masters. A new one adds itself with `master --join`.
+    #[command(subcommand)]
+    Members(Members),
     /// Run a command with Shardwell in place of Mooncake Store.
     Run(Run),
 }
@@ -52,6 +57,9 @@ pub struct Master {
     /// Every master's --listen address, this one's included: 1, 3 or 5.
     #[arg(long, value_name = "A,B,C")]
     pub peers: Option<String>,
+    /// Instead of --peers: masters of a running cluster to join.
+    #[arg(long, value_name = "A,B,C", conflicts_with = "peers")]
+    pub join: Option<String>,
     /// How long `exists` keeps a key from being evicted [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub lease_ttl: Option<Duration>,
@@ -94,18 +102,55 @@ pub struct Node {
     /// Its failure domain, such as a rack [default: the host it listens on]
     #[arg(long)]
     pub domain: Option<String>,
+    /// How much it copies a second for repairs and drains [default: 512MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub repair_rate: Option<u64>,
+    /// How long it moves objects to other nodes after SIGTERM or SIGINT.
+    #[arg(long, default_value = "25s", value_name = "TIME", value_parser = parse_duration)]
+    pub grace: Duration,
+}
+
+#[derive(Args)]
+pub struct Leader {
+    #[command(flatten)]
+    pub cluster: Cluster,
+    /// How long to look for the leader.
+    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = parse_duration)]
+    pub timeout: Duration,
+}
+
+impl Leader {
+    pub fn admin(&self) -> shardwell::Result<shardwell::Admin> {
+        shardwell::Admin::new(&self.cluster.masters, self.timeout)
+    }
 }
 
 #[derive(Args)]
 pub struct Status {
     #[command(flatten)]
-    pub cluster: Cluster,
+    pub leader: Leader,
     /// Print JSON instead of tables.
     #[arg(long)]
     pub json: bool,
-    /// How long to look for the leader.
-    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = parse_duration)]
-    pub timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct Drain {
+    /// The node's name, address or id.
+    pub node: String,
+    #[command(flatten)]
+    pub leader: Leader,
+}
+
+#[derive(Subcommand)]
+pub enum Members {
+    /// Take a master out of the cluster. Stop its process afterwards.
+    Remove {
+        /// The master's address.
+        address: String,
+        #[command(flatten)]
+        leader: Leader,
+    },
 }
 
 #[derive(Args)]

@@ -11,7 +11,7 @@ use std::{ffi::OsString, io::IsTerminal, path::PathBuf};
 use clap::Parser;
 use tracing_subscriber::EnvFilter;
 
-use self::arguments::{Arguments, Command};
+use self::arguments::{Arguments, Command, Members};
 
 /// It serves the Python module too. glibc's returns a large batch's plans to the kernel after every call,
 /// and faulting them in again costs as much as making them.
@@ -34,6 +34,12 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>
         Command::Node(arguments) => block_on(serve::node(arguments)),
         Command::Up(arguments) => block_on(up::up(arguments)),
         Command::Status(arguments) => block_on(status::show(arguments)),
+        Command::Drain(arguments) => {
+            block_on(async { Ok(arguments.leader.admin()?.drain(&arguments.node).await?) })
+        }
+        Command::Members(Members::Remove { address, leader }) => {
+            block_on(async { Ok(leader.admin()?.remove_master(&address).await?) })
+        }
         Command::Run(arguments) => return run::run(&arguments.command, shim),
     };
     outcome.map_or_else(|error| fail(&error, 1), |()| 0)

@@ -22,7 +22,7 @@ pub fn stop_request() -> std::io::Result<impl Future<Output = ()> + Unpin> {
 pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
     let stop = stop_request()?;
     let mut config = MasterConfig::new(arguments.listen);
-    config.peers = arguments.peers;
+    (config.peers, config.join) = (arguments.peers, arguments.join);
     config.lease_ttl = arguments.lease_ttl.unwrap_or(config.lease_ttl);
     config.node_ttl = arguments.node_ttl.unwrap_or(config.node_ttl);
     config.sync = match arguments.sync {
@@ -43,12 +43,21 @@ pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
     let mut stop = stop_request()?;
     let mut config = NodeConfig::new(arguments.cluster.masters, arguments.memory);
     (config.listen, config.name, config.domain) = (arguments.listen, arguments.name, arguments.domain);
+    config.repair_rate = arguments.repair_rate.unwrap_or(config.repair_rate);
     let node = tokio::select! {
         node = Node::start(config) => node?,
         () = &mut stop => return Ok(()),
     };
     tracing::info!("node lending {} on {}", format_size(arguments.memory), node.address());
-    stop.await;
-    node.leave().await;
+    tokio::select! {
+        () = node.drained() => tracing::info!("drained"),
+        () = stop => {
+            tracing::info!("draining; a second signal stops the node at once");
+            tokio::select! {
+                () = node.leave(arguments.grace) => {}
+                () = stop_request()? => {}
+            }
+        }
+    }
     Ok(())
 }

@@ -7,7 +7,7 @@ use shardwell::{Status, format_size};
 use crate::arguments;
 
 pub async fn show(arguments: arguments::Status) -> anyhow::Result<()> {
-    let status = shardwell::status(&arguments.cluster.masters, arguments.timeout).await?;
+    let status = arguments.leader.admin()?.status().await?;
     let text = if arguments.json { serde_json::to_string_pretty(&status)? + "\n" } else { tables(&status) };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

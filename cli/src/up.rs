@@ -43,7 +43,7 @@ pub async fn up(arguments: Up) -> anyhow::Result<()> {
             (0..arguments.nodes).map(|_| Node::start(NodeConfig::new(&peers, arguments.memory))),
         )
         .await?;
-        shardwell::status(&peers, std::time::Duration::from_secs(30)).await?;
+        shardwell::Admin::new(&peers, std::time::Duration::from_secs(30))?.status().await?;
         let (nodes, each) = (arguments.nodes, format_size(arguments.memory));
         eprintln!("Ready. Masters: {}. Nodes: {nodes} of {each}. Ctrl-C stops it.", masters.len());
         writeln!(std::io::stdout(), "export SHARDWELL_MASTERS={peers}")?;

@@ -223,8 +223,12 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
-        let purged = self.0.state.lock().log.state().purged.map(|id| id.index);
-        self.write(Change::Truncate(last.map(|id| id.index).max(purged).map_or(0, |index| index + 1)))
+        let state = self.0.state.lock().log.state();
+        let kept = last.map(|id| id.index).max(state.purged.map(|id| id.index));
+        if kept >= state.last.map(|id| id.index) {
+            return Ok(());
+        }
+        self.write(Change::Truncate(kept.map_or(0, |index| index + 1)))
     }
 
     async fn purge(&mut self, id: LogIdOf<Types>) -> io::Result<()> {

@@ -148,7 +148,13 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, blob: SnapshotData) -> io::Result<()> {
-        self.load(blob).await
+        if blob.is_draft() {
+            return self.load(blob).await;
+        }
+        // openraft may also hand over a snapshot that belongs to another disk.
+        let mut draft = self.shared.disk.new_snapshot()?;
+        snapshot::chunks(&*blob).try_for_each(|chunk| draft.append(&chunk?.1))?;
+        self.load(draft).await
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, SnapshotData>>> {

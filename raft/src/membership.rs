@@ -1,4 +1,4 @@
-//! How a master becomes a voter.
+//! How a master becomes a voter, and stops being one.
 //!
 //! A blank master asks its peers who they are. If all are blank, the first by address founds the cluster
 //! with all of them. If any is not, it asks the leader to admit it, in place of whoever had its address.
@@ -14,7 +14,7 @@ use openraft::{BasicNode, ChangeMembers};
 use shardwell_transport::net::{Network, Service};
 
 use crate::{
-    Replica,
+    MasterInfo, NotLeader, Replica,
     network::{CALL_TIMEOUT, PeerLink, PeersClient},
 };
 
@@ -103,21 +103,53 @@ impl Replica {
             .await
             .map_err(|_| "still catching up")?;
 
-        let (displaced, staying): (Vec<_>, Vec<_>) =
-            masters.iter().filter(|master| master.id != id).partition(|master| master.address == address);
-        let voters: BTreeSet<u64> =
+        let (displaced, staying): (Vec<_>, Vec<_>) = masters
+            .into_iter()
+            .filter(|master| master.id != id)
+            .partition(|master| master.address == address);
+        let voters =
             staying.iter().filter(|master| master.voter).map(|master| master.id).chain([id]).collect();
-        let stale_learners =
-            displaced.iter().filter(|master| !master.voter).map(|master| master.id).collect();
-        let change =
-            vec![ChangeMembers::RemoveNodes(stale_learners), ChangeMembers::ReplaceAllVoters(voters)];
-        self.change_members(ChangeMembers::Batch(change)).await?;
+        self.change_members(voters, &displaced).await?;
         tracing::info!("master {address} has joined");
         Ok(())
     }
 
+    /// On the leader: takes the master at `address` out of the group, or says why that cannot be.
+    pub async fn dismiss(&self, address: &str) -> Result<Result<(), String>, NotLeader> {
+        let _alone = self.changing_members().try_lock().map_err(|_| NotLeader)?;
+        self.barrier().await?;
+        let (leaving, staying): (Vec<_>, Vec<_>) =
+            self.masters().into_iter().partition(|master| master.address == address);
+        let voters: BTreeSet<u64> =
+            staying.iter().filter(|master| master.voter).map(|master| master.id).collect();
+        if voters.is_empty() {
+            return Ok(Err(format!("{address} is the only master")));
+        }
+        if !leaving.is_empty() {
+            self.change_members(voters, &leaving).await.map_err(|_| NotLeader)?;
+        }
+        Ok(Ok(()))
+    }
+
+    /// Completes a change whose leader fell between its two entries. Until then both sets of voters are needed.
+    pub(crate) async fn finish_changes_forever(self) {
+        loop {
+            tokio::time::sleep(CATCH_UP).await;
+            if let Ok(_alone) = self.changing_members().try_lock()
+                && let Some(voters) = self.half_made_change()
+            {
+                self.change_members(voters, &[]).await.ok();
+            }
+        }
+    }
+
     /// Runs in a task of its own: a change takes two entries, and must not stop between them if the asker does.
-    async fn change_members(&self, change: ChangeMembers<u64, BasicNode>) -> Result<(), String> {
+    async fn change_members(&self, voters: BTreeSet<u64>, leaving: &[MasterInfo]) -> Result<(), String> {
+        let learners = leaving.iter().filter(|master| !master.voter).map(|master| master.id).collect();
+        let change = ChangeMembers::Batch(vec![
+            ChangeMembers::RemoveNodes(learners),
+            ChangeMembers::ReplaceAllVoters(voters),
+        ]);
         let raft = self.raft().clone();
         let changed = tokio::spawn(async move {
             raft.change_membership(change, false).await.map_err(|error| error.to_string())

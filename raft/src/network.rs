@@ -19,7 +19,6 @@ use crate::{Replica, Types, machine::SnapshotData, snapshot};
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The receiver loads the whole catalog before it answers.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(300);
-const SNAPSHOT_CHUNK: u64 = 1 << 20;
 
 /// A refusal, in words.
 type Answer<T> = Result<T, String>;
@@ -87,9 +86,8 @@ impl Peer {
         vote: VoteOf<Types>,
         blob: SnapshotData,
     ) -> Result<SnapshotResponse<Types>, Unreachable<Types>> {
-        for offset in (0..blob.size()).step_by(SNAPSHOT_CHUNK as usize) {
-            let mut bytes = vec![0; SNAPSHOT_CHUNK.min(blob.size() - offset) as usize];
-            blob.read_at(offset, &mut bytes).map_err(|error| Unreachable::new(&error))?;
+        for chunk in snapshot::chunks(&*blob) {
+            let (offset, bytes) = chunk.map_err(|error| Unreachable::new(&error))?;
             self.call(CALL_TIMEOUT, async |peer, context| {
                 peer.snapshot_chunk(context, self.id, offset, bytes.into()).await
             })

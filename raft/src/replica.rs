@@ -1,4 +1,5 @@
 use std::{
+    collections::BTreeSet,
     io,
     sync::{
         Arc,
@@ -116,6 +117,7 @@ impl Replica {
             replica.lead_alone(&config.address).await?;
         }
         tasks.spawn(replica.clone().take_seat(config.network, config.address, config.peers));
+        tasks.spawn(replica.clone().finish_changes_forever());
         tasks.spawn(replica.clone().snapshot_forever(config.snapshot_after));
         Ok(replica)
     }
@@ -228,6 +230,13 @@ impl Replica {
 
     pub(crate) fn shared(&self) -> &Shared {
         &self.0.shared
+    }
+
+    /// On the leader: the new voters, while they and the old ones are both in force.
+    pub(crate) fn half_made_change(&self) -> Option<BTreeSet<u64>> {
+        let server = self.0.server.borrow_watched();
+        let [_, new] = &server.membership_config.membership().get_joint_config()[..] else { return None };
+        server.state.is_leader().then(|| new.clone())
     }
 
     pub(crate) fn changing_members(&self) -> &tokio::sync::Mutex<()> {

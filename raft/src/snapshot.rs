@@ -38,6 +38,14 @@ pub(crate) fn read_meta(blob: &dyn Blob) -> io::Result<SnapshotMetaOf<Types>> {
     FrameReader::open(blob).map(|(meta, _)| meta).map_err(explain)
 }
 
+/// The snapshot's bytes in pieces, each with its offset.
+pub(crate) fn chunks(blob: &dyn Blob) -> impl Iterator<Item = io::Result<(u64, Vec<u8>)>> {
+    (0..blob.size()).step_by(FRAME_TARGET).map(|offset| {
+        let mut bytes = vec![0; (blob.size() - offset).min(FRAME_TARGET as u64) as usize];
+        blob.read_at(offset, &mut bytes).map(|()| (offset, bytes))
+    })
+}
+
 /// Checks every frame's checksum.
 pub(crate) fn verify(blob: &dyn Blob) -> io::Result<SnapshotMetaOf<Types>> {
     let (meta, mut frames) = FrameReader::open(blob).map_err(explain)?;

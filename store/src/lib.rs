@@ -11,6 +11,7 @@ pub mod ledger;
 pub mod limits;
 mod object;
 pub mod placement;
+pub mod repair;
 pub mod roster;
 pub mod size;
 mod usage;

@@ -69,7 +69,7 @@ impl Client {
         hold: &Hold,
         deadline: Instant,
     ) -> Vec<Result<Replicas, Lack>> {
-        let nodes: Vec<&Peer> = peers.values().map(Arc::as_ref).filter(|peer| !peer.is_silent()).collect();
+        let nodes: Vec<&Peer> = peers.values().map(Arc::as_ref).filter(|peer| peer.takes_writes()).collect();
         // An empty object needs no room.
         let mut searches: Vec<_> = sizes
             .into_iter()
@@ -267,7 +267,7 @@ impl Search {
             ))
         } else if nodes.len() < fewest {
             Error::Unavailable(format!(
-                "the write needs {fewest} of the {} nodes, and {} answer",
+                "the write needs {fewest} of the {} nodes, and {} are neither silent nor draining",
                 peers.len(),
                 nodes.len()
             ))

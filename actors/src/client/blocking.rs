@@ -7,7 +7,7 @@ use super::{
     Client, Config,
     lanes::{Lanes, block_on},
 };
-use crate::{Error, Result, status::deadline_after};
+use crate::{Error, Result, env::deadline_after};
 
 /// Calls that run at once. More wait their turn, so the number of sockets stays bounded.
 const MAX_CALLS: usize = 32;

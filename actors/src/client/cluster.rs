@@ -12,7 +12,10 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 use shardwell_store::{NodeId, NodeInfo, WriterId, placement::Candidate};
-use shardwell_transport::{Segment, shm::Attachment};
+use shardwell_transport::{
+    Segment,
+    shm::{Attachment, Sharing, Visitors},
+};
 use tokio::{sync::OnceCell, time::Instant};
 
 use super::{Client, Transport, grants::Grants};
@@ -32,7 +35,7 @@ pub(super) struct Cluster {
     peers: RwLock<Peers>,
     /// The memory that this client lends.
     own: Mutex<Option<Arc<Memory>>>,
-    host: Option<String>,
+    sharing: Option<Arc<dyn Sharing>>,
     transport: Transport,
     writer: WriterId,
     closed: AtomicBool,
@@ -46,13 +49,14 @@ pub(super) struct Peer {
     near: bool,
     free: AtomicU64,
     silent: AtomicBool,
+    draining: AtomicBool,
     failed_at: Mutex<Option<Instant>>,
     route: OnceCell<Route>,
 }
 
 pub(super) enum Route {
     Own(Arc<Memory>),
-    Mapped(Attachment),
+    Mapped(Box<dyn Attachment>),
     Tcp,
 }
 
@@ -67,11 +71,11 @@ impl Route {
 }
 
 impl Cluster {
-    pub fn new(host: Option<String>, transport: Transport, writer: WriterId) -> Self {
+    pub fn new(sharing: Option<Arc<dyn Sharing>>, transport: Transport, writer: WriterId) -> Self {
         Self {
             peers: RwLock::default(),
             own: Mutex::default(),
-            host,
+            sharing,
             transport,
             writer,
             closed: AtomicBool::new(false),
@@ -82,7 +86,9 @@ impl Cluster {
         self.peers.read().clone()
     }
 
+    /// Makes a node in this process the client's own, which it reaches directly.
     pub fn adopt(&self, memory: Arc<Memory>) {
+        memory.mapped(self.writer);
         *self.own.lock() = Some(memory);
     }
 
@@ -105,6 +111,7 @@ impl Cluster {
             let peer = peers.get(&report.id).cloned().unwrap_or_else(|| self.meet(report));
             peer.set_free(report.info.capacity.saturating_sub(report.used));
             peer.silent.store(report.suspect, Relaxed);
+            peer.draining.store(report.drain.is_some(), Relaxed);
             (report.id, peer)
         });
         let refreshed: BTreeMap<_, _> = refreshed.collect();
@@ -117,7 +124,8 @@ impl Cluster {
     }
 
     fn meet(&self, report: &NodeReport) -> Arc<Peer> {
-        let same_host = report.info.socket.is_some() && self.host.as_ref() == Some(&report.info.host);
+        let same_host = report.info.socket.is_some()
+            && self.sharing.as_ref().is_some_and(|sharing| sharing.host() == report.info.host);
         Arc::new(Peer {
             id: report.id,
             info: report.info.clone(),
@@ -125,6 +133,7 @@ impl Cluster {
             near: self.transport == Transport::Auto && (same_host || self.own_memory(report.id).is_some()),
             free: AtomicU64::new(0),
             silent: AtomicBool::new(false),
+            draining: AtomicBool::new(false),
             failed_at: Mutex::default(),
             route: OnceCell::new(),
         })
@@ -140,8 +149,12 @@ impl Cluster {
             if let Some(memory) = self.own_memory(peer.id).filter(|_| self.transport == Transport::Auto) {
                 return Ok(Route::Own(memory));
             }
-            let Some(socket) = peer.info.socket.as_ref().filter(|_| peer.near) else { return Ok(Route::Tcp) };
-            match Attachment::open(socket, self.writer).await {
+            let Some((sharing, socket)) =
+                self.sharing.as_ref().zip(peer.info.socket.as_ref()).filter(|_| peer.near)
+            else {
+                return Ok(Route::Tcp);
+            };
+            match sharing.attach(socket, self.writer).await {
                 Ok(attachment) => Ok(Route::Mapped(attachment)),
                 // The node is dead or frozen, which says nothing about the path.
                 Err(error)
@@ -174,6 +187,10 @@ impl Peer {
     /// Whether the leader has stopped hearing from it.
     pub fn is_silent(&self) -> bool {
         self.silent.load(Relaxed)
+    }
+
+    pub fn takes_writes(&self) -> bool {
+        !self.is_silent() && !self.draining.load(Relaxed)
     }
 
     pub fn is_suspect(&self) -> bool {

@@ -11,6 +11,7 @@ mod lanes;
 mod links;
 mod put;
 mod read;
+mod replicate;
 mod session;
 mod tensor;
 mod tickets;
@@ -38,7 +39,7 @@ use shardwell_store::{
     limits::{MAX_BATCH, MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
 };
 use shardwell_tensor::Selection;
-use shardwell_transport::{Access, Buffer, Engine, Plan, net::InProcess, shm::Visitors};
+use shardwell_transport::{Access, Buffer, Engine, Plan, net::InProcess};
 pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
 use tokio::time::Instant;
 pub use transfer::Traffic;
@@ -46,10 +47,10 @@ pub use transfer::Traffic;
 use self::{cluster::Cluster, lanes::Lanes, links::Links, session::Session, transfer::Counters};
 use crate::{
     Env, Error, Result, Status,
+    env::deadline_after,
     error::invalid,
     masters::Masters,
     server::{Master, MasterConfig, Node, NodeConfig},
-    status::deadline_after,
     supervise::Supervised,
 };
 
@@ -76,6 +77,7 @@ struct Shared {
     cluster: Cluster,
     engine: Engine,
     traffic: Counters,
+    last_write_repeated: AtomicBool,
     closed: AtomicBool,
 }
 
@@ -96,7 +98,7 @@ impl Client {
             Some(masters) => (config.env, masters, None),
             None if config.memory == 0 => return Err(invalid!("an embedded store needs some memory")),
             None => {
-                let env = Env::isolated(Arc::new(InProcess::default()), config.env.random());
+                let env = Env::new(Arc::new(InProcess::default()), None, config.env.random());
                 let master = MasterConfig { env: env.clone(), ..MasterConfig::new("embedded:1") };
                 let master = Master::start_on(master, Arc::new(MemoryDisk::default())).await?;
                 (env, master.address().into(), Some(master))
@@ -107,12 +109,13 @@ impl Client {
         // The session comes first: it fails fast on a wrong address, before any memory is set aside.
         let session = Session::open(&links.masters, &env, writer, deadline_after(config.timeout)).await?;
         let shared = Arc::new(Shared {
-            cluster: Cluster::new(env.host.clone(), transport, writer),
+            cluster: Cluster::new(env.sharing.clone(), transport, writer),
             env: env.clone(),
             timeout: config.timeout,
             session,
             engine: Engine::default(),
             traffic: Counters::default(),
+            last_write_repeated: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
         // The leader takes an unknown writer for a dead one, so it must hear of this one before any write.
@@ -129,9 +132,7 @@ impl Client {
                 env,
                 ..lent
             };
-            let memory = node.insert(Node::start(lent).await?).memory();
-            memory.mapped(writer);
-            shared.cluster.adopt(memory.clone());
+            shared.cluster.adopt(node.insert(Node::start(lent).await?).memory().clone());
         }
         let attendants = Arc::new(Mutex::new(Some(Attendants { heartbeat, node, master })));
         let client = Self { shared, links: Arc::new(links), helpers: None, attendants };
@@ -139,15 +140,17 @@ impl Client {
         Ok(client)
     }
 
-    /// Ends the session and takes back the lent memory. Later calls on any clone fail with [`Error::Closed`].
+    /// Ends the session and takes back the lent memory, after moving its pinned and replicated objects to
+    /// other nodes for at most the timeout. Later calls on any clone fail with [`Error::Closed`].
     pub async fn close(&self) {
         self.shared.closed.store(true, Relaxed);
-        let Some(Attendants { heartbeat, node, master }) = self.attendants.lock().take() else { return };
+        let attendants = self.attendants.lock().take();
+        let Some(Attendants { heartbeat, node, master }) = attendants else { return };
         drop(heartbeat);
         self.shared.cluster.clear();
         let leave = async {
-            if let Some(node) = node {
-                node.leave().await;
+            if let (Some(node), None) = (node, &master) {
+                node.withdraw(false, self.shared.timeout).await;
             }
         };
         futures::join!(leave, self.shared.session.close(&self.links.masters));

@@ -24,11 +24,11 @@ struct Unfinished {
 }
 
 /// One stored object's share of a read.
-struct Fetch<'f, 'm> {
-    read: usize,
-    plan: Plan<'m, Writable>,
+pub(super) struct Fetch<'f, 'm> {
+    pub read: usize,
+    pub plan: Plan<'m, Writable>,
     /// The best is last.
-    untried: Vec<&'f [Extent]>,
+    pub untried: Vec<&'f [Extent]>,
 }
 
 impl Client {
@@ -107,7 +107,7 @@ impl Client {
     }
 
     /// Tries each object's replicas in turn. A read gets a fault when one of its objects has none left.
-    async fn fetch(
+    pub(super) async fn fetch(
         &self,
         mut fetches: Vec<Fetch<'_, '_>>,
         peers: &Peers,
@@ -132,7 +132,7 @@ impl Client {
     }
 
     /// Healthy before suspect and near before far. Equals take turns, so that readers spread over them.
-    fn rank_replicas<'f>(&self, object: &'f Object, peers: &Peers) -> Vec<&'f [Extent]> {
+    pub(super) fn rank_replicas<'f>(&self, object: &'f Object, peers: &Peers) -> Vec<&'f [Extent]> {
         let mut replicas: Vec<_> = object.replicas().collect();
         if replicas.len() > 1 {
             let turn = self.shared.env.random() as usize % replicas.len();

@@ -1,6 +1,6 @@
 //! The one write path: allocate, copy, commit, and start over for whatever did not get through.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use shardwell_store::{
     Found, Object, Policy, Touch,
@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::{
     Backoff, Client, Put, PutOptions,
     allocate::{Hold, Lack, Replicas},
+    cluster::Peer,
     put::Content,
     request_ranges,
     session::BeatNow,
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{Error, Result, error::invalid, protocol::MasterRpcClient};
 
-/// From this size on, asking which keys exist costs less than copying them for nothing.
+/// From this size on, asking which keys exist costs much less than copying them for nothing.
 const WORTH_ASKING_FIRST: u64 = 4 << 20;
 
 struct Write<'p, 'a> {
@@ -60,8 +61,8 @@ impl Client {
             }
         };
 
-        let mut ask_first =
-            writes.iter().map(|write| write.content.size).fold(0, u64::saturating_add) >= WORTH_ASKING_FIRST;
+        let bytes = writes.iter().map(|write| write.content.size).fold(0, u64::saturating_add);
+        let mut ask_first = bytes >= WORTH_ASKING_FIRST && self.may_be_wasted(bytes, options);
         let (mut backoff, mut map_is_fresh) = (Backoff::until(deadline), false);
         while !writes.is_empty() && backoff.pause().await {
             if ask_first && !options.replace {
@@ -93,7 +94,16 @@ impl Client {
                 }
             };
         }
+        self.shared.last_write_repeated.store(results.contains(&Ok(false)), Relaxed);
         results
+    }
+
+    /// Engines usually ask which keys exist before they write, so asking again pays only for a caller that has
+    /// just repeated a key, or where the write would evict something.
+    fn may_be_wasted(&self, bytes: u64, options: &PutOptions) -> bool {
+        let has_room = |peer: &&Arc<Peer>| peer.takes_writes() && peer.candidate().free >= bytes;
+        self.shared.last_write_repeated.load(Relaxed)
+            || self.shared.cluster.peers().values().filter(has_room).count() < options.replicas.into()
     }
 
     /// Finishes the writes whose key or shard is already there.

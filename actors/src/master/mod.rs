@@ -44,6 +44,8 @@ pub struct MasterConfig {
     pub listen: String,
     /// Every master's address, this one's included, separated by commas. `None` for a lone master.
     pub peers: Option<String>,
+    /// Instead of `peers`: masters of a running cluster, which this one asks to admit it.
+    pub join: Option<String>,
     /// How long `exists` keeps a key from being evicted.
     pub lease_ttl: Duration,
     /// How long a node may be silent before its data counts as lost.
@@ -62,6 +64,7 @@ impl MasterConfig {
         Self {
             listen: listen.into(),
             peers: None,
+            join: None,
             lease_ttl: Duration::from_secs(10),
             node_ttl: Duration::from_secs(8),
             sync: SyncMode::Auto,
@@ -70,14 +73,29 @@ impl MasterConfig {
         }
     }
 
-    /// The founding masters, or none for a lone one.
+    /// The masters to found a cluster with or to join, or none for a lone one.
     fn check(&self) -> Result<Vec<String>> {
         if self.lease_ttl > LONGEST_TTL || !(SHORTEST_NODE_TTL..=LONGEST_TTL).contains(&self.node_ttl) {
             return Err(invalid!(
                 "the lease time is limited to 24h, and the node time to between 2s and 24h"
             ));
         }
-        let Some(list) = &self.peers else { return Ok(Vec::new()) };
+        let list = match (&self.peers, &self.join) {
+            (None, None) => return Ok(Vec::new()),
+            (Some(list), None) => list,
+            (Some(_), Some(_)) => {
+                return Err(invalid!("a master has either peers or a cluster to join, not both"));
+            }
+            (None, Some(list)) => {
+                let others: Vec<_> =
+                    parse_addresses(list)?.into_iter().filter(|other| *other != self.listen).collect();
+                return if others.is_empty() {
+                    Err(invalid!("a master cannot join itself"))
+                } else {
+                    Ok(others)
+                };
+            }
+        };
         let peers = parse_addresses(list)?;
         if !peers.contains(&self.listen) {
             return Err(invalid!(
@@ -114,6 +132,10 @@ struct Core {
 }
 
 impl Core {
+    fn master_addresses(&self) -> Vec<String> {
+        self.replica.masters().into_iter().map(|master| master.address).collect()
+    }
+
     fn now(&self) -> Millis {
         self.started.elapsed().as_millis() as Millis
     }
@@ -121,7 +143,8 @@ impl Core {
 
 impl Master {
     /// Opens the data directory, creating it if need be, and starts serving.
-    pub async fn start(config: MasterConfig, data_dir: &Path) -> Result<Self> {
+    pub async fn start(mut config: MasterConfig, data_dir: &Path) -> Result<Self> {
+        config.listen = config.listen.trim().to_ascii_lowercase();
         config.check()?;
         Self::start_on(config, Arc::new(FileDisk::open(data_dir)?)).await
     }
@@ -141,7 +164,7 @@ impl Master {
         };
         let replica = ReplicaConfig {
             address: address.clone(),
-            peers: if peers.len() > 1 { peers } else { vec![address.clone()] },
+            peers: if peers.is_empty() || peers == [config.listen] { vec![address.clone()] } else { peers },
             sync: config.sync,
             snapshot_after: config.snapshot_after,
             disk,

@@ -8,6 +8,7 @@ use shardwell_store::{
     eviction::Need,
     ledger::{Claim, Verdict},
     limits::{MAX_KEY_BYTES, MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
+    repair::{Copied, Job},
     roster::{Frees, WriteState},
 };
 use shardwell_transport::net::{BoxStream, rpc};
@@ -15,7 +16,7 @@ use tarpc::context::Context;
 
 use super::{Core, evictor::MakeRoom, warden::Message};
 use crate::protocol::{
-    Answer, ClientBeat, ClusterMap, MasterRpc, NodeBeat, Page, Refusal, Room, Whereabouts,
+    Answer, ClientBeat, ClusterMap, MasterRpc, NodeBeat, Orders, Page, Refusal, Room, Whereabouts,
 };
 
 /// What one command may weigh, so that a few of them always fit in a frame between masters.
@@ -78,17 +79,17 @@ impl Server {
     }
 
     /// A node may reuse the memory as soon as it hears, so the removals must be on disk first.
-    async fn frees(&self, beat: NodeBeat, hold: bool) -> Answer<Frees> {
-        let frees = self
+    async fn orders(&self, beat: NodeBeat, hold: bool) -> Answer<Orders> {
+        let orders = self
             .0
             .warden
             .ask(|reply| Message::NodeBeat { beat, hold, reply })
             .await
             .ok_or(Refusal::NotLeader)?;
-        if !frees.ids.is_empty() {
+        if !orders.frees.ids.is_empty() {
             self.0.replica.durable().await?;
         }
-        Ok(frees)
+        Ok(orders)
     }
 
     fn standings(&self, node: NodeId, claims: &[Claim]) -> Vec<Option<Standing>> {
@@ -100,7 +101,7 @@ impl Server {
 impl MasterRpc for Server {
     async fn locate(self, _: Context) -> Whereabouts {
         let (term, leader) = self.0.replica.leader().unzip();
-        let masters = self.0.replica.masters().into_iter().map(|master| master.address).collect();
+        let masters = self.0.master_addresses();
         Whereabouts {
             term: term.unwrap_or(0),
             leader,
@@ -207,7 +208,7 @@ impl MasterRpc for Server {
         Ok(node)
     }
 
-    async fn node_beat(self, _: Context, beat: NodeBeat) -> Answer<Option<Frees>> {
+    async fn node_beat(self, _: Context, beat: NodeBeat) -> Answer<Option<Orders>> {
         // The node discards its data on this answer, so it must not come from a stale catalog.
         if !self.0.replica.catalog().is_member(beat.node)
             && !self.read(|catalog| Ok(catalog.is_member(beat.node))).await?
@@ -215,10 +216,10 @@ impl MasterRpc for Server {
             self.0.replica.durable().await?;
             return Ok(None);
         }
-        let frees = self.frees(beat, true).await?;
+        let orders = self.orders(beat, true).await?;
         // A deposed leader that kept answering would keep the node from the real one, which would expire it.
         self.0.replica.check_lease().await?;
-        Ok(Some(frees))
+        Ok(Some(orders))
     }
 
     async fn judge(self, _: Context, node: NodeId, claims: Arc<Vec<Claim>>) -> Answer<Vec<Verdict>> {
@@ -252,7 +253,7 @@ impl MasterRpc for Server {
     async fn make_room(self, _: Context, beat: NodeBeat, need: Need) -> Answer<Room<Frees>> {
         self.0.replica.check_lease().await?;
         // Space that is already on its way back spares an eviction.
-        let waiting = self.frees(beat, false).await?;
+        let waiting = self.orders(beat, false).await?.frees;
         if waiting.cursor != beat.freed {
             return Ok(Room::Made(waiting));
         }
@@ -263,10 +264,27 @@ impl MasterRpc for Server {
             .await
             .ok_or(Refusal::NotLeader)?
         {
-            Room::Made(()) => self.frees(beat, false).await.map(Room::Made),
+            Room::Made(()) => Ok(Room::Made(self.orders(beat, false).await?.frees)),
             Room::Later => Ok(Room::Later),
             Room::Impossible { evictable } => Ok(Room::Impossible { evictable }),
         }
+    }
+
+    async fn take_repairs(self, _: Context, node: NodeId) -> Answer<Vec<Job>> {
+        self.0.warden.ask(|reply| Message::TakeRepairs(node, reply)).await.ok_or(Refusal::NotLeader)
+    }
+
+    async fn add_replicas(self, _: Context, copies: Vec<Copied>) -> Answer<()> {
+        check_request(copies.iter().map(|copy| copy.key.as_bytes().len() + size_of_val(&copy.extents[..])))?;
+        Ok(self.0.replica.propose(&Command::AddReplicas(copies)).await.map(drop)?)
+    }
+
+    async fn drain(self, _: Context, node: NodeId, cache: bool) -> Answer<()> {
+        Ok(self.0.replica.propose(&Command::Drain { node, cache }).await.map(drop)?)
+    }
+
+    async fn remove_master(self, _: Context, address: String) -> Answer<()> {
+        self.0.replica.dismiss(&address).await?.map_err(Refusal::Invalid)
     }
 
     async fn leave(self, _: Context, node: NodeId) -> Answer<()> {

@@ -1,4 +1,4 @@
-//! The leader's actor for the roster: it hears heartbeats, hands nodes their frees, and ends the silent.
+//! The leader's actor for the roster: it hears heartbeats, gives nodes their orders, and ends the silent.
 
 use std::{
     collections::BTreeMap,
@@ -8,14 +8,15 @@ use std::{
 
 use shardwell_store::{
     Millis, NodeId, Ticket,
-    catalog::{Command, Freed, NodeState},
-    roster::{Frees, Roster, WriteState},
+    catalog::{Catalog, Command, Freed, NodeState},
+    repair::{Drain, Job, Repairs},
+    roster::{Roster, WriteState},
 };
 use tokio::{sync::oneshot::Sender, task::JoinSet};
 
 use super::Core;
 use crate::{
-    protocol::{BEAT_HOLD, ClientBeat, NodeBeat, NodeReport},
+    protocol::{BEAT_HOLD, ClientBeat, NodeBeat, NodeReport, Orders},
     supervise::Role,
 };
 
@@ -28,9 +29,10 @@ pub(super) enum Message {
     NodeBeat {
         beat: NodeBeat,
         hold: bool,
-        reply: Sender<Frees>,
+        reply: Sender<Orders>,
     },
     ClientBeat(ClientBeat, Sender<()>),
+    TakeRepairs(NodeId, Sender<Vec<Job>>),
     Nodes(Sender<Vec<NodeReport>>),
     WriteStates(Vec<Option<Ticket>>, Sender<Vec<WriteState>>),
 }
@@ -44,8 +46,9 @@ pub(super) struct Warden {
 struct Reign {
     term: u64,
     roster: Roster,
-    /// Heartbeats that wait for frees, each with the time to answer it anyway.
-    held: BTreeMap<NodeId, (Millis, Sender<Frees>)>,
+    repairs: Repairs,
+    /// Heartbeats that wait for news, each with the time to answer it anyway.
+    held: BTreeMap<NodeId, (Millis, Sender<Orders>)>,
     /// Yields whether this master still had a quorum.
     expiring: JoinSet<bool>,
     sweeping: JoinSet<()>,
@@ -66,6 +69,7 @@ impl Warden {
             self.reign = Some(Reign {
                 term,
                 roster,
+                repairs: Repairs::default(),
                 held: BTreeMap::new(),
                 expiring: JoinSet::new(),
                 sweeping: JoinSet::new(),
@@ -75,9 +79,23 @@ impl Warden {
 }
 
 impl Reign {
-    fn answer_held(&mut self, node: NodeId, now: Millis) {
+    fn orders(&mut self, core: &Core, node: NodeId) -> Orders {
+        let drain = self.drain(&core.replica.catalog(), node);
+        Orders {
+            frees: self.roster.frees(node, core.now()),
+            repairs: self.repairs.has_work(node),
+            drain,
+            masters: core.master_addresses(),
+        }
+    }
+
+    fn drain(&self, catalog: &Catalog, node: NodeId) -> Option<Drain> {
+        (catalog.is_member(node) && !catalog.is_serving(node)).then(|| self.repairs.drain(node))
+    }
+
+    fn answer_held(&mut self, core: &Core, node: NodeId) {
         if let Some((_, reply)) = self.held.remove(&node) {
-            reply.send(self.roster.frees(node, now)).ok();
+            reply.send(self.orders(core, node)).ok();
         }
     }
 }
@@ -92,27 +110,28 @@ impl Role for Warden {
         match message {
             Message::Freed(freed) => {
                 freed.iter().for_each(|(node, id)| reign.roster.queue_free(*node, *id, now));
-                freed.iter().for_each(|(node, _)| reign.answer_held(*node, now));
+                freed.iter().for_each(|(node, _)| reign.answer_held(&self.core, *node));
             }
             Message::NodeBeat { beat, hold, reply } => {
                 reign.roster.heard_node(beat.node, beat.used, beat.freed, now);
-                let frees = reign.roster.frees(beat.node, now);
-                if hold && frees.cursor == beat.freed {
+                let orders = reign.orders(&self.core, beat.node);
+                if hold && orders.frees.cursor == beat.freed {
                     reign.held.insert(beat.node, (now + BEAT_HOLD.as_millis() as Millis, reply));
                 } else {
-                    reply.send(frees).ok();
+                    reply.send(orders).ok();
                 }
             }
             Message::ClientBeat(beat, reply) => {
                 reign.roster.heard_client(beat.session, beat.writer, beat.progress, now);
                 reply.send(()).ok();
             }
+            Message::TakeRepairs(node, reply) => drop(reply.send(reign.repairs.take(node))),
             Message::Nodes(reply) => {
                 let catalog = self.core.replica.catalog();
                 let members =
                     catalog.nodes().filter(|(id, ..)| catalog.is_member(*id)).map(|(id, info, _)| {
                         let (used, suspect) = reign.roster.node_health(id, now);
-                        NodeReport { id, info: info.clone(), used, suspect }
+                        NodeReport { id, info: info.clone(), used, suspect, drain: reign.drain(&catalog, id) }
                     });
                 reply.send(members.collect()).ok();
             }
@@ -131,10 +150,20 @@ impl Role for Warden {
         self.refresh();
         let (Some(reign), now) = (&mut self.reign, self.core.now()) else { return Some(TICK) };
 
+        reign.repairs.plan(
+            &self.core.replica.catalog(),
+            |node| reign.roster.node_health(node, now),
+            self.core.env.random(),
+        );
         let horizon = now + TICK.as_millis() as Millis;
-        let due: Vec<_> =
-            reign.held.iter().filter(|(_, (due, _))| *due <= horizon).map(|(node, _)| *node).collect();
-        due.into_iter().for_each(|node| reign.answer_held(node, now));
+        let has_news = |node| reign.repairs.has_work(node) || reign.repairs.drain(node) == Drain::Done;
+        let due: Vec<_> = reign
+            .held
+            .iter()
+            .filter(|(node, (due, _))| *due <= horizon || has_news(**node))
+            .map(|(node, _)| *node)
+            .collect();
+        due.into_iter().for_each(|node| reign.answer_held(&self.core, node));
 
         let commands = reign.roster.tick(&self.core.replica.catalog(), now);
         if !commands.is_empty() && reign.expiring.is_empty() {

@@ -2,9 +2,10 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use shardwell_store::repair::Drain;
 use tokio::time::Instant;
 
-use super::{Core, ERRAND_TIMEOUT};
+use super::{Core, ERRAND_TIMEOUT, repairer::Wake};
 use crate::{Result, masters::ask, supervise::Role};
 
 /// Lets frees gather when they come in a stream.
@@ -25,11 +26,36 @@ pub(super) async fn join(core: &Core, deadline: Instant) -> Result<()> {
         }
     };
     core.memory.begin_incarnation(node);
-    // With only the address it was given, the node would be lost when that master is.
-    if let Ok(map) = ask!(core.masters, deadline.min(Instant::now() + ERRAND_TIMEOUT), cluster_map()) {
-        core.masters.learn(map.masters.into_iter().map(|(address, _)| address).collect());
-    }
     Ok(())
+}
+
+impl Heartbeat {
+    async fn beat(&self, deadline: Instant) -> Result<()> {
+        let core = &*self.0;
+        let Some(beat) = core.memory.beat() else { return join(core, deadline).await };
+        let Some(orders) = ask!(core.masters, deadline, node_beat(beat))? else {
+            core.memory.end_incarnation();
+            if core.drain.borrow().is_some() {
+                core.drain.send_replace(Some(Drain::Done));
+            } else {
+                tracing::warn!("the cluster has given this node up; dropping its data and joining again");
+            }
+            return Ok(());
+        };
+        core.memory.apply_frees(&orders.frees);
+        core.masters.learn(orders.masters);
+        if orders.repairs {
+            core.repairer.offer(Wake);
+        }
+        if let Some(drain) = orders.drain {
+            // It is over only when the next beat finds the incarnation ended.
+            core.drain.send_replace(Some(if drain == Drain::Done { Drain::Running } else { drain }));
+            if drain == Drain::Done {
+                ask!(core.masters, deadline, leave(beat.node))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Role for Heartbeat {
@@ -39,18 +65,10 @@ impl Role for Heartbeat {
     async fn handle(&mut self, _: Infallible) {}
 
     async fn tick(&mut self) -> Option<Duration> {
-        let (core, deadline) = (&*self.0, Instant::now() + ERRAND_TIMEOUT);
-        let outcome = match core.memory.beat() {
-            None => join(core, deadline).await,
-            Some(beat) => ask!(core.masters, deadline, node_beat(beat)).map(|frees| match frees {
-                Some(frees) => core.memory.apply_frees(&frees),
-                None => {
-                    tracing::warn!("the cluster has given this node up; dropping its data and joining again");
-                    core.memory.end_incarnation();
-                }
-            }),
+        let deadline = Instant::now() + ERRAND_TIMEOUT;
+        let Err(error) = self.beat(deadline).await else {
+            return (*self.0.drain.borrow() != Some(Drain::Done)).then_some(PAUSE);
         };
-        let Err(error) = outcome else { return Some(PAUSE) };
         tracing::warn!("keeping this node's data until the masters are back: {error}");
         // An error that came at once would come again at once.
         Some(deadline.saturating_duration_since(Instant::now()).min(Duration::from_secs(1)))

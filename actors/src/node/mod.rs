@@ -4,27 +4,31 @@ mod auditor;
 mod heartbeat;
 mod memory;
 mod reclaimer;
+mod repairer;
 
 use std::{io, sync::Arc, time::Duration};
 
 pub(crate) use memory::Memory;
-use shardwell_store::{NodeInfo, allocator::ALIGNMENT};
+use shardwell_store::{NodeInfo, allocator::ALIGNMENT, repair::Drain};
 use shardwell_transport::{
     Segment,
     net::{self, BoxStream, Service, rpc},
-    shm::Door,
     tcp,
 };
 use tarpc::context::Context;
-use tokio::{task::JoinSet, time::Instant};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, timeout_at},
+};
 
-use self::{auditor::Auditor, heartbeat::Heartbeat, reclaimer::Reclaimer};
+use self::{auditor::Auditor, heartbeat::Heartbeat, reclaimer::Reclaimer, repairer::Repairer};
 use crate::{
     Env, Error, Result,
+    env::deadline_after,
     error::invalid,
     masters::{Masters, ask, host_of},
     protocol::{Allocate, Allocated, NodeRpc},
-    status::deadline_after,
     supervise::{Mailbox, Supervised},
 };
 
@@ -45,6 +49,8 @@ pub struct NodeConfig {
     pub name: Option<String>,
     /// Replicas go to different failure domains where there are enough. The default is the listening host.
     pub domain: Option<String>,
+    /// Bytes a second that this node copies from others, to restore replicas and to drain them.
+    pub repair_rate: u64,
     /// How long to wait for the masters at the start.
     pub join_timeout: Duration,
     #[doc(hidden)]
@@ -60,6 +66,7 @@ impl NodeConfig {
             listen: "127.0.0.1:0".into(),
             name: None,
             domain: None,
+            repair_rate: 512 << 20,
             join_timeout: Duration::MAX,
             env: Env::default(),
         }
@@ -78,6 +85,10 @@ struct Core {
     info: NodeInfo,
     memory: Arc<Memory>,
     masters: Masters,
+    repairer: Mailbox<repairer::Wake>,
+    repair_rate: u64,
+    /// Present once the node drains. `Done` means that it has left.
+    drain: watch::Sender<Option<Drain>>,
     env: Env,
 }
 
@@ -95,34 +106,40 @@ impl Node {
         if capacity == 0 {
             return Err(invalid!("a node needs at least {ALIGNMENT} bytes of memory"));
         }
+        if config.repair_rate == 0 {
+            return Err(invalid!("the repair rate must be above zero"));
+        }
         let (listener, address) = env.listen(&config.listen).await?;
         let info = NodeInfo {
             name: config.name.unwrap_or_else(|| address.clone()),
             address,
-            host: env.host.clone().unwrap_or_default(),
+            host: env.sharing.as_ref().map(|sharing| sharing.host().into()).unwrap_or_default(),
             domain: config.domain.unwrap_or_else(|| host.into()),
-            socket: env.host.is_some().then(|| format!("shardwell-{:016x}", env.random())),
+            socket: env.sharing.is_some().then(|| format!("shardwell-{:016x}", env.random())),
             capacity,
         };
         info.check().map_err(Error::InvalidArgument)?;
         let memory = Arc::new(Memory::new(Segment::create(capacity)?));
 
         let mut tasks = JoinSet::new();
-        if let Some(socket) = &info.socket {
-            tasks.spawn(Door::bind(socket)?.serve(memory.segment.clone(), memory.clone()));
+        if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {
+            tasks.spawn(sharing.offer(socket, memory.segment.clone(), memory.clone())?);
         }
         let served = memory.clone();
         tasks.spawn(net::serve(listener, &[Service::Node, Service::Data], move |kind, stream| {
             serve(served.clone(), kind, stream)
         }));
 
-        let core = Arc::new(Core { info, memory: memory.clone(), masters, env });
+        let (repairer, repair_rate, drain) = (Mailbox::new(1), config.repair_rate, watch::Sender::new(None));
+        let core =
+            Arc::new(Core { info, memory: memory.clone(), masters, repairer, repair_rate, drain, env });
         heartbeat::join(&core, deadline_after(config.join_timeout)).await?;
-        let (for_beat, for_audit, for_reclaim) = (core.clone(), core.clone(), core.clone());
+        let [for_beat, for_audit, for_reclaim, for_repair] = [(); 4].map(|()| core.clone());
         let actors = vec![
             Mailbox::new(0).supervise(move || Heartbeat(for_beat.clone())).await?,
             memory.auditor.supervise(move || Auditor::new(for_audit.clone())).await?,
             memory.reclaimer.supervise(move || Reclaimer::new(for_reclaim.clone())).await?,
+            core.repairer.supervise(move || Repairer::new(for_repair.clone())).await?,
         ];
         Ok(Self { core, actors, _tasks: tasks })
     }
@@ -132,20 +149,50 @@ impl Node {
         &self.core.info.address
     }
 
-    /// Tells the cluster that this node's replicas are gone, and stops.
-    pub async fn leave(mut self) {
-        // The heartbeat would take the end of the incarnation as a reason to join again.
+    /// Returns when an operator has drained this node and it has left the cluster.
+    pub async fn drained(&self) {
+        self.core.drain.subscribe().wait_for(|drain| *drain == Some(Drain::Done)).await.ok();
+    }
+
+    /// Moves this node's objects to other nodes for at most `grace`, and leaves. It does not wait for those
+    /// that have nowhere to go.
+    pub async fn leave(self, grace: Duration) {
+        self.withdraw(true, grace).await;
+    }
+
+    /// Without `cache`, only pinned and replicated objects are moved.
+    pub(crate) async fn withdraw(mut self, cache: bool, grace: Duration) {
+        let (core, deadline) = (self.core.clone(), deadline_after(grace));
+        let Some(node) = core.memory.incarnation() else { return };
+        // From here on the end of the incarnation is no reason to join again.
+        core.drain.send_modify(|drain| *drain = drain.or(Some(Drain::Running)));
+        let mut progress = core.drain.subscribe();
+        let asked = ask!(core.masters, Instant::now() + ERRAND_TIMEOUT, drain(node, cache));
+        if asked.is_ok() {
+            timeout_at(deadline, progress.wait_for(|drain| *drain != Some(Drain::Running))).await.ok();
+        }
         self.actors.clear();
-        if let Some(node) = self.core.memory.incarnation()
-            && let Err(error) = ask!(self.core.masters, Instant::now() + ERRAND_TIMEOUT, leave(node))
-        {
-            tracing::warn!("left without telling the masters: {error}");
+        if *progress.borrow() == Some(Drain::Done) {
+            return;
+        }
+        let told = match asked {
+            Ok(()) => ask!(core.masters, Instant::now() + ERRAND_TIMEOUT, leave(node)),
+            failed => failed,
+        };
+        match told {
+            Ok(()) => tracing::warn!("left with objects that could not be moved to another node"),
+            Err(error) => tracing::warn!("left without telling the masters: {error}"),
         }
     }
 
     /// Bytes in extents, committed or not.
     pub fn used_bytes(&self) -> u64 {
         self.core.memory.ledger().used_bytes()
+    }
+
+    #[doc(hidden)]
+    pub fn incarnation(&self) -> Option<shardwell_store::NodeId> {
+        self.core.memory.incarnation()
     }
 
     pub(crate) fn memory(&self) -> &Arc<Memory> {

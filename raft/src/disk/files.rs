@@ -143,6 +143,10 @@ impl Blob for FileBlob {
         }
     }
 
+    fn is_draft(&self) -> bool {
+        self.unpublished.is_some()
+    }
+
     fn publish(&mut self) -> io::Result<()> {
         let Some((path, target)) = self.unpublished.take() else { return Ok(()) };
         self.file.sync_all()?;

@@ -57,11 +57,11 @@ impl Disk for MemoryDisk {
             .lock()
             .snapshot
             .clone()
-            .map(|bytes| Box::new(MemoryBlob { disk: self.clone(), bytes }) as _))
+            .map(|bytes| Box::new(MemoryBlob { draft_of: None, bytes }) as _))
     }
 
     fn new_snapshot(&self) -> io::Result<Box<dyn Blob>> {
-        Ok(Box::new(MemoryBlob { disk: self.clone(), bytes: Arc::default() }))
+        Ok(Box::new(MemoryBlob { draft_of: Some(self.clone()), bytes: Arc::default() }))
     }
 
     fn blocks(&self) -> bool {
@@ -135,7 +135,7 @@ impl Log for MemoryLog {
 }
 
 struct MemoryBlob {
-    disk: MemoryDisk,
+    draft_of: Option<MemoryDisk>,
     bytes: Arc<Vec<u8>>,
 }
 
@@ -153,8 +153,14 @@ impl Blob for MemoryBlob {
         Ok(())
     }
 
+    fn is_draft(&self) -> bool {
+        self.draft_of.is_some()
+    }
+
     fn publish(&mut self) -> io::Result<()> {
-        self.disk.contents.lock().snapshot = Some(self.bytes.clone());
+        if let Some(disk) = self.draft_of.take() {
+            disk.contents.lock().snapshot = Some(self.bytes.clone());
+        }
         Ok(())
     }
 }

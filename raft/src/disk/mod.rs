@@ -31,7 +31,10 @@ pub trait Blob: Send + Sync {
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()>;
 
-    /// Durably and atomically makes this the disk's snapshot.
+    /// Whether it came from `new_snapshot` and has not been published.
+    fn is_draft(&self) -> bool;
+
+    /// Durably and atomically makes a draft its disk's snapshot.
     fn publish(&mut self) -> io::Result<()>;
 }
 

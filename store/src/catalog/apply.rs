@@ -8,6 +8,7 @@ use super::{
 use crate::{
     AllocationId, Entry, Extent, Found, Key, NodeId, NodeInfo, Object, SessionId,
     limits::{MAX_KEY_EXTENTS, MAX_SHARDS, MAX_SLOTS},
+    repair::Copied,
     usage::Usage,
 };
 
@@ -43,7 +44,15 @@ impl Catalog {
             Command::Expire(node) if self.is_member(node) => {
                 self.set_state(node, NodeState::Expired { swept: 0 })
             }
-            Command::Expire(_) => {}
+            Command::Drain { node, cache } if self.is_serving(node) => {
+                self.set_state(node, NodeState::Draining { cache })
+            }
+            Command::Expire(_) | Command::Drain { .. } => {}
+            Command::AddReplicas(copies) => {
+                return Reply::Outcomes(
+                    copies.into_iter().map(|copy| self.add_replica(copy, freed)).collect(),
+                );
+            }
             Command::Sweep(node) => self.sweep(node, freed),
             Command::Evict(victims) => {
                 for (key, version) in victims {
@@ -103,20 +112,11 @@ impl Catalog {
         {
             return Outcome::Malformed;
         }
-        // Retiring them first refuses an extent that is named twice, and leaves a refused put's extents dead.
-        let mut claimed = put.object.extents.clone();
-        claimed.retain(|extent| self.retire(extent.node, extent.id));
         let old = self.index.get(put.key.as_bytes()).cloned();
-        let siblings = match claimed.len() == put.object.extents.len() {
-            true => siblings(&put, old.as_ref().and_then(|old| self.surviving(old))),
-            false => Err(Outcome::StaleExtent),
-        };
-        let mut parts = match siblings {
+        let admit = |catalog: &Self| siblings(&put, old.as_ref().and_then(|old| catalog.surviving(old)));
+        let mut parts = match self.claim(&put.object.extents, freed, admit) {
             Ok(parts) => parts,
-            Err(outcome) => {
-                freed.extend(claimed.iter().map(|extent| (extent.node, extent.id)));
-                return outcome;
-            }
+            Err(outcome) => return outcome,
         };
         parts.push(put.object);
         self.counters.versions += 1;
@@ -126,6 +126,52 @@ impl Catalog {
         usage.set_last_use(tick);
         self.install(Entry { key: put.key, found, usage }, freed);
         Outcome::Done
+    }
+
+    fn add_replica(&mut self, copy: Copied, freed: &mut Freed) -> Outcome {
+        let extend = |catalog: &Self| {
+            let old = catalog.index.get(copy.key.as_bytes()).ok_or(Outcome::Missing)?;
+            let mut found = catalog.surviving(old).ok_or(Outcome::Missing)?;
+            let extent_count = found.extents().count() + copy.extents.len();
+            let object = found
+                .parts
+                .iter_mut()
+                .find(|part| part.extents.contains(&copy.source))
+                .ok_or(Outcome::Missing)?;
+            let staying = object
+                .replicas()
+                .filter(|replica| replica.iter().all(|extent| catalog.is_serving(extent.node)));
+            let shares_node =
+                object.extents.iter().any(|old| copy.extents.iter().any(|new| new.node == old.node));
+            if staying.count() >= object.policy.replicas.into() || shares_node {
+                return Err(Outcome::Exists);
+            }
+            object.extents.extend_from_slice(&copy.extents);
+            if !object.is_well_formed() || extent_count > MAX_KEY_EXTENTS {
+                return Err(Outcome::Malformed);
+            }
+            Ok(Entry { key: old.key.clone(), found, usage: old.usage.inherited() })
+        };
+        self.claim(&copy.extents, freed, extend)
+            .map(|entry| self.install(entry, freed))
+            .err()
+            .unwrap_or(Outcome::Done)
+    }
+
+    /// Uses up extents for a change that `admit` decides on. If it is refused, they are freed.
+    fn claim<T>(
+        &mut self,
+        extents: &[Extent],
+        freed: &mut Freed,
+        admit: impl FnOnce(&Self) -> Result<T, Outcome>,
+    ) -> Result<T, Outcome> {
+        // Retiring them first refuses an extent that is named twice, and leaves those of a refused change dead.
+        let mut claimed = crate::Extents::from_slice(extents);
+        claimed.retain(|extent| self.retire(extent.node, extent.id));
+        let usable =
+            claimed.len() == extents.len() && extents.iter().all(|extent| self.is_serving(extent.node));
+        let admitted = if usable { admit(self) } else { Err(Outcome::StaleExtent) };
+        admitted.inspect_err(|_| freed.extend(claimed.iter().map(|extent| (extent.node, extent.id))))
     }
 
     fn remove(&mut self, removal: &Removal, freed: &mut Freed) -> Outcome {

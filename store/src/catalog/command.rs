@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AllocationId, Key, NodeId, NodeInfo, Object, SessionId};
+use crate::{AllocationId, Key, NodeId, NodeInfo, Object, SessionId, repair::Copied};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Command {
@@ -35,6 +35,13 @@ pub enum Command {
         node: NodeId,
         ids: Vec<AllocationId>,
     },
+    /// Stops new writes to a node. With `cache`, even what may be evicted is moved off it.
+    Drain {
+        node: NodeId,
+        cache: bool,
+    },
+    /// Adds each copy to the object that it was made from, if that is still there and still needs it.
+    AddReplicas(Vec<Copied>),
 }
 
 /// Makes a retry harmless. A lane carries one request at a time, so the catalog remembers one answer for it.

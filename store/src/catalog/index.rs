@@ -18,12 +18,19 @@ pub(super) struct Index {
     hasher: FixedState,
     tables: Vec<HashTable<Arc<Entry>>>,
     pub ordered: imbl::OrdSet<ByKey>,
+    /// Those with fewer replicas than their writer asked for.
+    pub lacking: imbl::OrdSet<ByKey>,
 }
 
 impl Index {
     pub fn new(seed: u64) -> Self {
         let tables = (0..TABLES).map(|_| HashTable::new()).collect();
-        Self { hasher: FixedState::with_seed(seed), tables, ordered: imbl::OrdSet::new() }
+        Self {
+            hasher: FixedState::with_seed(seed),
+            tables,
+            ordered: imbl::OrdSet::new(),
+            lacking: imbl::OrdSet::new(),
+        }
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&Arc<Entry>> {
@@ -36,6 +43,14 @@ impl Index {
         let old = self.remove(entry.key.as_bytes());
         let (table, hash) = self.locate(entry.key.as_bytes());
         self.ordered.insert(ByKey(entry.clone()));
+        if entry
+            .found
+            .parts
+            .iter()
+            .any(|part| part.size > 0 && part.replicas().count() < part.policy.replicas.into())
+        {
+            self.lacking.insert(ByKey(entry.clone()));
+        }
         self.tables[table].insert_unique(hash, entry, |entry| self.hasher.hash_one(entry.key.as_bytes()));
         old
     }
@@ -45,6 +60,7 @@ impl Index {
         let (entry, _) =
             self.tables[table].find_entry(hash, |entry| entry.key.as_bytes() == key).ok()?.remove();
         self.ordered.remove(key);
+        self.lacking.remove(key);
         Some(entry)
     }
 

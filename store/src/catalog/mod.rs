@@ -29,6 +29,10 @@ pub type Freed = Vec<(NodeId, AllocationId)>;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NodeState {
     Serving,
+    /// Still read, but no longer written. With `cache`, even what may be evicted is moved off it.
+    Draining {
+        cache: bool,
+    },
     /// Gone; the slots before `swept` are cleared.
     Expired {
         swept: u32,
@@ -88,6 +92,16 @@ impl Catalog {
 
     pub fn is_member(&self, node: NodeId) -> bool {
         self.member(node).is_some()
+    }
+
+    pub fn is_serving(&self, node: NodeId) -> bool {
+        self.nodes.get(&node).is_some_and(|node| node.state == NodeState::Serving)
+    }
+
+    /// The entries after `after` that have fewer replicas than their writer asked for.
+    pub fn lacking_replicas<'a>(&'a self, after: Option<&'a Key>) -> impl Iterator<Item = &'a Entry> {
+        let start = after.map_or(Bound::Unbounded, |key| Bound::Excluded(key.as_bytes()));
+        self.index.lacking.range::<_, [u8]>((start, Bound::Unbounded)).map(|entry| &*entry.0)
     }
 
     pub fn sessions(&self) -> impl Iterator<Item = SessionId> {
@@ -224,7 +238,7 @@ impl Catalog {
     }
 
     /// The entry without what was on expired nodes.
-    fn surviving(&self, entry: &Entry) -> Option<Found> {
+    pub(crate) fn surviving(&self, entry: &Entry) -> Option<Found> {
         let parts = entry.found.parts.iter().filter_map(|part| part.surviving(|node| self.is_member(node)));
         Some(Found { parts: parts.collect(), ..entry.found }).filter(|found| !found.parts.is_empty())
     }

@@ -15,6 +15,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use rustix::{
     net::{
         RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -29,55 +30,68 @@ use tokio::{
     task::JoinSet,
 };
 
+use super::{Attachment, Sharing, Visitors};
 use crate::{Segment, codec::malformed, net::within};
 
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Equal for processes that can reach each other's abstract sockets: one boot, one network namespace.
-pub fn host_identity() -> String {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
-    format!("{}/{}", boot.trim(), namespace.display())
-}
-
-/// The node's record of who has its segment mapped.
-pub trait Visitors: Send + Sync + 'static {
-    fn mapped(&self, writer: WriterId);
-
-    /// The writer can no longer reach the memory, because it said so or because it `exited`.
-    fn unmapped(&self, writer: WriterId, exited: bool);
-}
-
-/// The socket at which a node hands out its segment.
+/// Sharing through abstract Unix sockets, which reach as far as one boot and one network namespace.
 #[derive(Debug)]
-pub struct Door(UnixListener);
+pub struct OsSharing {
+    host: String,
+}
 
-impl Door {
-    pub fn bind(name: &str) -> io::Result<Self> {
-        let listener = std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
-        listener.set_nonblocking(true)?;
-        UnixListener::from_std(listener).map(Self)
+impl Default for OsSharing {
+    fn default() -> Self {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+        Self { host: format!("{}/{}", boot.trim(), namespace.display()) }
+    }
+}
+
+impl Sharing for OsSharing {
+    fn host(&self) -> &str {
+        &self.host
     }
 
-    pub async fn serve(self, segment: Arc<Segment>, visitors: Arc<impl Visitors>) {
-        let mut visits = JoinSet::new();
-        loop {
-            match self.0.accept().await {
-                Ok((stream, _)) => drop(visits.spawn(host_visit(stream, segment.clone(), visitors.clone()))),
-                Err(error) => {
-                    tracing::warn!("cannot accept a local client: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
+    fn offer(
+        &self,
+        name: &str,
+        segment: Arc<Segment>,
+        visitors: Arc<dyn Visitors>,
+    ) -> io::Result<BoxFuture<'static, ()>> {
+        let listener = std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+        listener.set_nonblocking(true)?;
+        Ok(Box::pin(serve(UnixListener::from_std(listener)?, segment, visitors)))
+    }
+
+    fn attach<'a>(
+        &'a self,
+        name: &'a str,
+        writer: WriterId,
+    ) -> BoxFuture<'a, io::Result<Box<dyn Attachment>>> {
+        Box::pin(async move { Ok(Box::new(Visit::begin(name, writer).await?) as _) })
+    }
+}
+
+async fn serve(listener: UnixListener, segment: Arc<Segment>, visitors: Arc<dyn Visitors>) {
+    let mut visits = JoinSet::new();
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(visits.spawn(host_visit(stream, segment.clone(), visitors.clone()))),
+            Err(error) => {
+                tracing::warn!("cannot accept a local client: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
             }
-            while visits.try_join_next().is_some() {}
         }
+        while visits.try_join_next().is_some() {}
     }
 }
 
 async fn host_visit(
     mut stream: UnixStream,
     segment: Arc<Segment>,
-    visitors: Arc<impl Visitors>,
+    visitors: Arc<dyn Visitors>,
 ) -> io::Result<()> {
     check_user(&stream)?;
     let (writer, process) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
@@ -106,16 +120,14 @@ async fn host_visit(
     sent
 }
 
-/// Another process's segment, mapped here. The node reuses this writer's extents only once it is dropped.
-#[derive(Debug)]
-pub struct Attachment {
+struct Visit {
     segment: Option<Arc<Segment>>,
     socket: OwnedFd,
     process: u32,
 }
 
-impl Attachment {
-    pub async fn open(name: &str, writer: WriterId) -> io::Result<Self> {
+impl Visit {
+    async fn begin(name: &str, writer: WriterId) -> io::Result<Self> {
         let stream = UnixStream::connect(format!("\0{name}")).await?;
         check_user(&stream)?;
         // Built first, so that every way out of this function tells the node that nothing is mapped.
@@ -129,13 +141,15 @@ impl Attachment {
             Some(Segment::open(file.ok_or_else(|| malformed("the node sent no segment"))?, capacity)?);
         Ok(attachment)
     }
+}
 
-    pub fn segment(&self) -> &Segment {
+impl Attachment for Visit {
+    fn segment(&self) -> &Segment {
         self.segment.as_ref().expect("an attachment is only returned with its segment")
     }
 }
 
-impl Drop for Attachment {
+impl Drop for Visit {
     fn drop(&mut self) {
         // A forked child shares the socket, but must not speak for its parent.
         if self.process == std::process::id() {

@@ -4,5 +4,44 @@ mod copier;
 mod handover;
 mod runs;
 
+use std::{io, sync::Arc};
+
 pub(crate) use copier::HostCopier;
-pub use handover::{Attachment, Door, Visitors, host_identity};
+use futures::future::BoxFuture;
+pub use handover::OsSharing;
+use shardwell_store::WriterId;
+
+use crate::Segment;
+
+/// How processes on one host come to share a segment. A simulator can stand in for it.
+pub trait Sharing: Send + Sync {
+    /// Equal for processes that can share memory.
+    fn host(&self) -> &str;
+
+    /// Hands a segment out under `name` for as long as the returned future runs.
+    fn offer(
+        &self,
+        name: &str,
+        segment: Arc<Segment>,
+        visitors: Arc<dyn Visitors>,
+    ) -> io::Result<BoxFuture<'static, ()>>;
+
+    fn attach<'a>(
+        &'a self,
+        name: &'a str,
+        writer: WriterId,
+    ) -> BoxFuture<'a, io::Result<Box<dyn Attachment>>>;
+}
+
+/// Another process's segment, mapped here. The node reuses this writer's extents only once it is dropped.
+pub trait Attachment: Send + Sync {
+    fn segment(&self) -> &Segment;
+}
+
+/// The node's record of who has its segment mapped.
+pub trait Visitors: Send + Sync {
+    fn mapped(&self, writer: WriterId);
+
+    /// The writer can no longer reach the memory, because it said so or because it `exited`.
+    fn unmapped(&self, writer: WriterId, exited: bool);
+}

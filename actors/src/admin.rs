@@ -1,0 +1,78 @@
+use std::time::Duration;
+
+use shardwell_store::repair::Drain;
+
+use crate::{
+    Env, Error, Result, Status,
+    env::deadline_after,
+    error::invalid,
+    masters::{Masters, ask},
+    protocol::ClusterMap,
+};
+
+const POLL: Duration = Duration::from_millis(100);
+
+/// Looks at and changes a cluster's members, without joining it.
+pub struct Admin {
+    masters: Masters,
+    timeout: Duration,
+}
+
+impl Admin {
+    /// `masters` is a comma-separated list of addresses. `timeout` limits each search for the leader.
+    pub fn new(masters: &str, timeout: Duration) -> Result<Self> {
+        Self::in_env(masters, timeout, Env::default())
+    }
+
+    #[doc(hidden)]
+    pub fn in_env(masters: &str, timeout: Duration, env: Env) -> Result<Self> {
+        Ok(Self { masters: Masters::new(env.network, masters)?, timeout })
+    }
+
+    /// The cluster as its leader sees it.
+    pub async fn status(&self) -> Result<Status> {
+        self.map().await.map(Status::of)
+    }
+
+    /// Moves a node's objects to other nodes, and returns when it has left. `node` is a name, an address or
+    /// an id. The drain goes on if this call fails or is dropped.
+    pub async fn drain(&self, node: &str) -> Result<()> {
+        let mut nodes = self.map().await?.nodes;
+        nodes.retain(|known| {
+            [&known.info.name, &known.info.address, &format!("{:?}", known.id)]
+                .iter()
+                .any(|name| *name == node)
+        });
+        let id = match &nodes[..] {
+            [only] => only.id,
+            [] => return Err(invalid!("no node has the name, address or id {node:?}")),
+            several => {
+                return Err(invalid!("{} nodes are called {node:?}; give the id of one", several.len()));
+            }
+        };
+        ask!(self.masters, deadline_after(self.timeout), drain(id, true))?;
+        while let Some(report) = self.map().await?.nodes.iter().find(|known| known.id == id) {
+            if report.drain == Some(Drain::Blocked) {
+                let cause = "no other node can take its pinned or replicated objects; it leaves once one can";
+                return Err(Error::NoSpace(format!("node {node:?} is still draining: {cause}")));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Takes a master out of the Raft group. Its process can then be stopped.
+    pub async fn remove_master(&self, address: &str) -> Result<()> {
+        let (address, masters) = (address.trim().to_ascii_lowercase(), self.map().await?.masters);
+        if masters.iter().all(|(known, _)| *known != address) {
+            return Err(invalid!("no master has the address {address:?}"));
+        }
+        ask!(self.masters, deadline_after(self.timeout), remove_master(address.clone()))
+    }
+
+    async fn map(&self) -> Result<ClusterMap> {
+        let map = ask!(self.masters, deadline_after(self.timeout), cluster_map())?;
+        self.masters.learn(map.masters.iter().map(|(address, _)| address.clone()).collect());
+        Ok(map)
+    }
+}

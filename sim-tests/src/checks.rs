@@ -1,0 +1,112 @@
+//! What must become true again once the faults stop. Each condition says what is still missing.
+
+use std::{rc::Rc, time::Duration};
+
+use shardwell::server::Master;
+use shardwell_store::{Touch, allocator::ALIGNMENT, catalog::NodeState};
+
+use crate::{
+    Failure,
+    workload::Mode,
+    world::{World, address},
+};
+
+macro_rules! require {
+    ($condition:expr, $($complaint:tt)*) => {
+        if !$condition {
+            return Err(format!($($complaint)*));
+        }
+    };
+}
+
+fn leader(world: &World) -> Result<Rc<Master>, String> {
+    world.leader().and_then(|host| world.master(&host)).ok_or_else(|| "no master leads".into())
+}
+
+/// Every master runs, and all agree that exactly they are the voters.
+pub fn masters_seated(world: &World) -> Result<(), String> {
+    let seats = leader(world)?.replica().masters();
+    require!(
+        seats.len() == world.masters.len() && seats.iter().all(|seat| seat.voter),
+        "the masters are {seats:?}"
+    );
+    for host in &world.masters {
+        let master = world.master(host).ok_or_else(|| format!("{host} is not running"))?;
+        let seated = seats.iter().any(|seat| seat.id == master.replica().id());
+        require!(seated && master.replica().masters() == seats, "{host} has not taken its seat");
+    }
+    Ok(())
+}
+
+/// The catalog lists exactly the running nodes, and every object has all its replicas.
+pub fn settled(world: &World) -> Result<(), String> {
+    masters_seated(world)?;
+    let leader = leader(world)?;
+    let catalog = leader.replica().catalog();
+    for (id, info, state) in catalog.nodes() {
+        let running = world.node(&info.name).is_some_and(|node| node.incarnation() == Some(id));
+        require!(
+            running && state == NodeState::Serving,
+            "an old {} is still listed, as {state:?}",
+            info.name
+        );
+    }
+    require!(catalog.nodes().count() == world.nodes.len(), "a node has not joined");
+    let lacking = catalog.lacking_replicas(None).next();
+    lacking.map_or(Ok(()), |entry| Err(format!("key {:?} lacks replicas", entry.key)))
+}
+
+/// The operator's command has returned and the node has left, or has nothing left to do.
+pub fn drain_is_over(world: &World, node: &str) -> Result<(), String> {
+    let leader = leader(world)?;
+    let catalog = leader.replica().catalog();
+    let draining =
+        catalog.nodes().any(|(_, info, state)| info.address == address(node) && state != NodeState::Serving);
+    require!(!draining && world.stage.operators.get() == 0, "{node} is still draining");
+    Ok(())
+}
+
+/// Settles twice, because an expiry may already be on its way for a node that looks well again.
+pub fn settle(world: &mut World) -> Result<(), Failure> {
+    world.run_until(settled)?;
+    world.run_for(Duration::from_secs(1))?;
+    world.run_until(settled)
+}
+
+/// The calm phase.
+pub fn converge(world: &mut World) -> Result<(), Failure> {
+    settle(world)?;
+    world.tell_clients(Mode::Rest);
+    world.run_until(|world| {
+        require!(world.stage.rested.get() == world.clients.len(), "a client is still busy");
+        settled(world).and_then(|()| nothing_leaks(world)).and_then(|()| masters_agree(world))
+    })
+}
+
+/// Each node uses exactly the memory that keys refer to, and dead clients' sessions are gone.
+fn nothing_leaks(world: &World) -> Result<(), String> {
+    let leader = leader(world)?;
+    let catalog = leader.replica().catalog();
+    let keys: Vec<_> = catalog.list(b"", None).map(|(key, _)| key.clone()).collect();
+    let found: Vec<_> = catalog.lookup(&keys, Touch::Peek, 0, 0).flatten().flatten().collect();
+    for (id, info, _) in catalog.nodes() {
+        let extents = found.iter().flat_map(|found| found.extents()).filter(|extent| extent.node == id);
+        let referenced: u64 = extents.map(|extent| extent.len.next_multiple_of(ALIGNMENT)).sum();
+        let used = world.node(&info.name).map_or(0, |node| node.used_bytes());
+        require!(used == referenced, "{} uses {used} bytes, and keys refer to {referenced}", info.name);
+    }
+    // A node that has repaired something has a session too.
+    let sessions = catalog.sessions().count();
+    require!(sessions <= world.clients.len() + world.nodes.len(), "{sessions} sessions are open");
+    Ok(())
+}
+
+fn masters_agree(world: &World) -> Result<(), String> {
+    let image = leader(world)?.replica().catalog().image();
+    for (host, master) in world.masters.iter().filter_map(|host| Some((host, world.master(host)?))) {
+        let catalog = master.replica().catalog();
+        catalog.validate()?;
+        require!(catalog.image().records().eq(image.records()), "{host} has another catalog than the leader");
+    }
+    Ok(())
+}

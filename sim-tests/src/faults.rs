@@ -1,0 +1,260 @@
+//! The fault phase: a few episodes, each of which breaks something for a while and then mends it.
+
+use std::time::Duration;
+
+use shardwell::server::SyncMode;
+
+use crate::{
+    Failure, checks,
+    workload::Mode,
+    world::{World, address},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Fault {
+    /// Cuts a group of hosts off from the rest.
+    Partition,
+    OneWayPartition,
+    /// Holds a host's messages and delivers them late.
+    Freeze,
+    Delay,
+    CrashLeader,
+    /// Any number of masters, which may lose what they had not synced.
+    CrashMasters,
+    CrashNode,
+    CrashClient,
+    /// A client's calls stop wherever they are, perhaps for longer than its session lasts.
+    PauseClient,
+    DrainNode,
+    /// A master comes back with an empty disk.
+    WipeMaster,
+    /// The spare joins, and another master is removed.
+    SwapMaster,
+}
+
+use Fault::*;
+
+const FAULTS: [Fault; 14] = [
+    Partition,
+    Partition,
+    OneWayPartition,
+    Freeze,
+    Delay,
+    CrashLeader,
+    CrashMasters,
+    CrashNode,
+    CrashNode,
+    CrashClient,
+    PauseClient,
+    DrainNode,
+    WipeMaster,
+    SwapMaster,
+];
+
+/// The faults of one episode, and what it takes to mend them.
+struct Episode<'a> {
+    world: &'a mut World,
+    /// The one node that a careful episode may harm.
+    victim: String,
+    /// The masters that a careful episode may cut off: a minority, or none of a lone master.
+    minority: Vec<String>,
+    down: Vec<String>,
+    draining: Option<String>,
+    leaving: Option<String>,
+}
+
+pub fn run(world: &mut World) -> Result<(), Failure> {
+    world.run_until(checks::settled)?;
+    if world.plan.failover {
+        return [Partition, CrashLeader]
+            .into_iter()
+            .try_for_each(|fault| episode(world, &[fault], Duration::from_secs(3)));
+    }
+    for _ in 0..world.plan.episodes {
+        let mut faults: Vec<_> =
+            (0..world.random.usize(1..=3)).map(|_| FAULTS[world.random.usize(..FAULTS.len())]).collect();
+        faults.dedup();
+        let longest = [400, 3000, 14_000][world.random.usize(..3)];
+        let length = Duration::from_millis(world.random.u64(longest / 2..longest));
+        episode(world, &faults, length)?;
+    }
+    Ok(())
+}
+
+fn episode(world: &mut World, faults: &[Fault], length: Duration) -> Result<(), Failure> {
+    let lull = Duration::from_millis(world.random.u64(300..1200));
+    world.run_for(lull)?;
+    // Two masters that lose their seats at once could lose the quorum for good, so that waits for calm.
+    world.run_until(checks::masters_seated)?;
+    let (victim, mut minority) = (pick(world, &world.nodes.clone()), world.masters.clone());
+    world.random.shuffle(&mut minority);
+    let leader = world.leader().filter(|_| world.plan.failover || world.random.u8(..4) > 0);
+    minority.sort_by_key(|master| Some(master) != leader.as_ref());
+    minority.truncate(world.plan.masters / 2);
+
+    let mut episode = Episode { world, victim, minority, down: Vec::new(), draining: None, leaving: None };
+    let mut reseating = false;
+    for fault in faults.iter().copied() {
+        if matches!(fault, WipeMaster | SwapMaster)
+            && (episode.world.plan.masters == 1 || std::mem::replace(&mut reseating, true))
+        {
+            continue;
+        }
+        tracing::info!("fault: {fault:?}");
+        episode.world.record.fault(format!("{fault:?}"));
+        episode.inject(fault);
+        let gap = Duration::from_millis(episode.world.random.u64(..500));
+        episode.world.run_for(gap)?;
+    }
+    episode.world.run_for(length)?;
+    episode.mend()
+}
+
+fn pick(world: &mut World, hosts: &[String]) -> String {
+    hosts[world.random.usize(..hosts.len())].clone()
+}
+
+impl Episode<'_> {
+    fn inject(&mut self, fault: Fault) {
+        let client = pick(self.world, &self.world.clients.clone());
+        let node = if self.world.plan.reckless {
+            pick(self.world, &self.world.nodes.clone())
+        } else {
+            self.victim.clone()
+        };
+        match fault {
+            Partition => self.split(|sim, inside, outside| sim.partition(inside, outside)),
+            OneWayPartition if self.world.random.bool() => {
+                self.split(|sim, inside, outside| sim.partition_oneway(inside, outside))
+            }
+            OneWayPartition => self.split(|sim, inside, outside| sim.partition_oneway(outside, inside)),
+            Freeze => {
+                let host = pick(self.world, &[&self.minority[..], &[node, client]].concat());
+                self.freeze(&host);
+            }
+            Delay => {
+                self.world.sim.set_max_message_latency(Duration::from_millis(self.world.random.u64(20..60)))
+            }
+            CrashLeader => self.world.leader().into_iter().for_each(|leader| self.crash(leader)),
+            CrashMasters => self.crash_masters(),
+            CrashNode => self.crash(node),
+            CrashClient => self.crash(client),
+            PauseClient => {
+                self.world.stage.modes.borrow()[&client].send_replace(Mode::Pause);
+                self.freeze(&client);
+            }
+            DrainNode if self.draining.is_none() => {
+                self.draining = Some(node.clone());
+                // It may find the node dead, or nowhere to move its objects; neither may lose any.
+                self.world.operate(async move |admin| {
+                    tracing::info!("drain of {node}: {:?}", admin.drain(&node).await)
+                });
+            }
+            DrainNode => {}
+            WipeMaster => {
+                let master = self.minority[0].clone();
+                self.crash(master.clone());
+                self.blank(&master);
+            }
+            SwapMaster => {
+                let spare = self.world.spare.clone();
+                self.blank(&spare);
+                self.world.sim.bounce(spare.as_str());
+                self.leaving = Some(self.minority[0].clone());
+            }
+        }
+    }
+
+    fn split(&mut self, cut: impl Fn(&turmoil::Sim<'_>, &str, &str)) {
+        let world = &mut *self.world;
+        let mut inside = if world.plan.reckless {
+            world.hosts()
+        } else {
+            [&world.clients[..], std::slice::from_ref(&self.victim)].concat()
+        };
+        inside.retain(|_| world.random.bool());
+        if !world.plan.reckless {
+            inside.extend(self.minority.iter().cloned());
+        }
+        tracing::info!("cutting off {inside:?}");
+        for outside in world.hosts().iter().filter(|host| !inside.contains(host)) {
+            inside.iter().for_each(|inside| cut(&world.sim, inside, outside));
+        }
+    }
+
+    fn freeze(&mut self, host: &str) {
+        tracing::info!("freezing {host}");
+        self.world
+            .hosts()
+            .iter()
+            .filter(|other| *other != host)
+            .for_each(|other| self.world.sim.hold(host, other.as_str()));
+    }
+
+    fn crash(&mut self, host: String) {
+        if !self.down.contains(&host) {
+            tracing::info!("crashing {host}");
+            self.world.sim.crash(host.as_str());
+            self.down.push(host);
+        }
+    }
+
+    fn crash_masters(&mut self) {
+        let all = self.world.random.bool();
+        // A lone master that syncs lazily is allowed to lose its last entries in a power cut.
+        let power_cut = self.world.plan.masters > 1 || self.world.plan.sync == SyncMode::Always;
+        for master in self.world.masters.clone() {
+            if all || self.world.random.bool() {
+                self.crash(master.clone());
+                let kept = if power_cut { self.world.random.usize(..3) } else { usize::MAX };
+                self.world
+                    .stage
+                    .disks
+                    .borrow()
+                    .get(&master)
+                    .into_iter()
+                    .for_each(|disk| disk.cut_power(kept));
+            }
+        }
+    }
+
+    fn blank(&mut self, master: &str) {
+        self.world.stage.disks.borrow_mut().remove(master);
+        self.world.stage.newcomers.borrow_mut().insert(master.into());
+    }
+
+    fn mend(self) -> Result<(), Failure> {
+        let Self { world, down, draining, leaving, .. } = self;
+        tracing::info!("mending");
+        let hosts = world.hosts();
+        for (position, a) in hosts.iter().enumerate() {
+            for b in &hosts[..position] {
+                world.sim.release(a.as_str(), b.as_str());
+                world.sim.repair(a.as_str(), b.as_str());
+            }
+        }
+        world.sim.set_max_message_latency(world.plan.latency);
+        world.tell_clients(Mode::Work);
+        down.iter().for_each(|host| world.sim.bounce(host.as_str()));
+
+        if let Some(leaving) = leaving {
+            world.masters.push(world.spare.clone());
+            world.run_until(checks::masters_seated)?;
+            world.masters.retain(|master| *master != leaving);
+            world.spare = leaving.clone();
+            world.operate(async move |admin| {
+                admin.remove_master(&address(&leaving)).await.expect("a master can be removed")
+            });
+            world.run_until(checks::masters_seated)?;
+            world.sim.crash(world.spare.as_str());
+        }
+        if let Some(node) = draining {
+            world.run_until(|world| checks::drain_is_over(world, &node))?;
+            world.run_for(Duration::from_secs(1))?;
+            if world.node(&node).is_none() {
+                world.sim.bounce(node.as_str());
+            }
+        }
+        if world.plan.reckless { Ok(()) } else { checks::settle(world) }
+    }
+}

@@ -1,0 +1,101 @@
+//! Runs Shardwell's real masters, nodes and clients under turmoil. One seed picks the cluster, the workload
+//! and the faults, and always gives the same run.
+
+mod checks;
+mod determinism;
+mod faults;
+mod history;
+mod network;
+mod plan;
+mod sharing;
+mod workload;
+mod world;
+
+use std::{
+    process::{Command, ExitCode},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    thread,
+};
+
+use clap::Parser;
+
+use self::{plan::Plan, world::World};
+
+/// Simulates a cluster under faults. `SHARDWELL_LOG=info` shows what happens in a single run.
+#[derive(Parser)]
+struct Arguments {
+    /// The seed, or the first of several.
+    seed: u64,
+    /// How many seeds to run.
+    #[arg(long, default_value_t = 1)]
+    count: u64,
+    /// Stop at the first seed that fails.
+    #[arg(long)]
+    fail_fast: bool,
+    /// Instead of random faults: cut the leader of three masters off, and then crash its successor.
+    #[arg(long)]
+    failover: bool,
+}
+
+/// Why a run failed.
+type Failure = Box<dyn std::error::Error>;
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    if arguments.count > 1 {
+        return run_many(&arguments);
+    }
+    let (seed, flag) = (arguments.seed, if arguments.failover { " --failover" } else { "" });
+    let report = move |cause: &dyn std::fmt::Display| {
+        println!("seed {seed} failed: {cause}\n  replay: cargo run -p shardwell-sim-tests -- {seed}{flag}");
+    };
+    // ractor would catch a panic in an actor, and its supervisor would hide it.
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(1);
+    }));
+    match simulate(Plan::new(seed, arguments.failover)) {
+        Ok(summary) => println!("seed {seed} passed: {summary}"),
+        Err(cause) => {
+            report(&cause);
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+fn simulate(plan: Plan) -> Result<String, Failure> {
+    determinism::begin(plan.seed);
+    let mut world = World::new(plan);
+    let outcome = faults::run(&mut world).and_then(|()| checks::converge(&mut world));
+    determinism::end();
+    let record = world.record.clone();
+    let summary = format!("{}; {:.0?}; {}", world.plan, world.sim.elapsed(), record.summary());
+    // Stopping the hosts would only run destructors outside the simulation.
+    std::mem::forget(world);
+    // Wrong answers come first, since they may be why the cluster did not converge.
+    record.check().and(outcome).map(|()| summary)
+}
+
+/// Each seed gets a process, because tokio's task ids are global to one and decide the order of some events.
+fn run_many(arguments: &Arguments) -> ExitCode {
+    let (next, passed, failed) = (AtomicU64::new(0), AtomicU64::new(0), AtomicU64::new(0));
+    let work = || {
+        while let offset = next.fetch_add(1, Relaxed)
+            && offset < arguments.count
+            && !(arguments.fail_fast && failed.load(Relaxed) > 0)
+        {
+            let mut command = Command::new(std::env::current_exe().expect("the simulator has a path"));
+            command
+                .arg((arguments.seed + offset).to_string())
+                .args(arguments.failover.then_some("--failover"));
+            let status = command.status().expect("the simulator can start itself");
+            if status.success() { &passed } else { &failed }.fetch_add(1, Relaxed);
+        }
+    };
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(work))));
+    let failed = failed.into_inner();
+    println!("seeds: {} passed, {failed} failed", passed.into_inner());
+    if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

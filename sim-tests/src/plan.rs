@@ -1,0 +1,66 @@
+//! What a seed decides before the run begins.
+
+use std::{fmt, time::Duration};
+
+use fastrand::Rng;
+use shardwell::server::SyncMode;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Plan {
+    pub seed: u64,
+    /// Runs the fixed failover script instead of random faults.
+    pub failover: bool,
+    pub masters: usize,
+    pub nodes: usize,
+    pub clients: usize,
+    /// Faults overlap freely and may take any number of nodes, so even pinned keys may be lost. Otherwise each
+    /// episode takes at most one node, repair finishes before the next, and pinned keys must survive.
+    pub reckless: bool,
+    pub episodes: usize,
+    pub node_memory: u64,
+    pub node_ttl: Duration,
+    pub lease_ttl: Duration,
+    pub call_timeout: Duration,
+    pub sync: SyncMode,
+    pub sync_time: Duration,
+    pub snapshot_after: u64,
+    pub latency: Duration,
+}
+
+impl Plan {
+    pub fn new(seed: u64, failover: bool) -> Self {
+        fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+            choices[random.usize(..choices.len())]
+        }
+        let (random, millis) = (&mut Rng::with_seed(seed), Duration::from_millis);
+        Self {
+            seed,
+            failover,
+            masters: if failover { 3 } else { pick(random, &[1, 3, 3, 3, 5]) },
+            nodes: random.usize(2..=4),
+            clients: random.usize(2..=3),
+            reckless: !failover && random.u8(..3) == 0,
+            episodes: random.usize(2..=4),
+            // The small one is under constant eviction pressure; the large one hands out grants.
+            node_memory: pick(random, &[48 << 10, 48 << 10, 1 << 20]),
+            node_ttl: millis(pick(random, &[4000, 8000])),
+            lease_ttl: millis(pick(random, &[50, 500, 3000])),
+            call_timeout: millis(pick(random, &[3000, 30_000, 30_000])),
+            sync: pick(random, &[SyncMode::Auto, SyncMode::Always]),
+            sync_time: millis(pick(random, &[1, 8])),
+            snapshot_after: pick(random, &[8 << 10, 32 << 20]),
+            latency: millis(pick(random, &[1, 12])),
+        }
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { masters, nodes, clients, reckless, .. } = self;
+        write!(
+            f,
+            "{masters} masters, {nodes} nodes, {clients} clients{}",
+            if *reckless { ", reckless" } else { "" }
+        )
+    }
+}

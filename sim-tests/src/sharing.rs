@@ -1,0 +1,83 @@
+//! Shared memory between simulated processes on one machine. As in life, it ignores the network's faults.
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use shardwell_store::WriterId;
+use shardwell_transport::{
+    Segment,
+    shm::{Attachment, Sharing, Visitors},
+};
+
+#[derive(Clone)]
+struct Offer {
+    segment: Arc<Segment>,
+    visitors: Arc<dyn Visitors>,
+}
+
+#[derive(Clone, Default)]
+pub struct Machine {
+    name: String,
+    offers: Arc<Mutex<BTreeMap<String, Offer>>>,
+}
+
+impl Machine {
+    pub fn new(name: String) -> Self {
+        Self { name, ..Self::default() }
+    }
+}
+
+impl Sharing for Machine {
+    fn host(&self) -> &str {
+        &self.name
+    }
+
+    fn offer(
+        &self,
+        name: &str,
+        segment: Arc<Segment>,
+        visitors: Arc<dyn Visitors>,
+    ) -> io::Result<BoxFuture<'static, ()>> {
+        self.offers.lock().insert(name.into(), Offer { segment, visitors });
+        let offered = Offered(self.clone(), name.into());
+        Ok(Box::pin(async move {
+            let _withdrawn_on_drop = offered;
+            std::future::pending().await
+        }))
+    }
+
+    fn attach<'a>(
+        &'a self,
+        name: &'a str,
+        writer: WriterId,
+    ) -> BoxFuture<'a, io::Result<Box<dyn Attachment>>> {
+        Box::pin(async move {
+            let offer = self.offers.lock().get(name).cloned().ok_or(io::ErrorKind::ConnectionRefused)?;
+            offer.visitors.mapped(writer);
+            Ok(Box::new(Visit(offer, writer)) as _)
+        })
+    }
+}
+
+struct Offered(Machine, String);
+
+impl Drop for Offered {
+    fn drop(&mut self) {
+        self.0.offers.lock().remove(&self.1);
+    }
+}
+
+struct Visit(Offer, WriterId);
+
+impl Attachment for Visit {
+    fn segment(&self) -> &Segment {
+        &self.0.segment
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.0.visitors.unmapped(self.1, false);
+    }
+}

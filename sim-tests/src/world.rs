@@ -1,0 +1,253 @@
+//! The simulated hosts, and the director's hold on them.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet},
+    rc::{Rc, Weak},
+    sync::Arc,
+    time::Duration,
+};
+
+use fastrand::Rng;
+use futures::future::join_all;
+use shardwell::{
+    Admin, Client, Config, Env,
+    server::{Master, MasterConfig, Node, NodeConfig},
+};
+use shardwell_raft::disk::MemoryDisk;
+use shardwell_transport::shm::Sharing;
+use tokio::sync::watch;
+use tracing_subscriber::{EnvFilter, fmt::format::Writer};
+
+use crate::{
+    Failure, determinism,
+    history::Record,
+    network::{PORT, SimNetwork},
+    plan::Plan,
+    sharing::Machine,
+    workload::{Mode, Worker},
+};
+
+const TICK: Duration = Duration::from_millis(4);
+const WORKERS: usize = 2;
+/// The longest that anything may take to happen once the faults are over.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub struct World {
+    pub sim: turmoil::Sim<'static>,
+    pub plan: Plan,
+    pub record: Arc<Record>,
+    pub random: Rng,
+    /// The masters that belong to the cluster, and one host that waits to replace any of them.
+    pub masters: Vec<String>,
+    pub spare: String,
+    pub nodes: Vec<String>,
+    pub clients: Vec<String>,
+    pub stage: Rc<Stage>,
+}
+
+/// What the hosts and the director share.
+pub struct Stage {
+    plan: Plan,
+    record: Arc<Record>,
+    seeds: RefCell<Rng>,
+    master_addresses: String,
+    pub disks: RefCell<BTreeMap<String, MemoryDisk>>,
+    /// Masters that ask to be admitted instead of founding the cluster.
+    pub newcomers: RefCell<BTreeSet<String>>,
+    masters: RefCell<BTreeMap<String, Weak<Master>>>,
+    nodes: RefCell<BTreeMap<String, Weak<Node>>>,
+    pub modes: RefCell<BTreeMap<String, watch::Sender<Mode>>>,
+    /// Clients that have stopped working and read every key.
+    pub rested: Cell<usize>,
+    /// Operators' commands that have not returned.
+    pub operators: Cell<usize>,
+}
+
+pub fn address(host: &str) -> String {
+    format!("{host}:{PORT}")
+}
+
+fn addresses(hosts: &[String]) -> String {
+    hosts.iter().map(|host| address(host)).collect::<Vec<_>>().join(",")
+}
+
+impl World {
+    pub fn new(plan: Plan) -> Self {
+        if let Ok(filter) = std::env::var("SHARDWELL_LOG") {
+            let clock: fn(&mut Writer<'_>) -> std::fmt::Result =
+                |writer| write!(writer, "{:8.3?}", determinism::elapsed());
+            let filter =
+                if filter.contains('=') { filter } else { format!("shardwell={filter},turmoil=info") };
+            tracing_subscriber::fmt()
+                .with_timer(clock)
+                .with_ansi(false)
+                .with_env_filter(EnvFilter::new(filter))
+                .init();
+        }
+        let mut builder = turmoil::Builder::new();
+        builder.rng_seed(plan.seed).tick_duration(TICK).simulation_duration(Duration::MAX).tcp_capacity(1024);
+        let sim = builder.min_message_latency(Duration::ZERO).max_message_latency(plan.latency).build();
+        let named =
+            |role: &str, count| (0..count).map(|number| format!("{role}{number}")).collect::<Vec<_>>();
+        let (mut masters, nodes, clients) =
+            (named("master", plan.masters + 1), named("node", plan.nodes), named("client", plan.clients));
+        let (record, mut random) = (Arc::new(Record::default()), Rng::with_seed(!plan.seed));
+        let stage = Rc::new(Stage {
+            plan,
+            record: record.clone(),
+            seeds: RefCell::new(random.fork()),
+            master_addresses: addresses(&masters),
+            disks: Default::default(),
+            newcomers: Default::default(),
+            masters: Default::default(),
+            nodes: Default::default(),
+            modes: Default::default(),
+            rested: Cell::new(0),
+            operators: Cell::new(0),
+        });
+        let spare = masters.remove(plan.masters);
+        let mut world = Self { sim, plan, record, random, masters, spare, nodes, clients, stage };
+        world.add_hosts();
+        world
+    }
+
+    fn add_hosts(&mut self) {
+        for name in self.masters.iter().chain([&self.spare]) {
+            let (stage, host, founders) = (self.stage.clone(), name.clone(), addresses(&self.masters));
+            self.sim.host(name.as_str(), move || stage.clone().master(host.clone(), founders.clone()));
+        }
+        self.sim.crash(self.spare.as_str());
+        // Few machines, so that some clients and nodes share memory and some do not.
+        let machines: Vec<_> = (0..3).map(|number| Machine::new(format!("machine{number}"))).collect();
+        for name in self.nodes.iter().chain(&self.clients) {
+            let (stage, host, machine) =
+                (self.stage.clone(), name.clone(), machines[self.random.usize(..3)].clone());
+            if self.nodes.contains(name) {
+                self.sim.host(name.as_str(), move || stage.clone().node(host.clone(), machine.clone()));
+            } else {
+                stage.modes.borrow_mut().insert(name.clone(), watch::Sender::new(Mode::Work));
+                self.sim.host(name.as_str(), move || stage.clone().client(host.clone(), machine.clone()));
+            }
+        }
+    }
+
+    pub fn hosts(&self) -> Vec<String> {
+        self.masters.iter().chain([&self.spare]).chain(&self.nodes).chain(&self.clients).cloned().collect()
+    }
+
+    pub fn run_for(&mut self, time: Duration) -> Result<(), Failure> {
+        let end = self.sim.elapsed() + time;
+        while self.sim.elapsed() < end {
+            determinism::advance_to(self.sim.elapsed());
+            self.sim.step()?;
+        }
+        Ok(())
+    }
+
+    /// Runs until `unmet` has nothing to complain of, and fails with its complaint if that takes too long.
+    pub fn run_until(&mut self, unmet: impl Fn(&Self) -> Result<(), String>) -> Result<(), Failure> {
+        let end = self.sim.elapsed() + PATIENCE;
+        while let Err(complaint) = unmet(self) {
+            if self.sim.elapsed() >= end {
+                return Err(format!("no convergence by {end:?}: {complaint}").into());
+            }
+            self.run_for(25 * TICK)?;
+        }
+        Ok(())
+    }
+
+    /// Starts an operator's command on a host of its own, which no fault touches.
+    pub fn operate(&mut self, command: impl AsyncFnOnce(Admin) + 'static) {
+        let (stage, host) = (self.stage.clone(), format!("operator{}", self.random.u32(..)));
+        stage.operators.update(|count| count + 1);
+        self.sim.client(host, async move {
+            command(Admin::in_env(&stage.master_addresses, PATIENCE, stage.env(None))?).await;
+            stage.operators.update(|count| count - 1);
+            Ok(())
+        });
+    }
+
+    pub fn tell_clients(&self, mode: Mode) {
+        for client in self.stage.modes.borrow().values() {
+            client.send_replace(mode);
+        }
+    }
+
+    pub fn master(&self, host: &str) -> Option<Rc<Master>> {
+        self.stage.masters.borrow().get(host)?.upgrade()
+    }
+
+    pub fn node(&self, host: &str) -> Option<Rc<Node>> {
+        self.stage.nodes.borrow().get(host)?.upgrade()
+    }
+
+    /// The master that leads in the highest term.
+    pub fn leader(&self) -> Option<String> {
+        let term = |host: &String| Some((self.master(host)?.replica().leading_term()?, host.clone()));
+        self.masters.iter().filter_map(term).max().map(|(_, host)| host)
+    }
+}
+
+impl Stage {
+    fn env(&self, machine: Option<Machine>) -> Env {
+        let sharing = machine.map(|machine| Arc::new(machine) as Arc<dyn Sharing>);
+        Env::new(Arc::new(SimNetwork(self.record.clone())), sharing, self.seeds.borrow_mut().u64(..))
+    }
+
+    async fn master(self: Rc<Self>, host: String, founders: String) -> turmoil::Result {
+        let (mut config, plan) = (MasterConfig::new(address(&host)), self.plan);
+        if self.newcomers.borrow().contains(&host) {
+            config.join = Some(self.master_addresses.clone());
+        } else {
+            config.peers = Some(founders);
+        }
+        (config.lease_ttl, config.node_ttl, config.sync) = (plan.lease_ttl, plan.node_ttl, plan.sync);
+        (config.snapshot_after, config.env) = (plan.snapshot_after, self.env(None));
+        let disk = self
+            .disks
+            .borrow_mut()
+            .entry(host.clone())
+            .or_insert_with(|| MemoryDisk::with_sync_time(plan.sync_time))
+            .clone();
+        let master = Rc::new(Master::start_on(config, Arc::new(disk)).await?);
+        self.masters.borrow_mut().insert(host, Rc::downgrade(&master));
+        Err(master.failure().await.into())
+    }
+
+    async fn node(self: Rc<Self>, host: String, machine: Machine) -> turmoil::Result {
+        let mut config = NodeConfig::new(&self.master_addresses, self.plan.node_memory);
+        (config.listen, config.name, config.env) =
+            (address(&host), Some(host.clone()), self.env(Some(machine)));
+        let node = Rc::new(Node::start(config).await?);
+        self.nodes.borrow_mut().insert(host, Rc::downgrade(&node));
+        node.drained().await;
+        drop(node);
+        std::future::pending().await
+    }
+
+    async fn client(self: Rc<Self>, host: String, machine: Machine) -> turmoil::Result {
+        let client = loop {
+            let mut config = Config::cluster(&self.master_addresses);
+            (config.timeout, config.transport) = (self.plan.call_timeout, Some(shardwell::Transport::Auto));
+            config.env = self.env(Some(machine.clone()));
+            match Client::start(config).await {
+                Err(shardwell::Error::Unavailable(_)) => {}
+                started => break started?,
+            }
+        };
+        let worker = || Worker {
+            client: client.clone(),
+            plan: self.plan,
+            record: self.record.clone(),
+            mode: self.modes.borrow()[&host].subscribe(),
+            random: self.seeds.borrow_mut().fork(),
+        };
+        join_all((0..WORKERS).map(|_| worker().run())).await;
+        if !worker().read_everything().await {
+            return Err("a read failed after the cluster had settled".into());
+        }
+        self.rested.set(self.rested.get() + 1);
+        std::future::pending().await
+    }
+}

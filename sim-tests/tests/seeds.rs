@@ -1,0 +1,34 @@
+use std::process::Command;
+
+/// The simulator's output, which must be that of a pass.
+fn simulate(arguments: &[&str]) -> String {
+    let mut simulator = Command::new(env!("CARGO_BIN_EXE_shardwell-sim-tests"));
+    let output = simulator.args(arguments).env_remove("SHARDWELL_LOG").output().unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{text}");
+    text
+}
+
+fn trace(output: &str) -> &str {
+    output.split_once("trace ").expect("a pass prints its trace").1
+}
+
+#[test]
+fn a_partition_and_a_leader_crash_lose_nothing_and_replay_exactly() {
+    let [first, again, other] = ["1", "1", "2"].map(|seed| simulate(&[seed, "--failover"]));
+    assert!(first.contains("Partition CrashLeader") && !first.contains(" 0 hits"), "{first}");
+    assert_eq!(first, again);
+    assert_ne!(trace(&first), trace(&other));
+}
+
+#[test]
+fn random_faults_replay_exactly() {
+    for seed in ["101", "102", "103"] {
+        assert_eq!(simulate(&[seed]), simulate(&[seed]));
+    }
+}
+
+#[test]
+fn fifty_seeds_of_random_faults_pass() {
+    assert!(simulate(&["1", "--count", "50"]).ends_with("seeds: 50 passed, 0 failed\n"));
+}

@@ -1,0 +1,225 @@
+//! Decides which node copies what: to restore replica counts, and to empty nodes that are draining.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    AllocationId, Entry, Extent, Extents, Key, NodeId, Object, Pin,
+    catalog::{Catalog, NodeState},
+    limits::{MAX_REPLICAS, REQUEST_BYTES_TARGET},
+    placement::{self, Candidate, Wish},
+};
+
+/// Keys, and slots of each draining node, that one round of planning looks at.
+const SLICE: usize = 2048;
+/// A node's batch closes at this many jobs or this much payload.
+const BATCH_JOBS: usize = 1024;
+const BATCH_BYTES: u64 = 64 << 20;
+
+/// An order to a node to make a replica of its own.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub key: Key,
+    pub source: Object,
+    /// Whether the replica is worth an eviction.
+    pub evict: bool,
+}
+
+/// A finished job. It is a stored format.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Copied {
+    pub key: Key,
+    /// An extent of the object that was copied. Its id is never reused, so no later value has it.
+    pub source: Extent,
+    pub extents: Extents,
+}
+
+/// Later variants take precedence within one pass over a node.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Drain {
+    #[default]
+    Done,
+    /// The last copy of a pinned or replicated object has nowhere to go.
+    Blocked,
+    Running,
+}
+
+/// Names an object by its first extent.
+type Anchor = (NodeId, AllocationId);
+
+#[derive(Debug, Default)]
+struct Queue {
+    waiting: Vec<Job>,
+    payload: u64,
+    encoded: usize,
+    running: Vec<Anchor>,
+}
+
+#[derive(Debug, Default)]
+struct Pass {
+    next_slot: u32,
+    so_far: Drain,
+    last: Option<Drain>,
+}
+
+/// The leader's plan. It is not replicated: a new leader finds the same work in the catalog.
+#[derive(Debug, Default)]
+pub struct Repairs {
+    /// Where the scan of keys that lack replicas goes on.
+    after: Option<Key>,
+    queues: BTreeMap<NodeId, Queue>,
+    assigned: BTreeSet<Anchor>,
+    drains: BTreeMap<NodeId, Pass>,
+}
+
+/// The serving nodes, for one round of planning.
+struct Targets<'a> {
+    catalog: &'a Catalog,
+    ids: Vec<NodeId>,
+    candidates: Vec<Candidate<'a>>,
+    seed: u64,
+}
+
+fn anchor(object: &Object) -> Anchor {
+    (object.extents[0].node, object.extents[0].id)
+}
+
+fn must_keep(object: &Object) -> bool {
+    object.policy.pin != Pin::None || object.policy.replicas > 1
+}
+
+impl Repairs {
+    /// Does a bounded amount of planning. `health` gives a node's used bytes and whether it is suspect.
+    pub fn plan(&mut self, catalog: &Catalog, health: impl Fn(NodeId) -> (u64, bool), seed: u64) {
+        let serving =
+            catalog.nodes().filter(|(.., state)| *state == NodeState::Serving).map(|(id, info, _)| {
+                let (used, suspect) = health(id);
+                let free = info
+                    .capacity
+                    .saturating_sub(used + self.queues.get(&id).map_or(0, |queue| queue.payload));
+                (
+                    id,
+                    Candidate {
+                        name: &info.name,
+                        domain: &info.domain,
+                        capacity: info.capacity,
+                        free,
+                        near: false,
+                        suspect,
+                    },
+                )
+            });
+        let (ids, candidates) = serving.unzip();
+        let mut targets = Targets { catalog, ids, candidates, seed };
+        let unfit =
+            |node: &NodeId, _: &mut Queue| targets.ids.binary_search(node).is_err() || health(*node).1;
+        for (_, queue) in self.queues.extract_if(.., unfit) {
+            for anchor in queue.waiting.iter().map(|job| anchor(&job.source)).chain(queue.running) {
+                self.assigned.remove(&anchor);
+            }
+        }
+
+        let after = self.after.take();
+        for (visited, entry) in (1..=SLICE).zip(catalog.lacking_replicas(after.as_ref())) {
+            self.consider(entry, &mut targets, |_| true);
+            self.after = (visited == SLICE).then(|| entry.key.clone());
+        }
+
+        self.drains.retain(|node, _| catalog.is_member(*node));
+        for (node, _, state) in catalog.nodes() {
+            let NodeState::Draining { cache } = state else { continue };
+            let mut pass = self.drains.remove(&node).unwrap_or_default();
+            let left = catalog.slot_count(node) - pass.next_slot as usize;
+            let moves = |object: &Object| {
+                (cache || must_keep(object)) && object.extents.iter().any(|extent| extent.node == node)
+            };
+            for entry in
+                catalog.entries_on(node, pass.next_slot).take(left.min(SLICE)).filter_map(|(_, entry)| entry)
+            {
+                pass.so_far = pass.so_far.max(self.consider(entry, &mut targets, moves));
+            }
+            pass.next_slot += SLICE as u32;
+            self.drains.insert(
+                node,
+                if left <= SLICE { Pass { last: Some(pass.so_far), ..Pass::default() } } else { pass },
+            );
+        }
+    }
+
+    /// A node's next batch. Asking for it says that the one before is over, however it ended.
+    pub fn take(&mut self, node: NodeId) -> Vec<Job> {
+        let Some(queue) = self.queues.get_mut(&node) else { return Vec::new() };
+        let running = queue.waiting.iter().map(|job| anchor(&job.source)).collect();
+        let taken = std::mem::replace(queue, Queue { running, ..Queue::default() });
+        for anchor in &taken.running {
+            self.assigned.remove(anchor);
+        }
+        taken.waiting
+    }
+
+    /// Whether the node has a batch to take or to finish.
+    pub fn has_work(&self, node: NodeId) -> bool {
+        self.queues.get(&node).is_some_and(|queue| !queue.waiting.is_empty() || !queue.running.is_empty())
+    }
+
+    /// What the last whole pass over a draining node found.
+    pub fn drain(&self, node: NodeId) -> Drain {
+        self.drains.get(&node).and_then(|pass| pass.last).unwrap_or(Drain::Running)
+    }
+
+    fn consider(
+        &mut self,
+        entry: &Entry,
+        targets: &mut Targets<'_>,
+        concerns: impl Fn(&Object) -> bool,
+    ) -> Drain {
+        let objects = targets.catalog.surviving(entry).into_iter().flat_map(|found| found.parts);
+        let objects = objects.filter(|object| object.size > 0 && concerns(object));
+        objects.map(|object| self.assign(&entry.key, object, targets)).max().unwrap_or_default()
+    }
+
+    /// Queues one more replica if the object needs it, and says what that means for a drain.
+    fn assign(&mut self, key: &Key, object: Object, targets: &mut Targets<'_>) -> Drain {
+        let position = |extent: &Extent| targets.ids.binary_search(&extent.node).ok();
+        let staying: Vec<Vec<usize>> =
+            object.replicas().filter_map(|replica| replica.iter().map(position).collect()).collect();
+        let safe = staying.iter().any(|nodes| nodes.iter().all(|node| !targets.candidates[*node].suspect));
+        // A copy on a silent node proves nothing until that node speaks or expires.
+        let as_it_is = if safe { Drain::Done } else { Drain::Running };
+        if staying.len() >= object.policy.replicas.into() {
+            return as_it_is;
+        }
+        if self.assigned.contains(&anchor(&object)) {
+            return Drain::Running;
+        }
+
+        let holders: Vec<usize> = object.extents.iter().filter_map(position).collect();
+        let wish = Wish { size: object.size, preferred: &[], holders: &holders, refused: &[] };
+        let seed =
+            (targets.seed ^ object.extents[0].id.0).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
+        let evict = must_keep(&object);
+        let fits = |target: &usize| evict || targets.candidates[*target].free >= object.size;
+        let target = placement::choose(&targets.candidates, &wish, seed).filter(fits);
+        let Some(target) = target.filter(|_| object.replicas().count() < MAX_REPLICAS.into()) else {
+            return match (evict, staying.is_empty()) {
+                (false, _) => Drain::Done,
+                (true, true) => Drain::Blocked,
+                (true, false) => as_it_is,
+            };
+        };
+        let (candidate, queue) =
+            (&mut targets.candidates[target], self.queues.entry(targets.ids[target]).or_default());
+        let has_room = queue.waiting.len() < BATCH_JOBS
+            && queue.payload < BATCH_BYTES
+            && queue.encoded < REQUEST_BYTES_TARGET;
+        if has_room && !candidate.suspect {
+            candidate.free = candidate.free.saturating_sub(object.size);
+            queue.payload += object.size;
+            queue.encoded += key.as_bytes().len() + object.encoded_len();
+            self.assigned.insert(anchor(&object));
+            queue.waiting.push(Job { key: key.clone(), source: object, evict });
+        }
+        Drain::Running
+    }
+}

@@ -1,0 +1,301 @@
+//! The catalog against a map, and the protocols that rest on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fastrand::Rng;
+use shardwell_store::{
+    AllocationId, Extent, Key, NodeId, NodeInfo, Object, Pin, Policy, SessionId, Touch, WriterId,
+    catalog::{Catalog, Command, EvictionInFlight, Freed, Outcome, Put, Removal, Reply, RequestId, Standing},
+    eviction::{self, Choice, Hand, Need},
+    repair::{Copied, Drain, Repairs},
+    roster::{Patience, Roster},
+};
+
+const SIZE: u64 = 64;
+const ALICE: WriterId = WriterId(1);
+const BOB: WriterId = WriterId(2);
+
+struct Fixture {
+    catalog: Catalog,
+    session: SessionId,
+    nodes: Vec<NodeId>,
+    freed: Freed,
+    counter: u32,
+}
+
+impl Fixture {
+    fn new(nodes: u32) -> Self {
+        let mut catalog = Catalog::new(0);
+        let Reply::Session(session) = catalog.apply(Command::OpenSession { nonce: 0 }, &mut Freed::new())
+        else {
+            panic!()
+        };
+        let mut fixture = Self { catalog, session, nodes: Vec::new(), freed: Freed::new(), counter: 0 };
+        (0..nodes).for_each(|_| fixture.join());
+        fixture
+    }
+
+    fn apply(&mut self, command: Command) -> Reply {
+        let reply = self.catalog.apply(command, &mut self.freed);
+        self.catalog.validate().unwrap();
+        reply
+    }
+
+    fn join(&mut self) {
+        self.counter += 1;
+        let (name, address, host, domain) = Default::default();
+        let info = NodeInfo { name, address, host, domain, socket: None, capacity: 1 << 20 };
+        let Reply::Node(node) = self.apply(Command::Join { nonce: self.counter, info }) else { panic!() };
+        self.nodes.push(node);
+    }
+
+    fn request(&mut self) -> RequestId {
+        self.counter += 1;
+        RequestId { session: self.session, lane: 0, sequence: self.counter.into() }
+    }
+
+    fn extent(&mut self, node: usize) -> Extent {
+        self.counter += 1;
+        Extent { node: self.nodes[node], id: AllocationId::new(self.counter * 3, 1), offset: 0, len: SIZE }
+    }
+
+    fn new_put(&mut self, key: &str, nodes: &[usize], pin: Pin) -> Put {
+        let extents = nodes.iter().map(|node| self.extent(*node)).collect();
+        let object =
+            Object { size: SIZE, policy: Policy { replicas: nodes.len() as u8, pin }, tensor: None, extents };
+        Put { key: key.into(), object, shard: false, replace: false }
+    }
+
+    fn commit(&mut self, puts: Vec<Put>) -> Vec<Outcome> {
+        let request = self.request();
+        let Reply::Outcomes(outcomes) = self.apply(Command::Put { request, puts }) else { panic!() };
+        outcomes
+    }
+
+    fn store(&mut self, keys: &[&str], nodes: &[usize], pin: Pin) {
+        let puts = keys.iter().map(|key| self.new_put(key, nodes, pin)).collect();
+        assert!(self.commit(puts).iter().all(|outcome| *outcome == Outcome::Done));
+    }
+
+    fn touch(&self, key: &str, touch: Touch, now: u64) -> Result<Vec<bool>, EvictionInFlight> {
+        self.catalog.exists(&[key.into()], touch, now, 10_000)
+    }
+
+    fn extents(&self, key: &str) -> Option<Vec<Extent>> {
+        let found = self.catalog.lookup(&[key.into()], Touch::Peek, 0, 0).next().unwrap().unwrap();
+        found.map(|found| found.extents().copied().collect())
+    }
+
+    fn choose(&self, objects: u64, now: u64) -> Choice {
+        let need = Need { required: objects * SIZE, wanted: objects * SIZE };
+        eviction::choose(&self.catalog, self.nodes[0], need, now, &mut Hand::default())
+    }
+
+    fn victims(&self, objects: u64, now: u64) -> Vec<Key> {
+        let Choice::Evict(victims) = self.choose(objects, now) else { return Vec::new() };
+        let Command::Evict(keys) = victims.command() else { panic!() };
+        keys.into_iter().map(|(key, _)| key).collect()
+    }
+
+    fn expire(&mut self, node: usize) {
+        self.apply(Command::Expire(self.nodes[node]));
+        while self.catalog.nodes().any(|(id, ..)| id == self.nodes[node]) {
+            self.apply(Command::Sweep(self.nodes[node]));
+        }
+    }
+}
+
+#[test]
+fn random_commands_agree_with_a_map_and_free_each_extent_once() {
+    for seed in 0..30 {
+        let (rng, mut fixture) = (&mut Rng::with_seed(seed), Fixture::new(3));
+        let mut model: BTreeMap<String, Vec<Extent>> = BTreeMap::new();
+        let (mut members, mut allocated) = (vec![0, 1, 2], BTreeSet::new());
+        for _ in 0..200 {
+            let key = rng.u8(..12).to_string();
+            match rng.u8(..20) {
+                0 => {
+                    let node = fixture.nodes[members.swap_remove(rng.usize(..3))];
+                    fixture.apply(Command::Expire(node));
+                    model.values_mut().for_each(|extents| extents.retain(|extent| extent.node != node));
+                    model.retain(|_, extents| !extents.is_empty());
+                    members.push(fixture.nodes.len());
+                    fixture.join();
+                }
+                1..4 => drop(fixture.apply(Command::Sweep(*rng.choice(&fixture.nodes).unwrap()))),
+                4 => {
+                    let (image, mut restored) = (fixture.catalog.image(), Catalog::new(rng.u64(..)));
+                    for record in image.records() {
+                        restored
+                            .restore(bincode::deserialize(&bincode::serialize(&record).unwrap()).unwrap())
+                            .unwrap();
+                    }
+                    assert!(restored.image().records().eq(image.records()), "seed {seed}");
+                    fixture.catalog = restored;
+                }
+                5..9 => {
+                    let (request, removals) =
+                        (fixture.request(), vec![Removal { key: (&key).into(), spare: false }]);
+                    let expected =
+                        if model.remove(&key).is_some() { Outcome::Done } else { Outcome::Missing };
+                    assert_eq!(
+                        fixture.apply(Command::Remove { request, removals }),
+                        Reply::Outcomes(vec![expected])
+                    );
+                }
+                _ => {
+                    rng.shuffle(&mut members);
+                    let put = Put {
+                        replace: rng.bool(),
+                        ..fixture.new_put(&key, &members[..rng.usize(1..3)], Pin::None)
+                    };
+                    allocated.extend(put.object.extents.iter().map(|extent| (extent.node, extent.id)));
+                    let stores = put.replace || !model.contains_key(&key);
+                    if stores {
+                        model.insert(key.clone(), put.object.extents.to_vec());
+                    }
+                    assert_eq!(
+                        fixture.commit(vec![put]),
+                        [if stores { Outcome::Done } else { Outcome::Exists }]
+                    );
+                }
+            }
+            assert_eq!(fixture.extents(&key).as_ref(), model.get(&key), "seed {seed}");
+        }
+        let listed: Vec<_> = fixture
+            .catalog
+            .list(b"1", None)
+            .filter(|(_, survives)| *survives)
+            .map(|(key, _)| key.clone())
+            .collect();
+        assert_eq!(
+            listed,
+            model.keys().filter(|key| key.starts_with('1')).map(Key::from).collect::<Vec<_>>()
+        );
+        let held = model.values().flatten().map(|extent| (extent.node, extent.id));
+        assert!(
+            fixture.freed.iter().copied().chain(held).all(|extent| allocated.remove(&extent)),
+            "seed {seed}"
+        );
+        assert!(allocated.iter().all(|(node, _)| !fixture.catalog.is_member(*node)), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_retry_gets_the_first_answer_and_changes_nothing() {
+    let mut fixture = Fixture::new(1);
+    let (request, puts) = (fixture.request(), vec![fixture.new_put("key", &[0], Pin::None)]);
+    let command = Command::Put { request, puts };
+    assert_eq!(
+        [(); 2].map(|()| fixture.apply(command.clone())),
+        [(); 2].map(|()| Reply::Outcomes(vec![Outcome::Done]))
+    );
+    fixture.store(&["other"], &[0], Pin::None);
+    assert_eq!(fixture.apply(command.clone()), Reply::Superseded);
+    fixture.apply(Command::CloseSessions(vec![fixture.session]));
+    assert_eq!((fixture.apply(command), fixture.freed.len()), (Reply::UnknownSession, 0));
+}
+
+#[test]
+fn of_a_commit_and_an_abandonment_only_the_first_counts() {
+    let mut fixture = Fixture::new(1);
+    let (early, late) = (fixture.new_put("early", &[0], Pin::None), fixture.new_put("late", &[0], Pin::None));
+    let (node, ids) = (fixture.nodes[0], [&early, &late].map(|put| put.object.extents[0].id));
+    fixture.commit(vec![early.clone()]);
+    fixture.apply(Command::Abandon { node, ids: ids.to_vec() });
+    assert_eq!(fixture.commit(vec![late, Put { key: "thief".into(), ..early }]), [Outcome::StaleExtent; 2]);
+    assert_eq!(
+        ids.map(|id| fixture.catalog.standing(node, id).unwrap()),
+        [Standing::Referenced, Standing::Retired]
+    );
+    // The writer of an abandoned extent may still be copying, so only its node's audit may free it.
+    assert_eq!(fixture.freed, []);
+}
+
+#[test]
+fn eviction_takes_the_tail_of_the_oldest_batch_and_soft_pins_last() {
+    let mut fixture = Fixture::new(1);
+    fixture.store(&["hard"], &[0], Pin::Hard);
+    fixture.store(&["soft"], &[0], Pin::Soft);
+    fixture.store(&["read", "head", "tail"], &[0], Pin::None);
+    fixture.store(&["new"], &[0], Pin::None);
+    fixture.touch("read", Touch::Read(ALICE), 0).unwrap();
+    assert_eq!(fixture.victims(5, 0), ["tail", "head", "new", "read", "soft"].map(Key::from));
+    assert!(matches!(fixture.choose(6, 0), Choice::Impossible { evictable: 320 }));
+}
+
+#[test]
+fn a_lease_lasts_until_its_only_holder_reads_and_cannot_cross_an_eviction() {
+    let mut fixture = Fixture::new(1);
+    fixture.store(&["key"], &[0], Pin::None);
+    fixture.touch("key", Touch::Lease(ALICE), 0).unwrap();
+    fixture.touch("key", Touch::Read(BOB), 0).unwrap();
+    assert_eq!((fixture.victims(1, 500).len(), fixture.victims(1, 10_000).len()), (0, 1));
+    fixture.touch("key", Touch::Read(ALICE), 0).unwrap();
+    assert_eq!(fixture.victims(1, 500).len(), 1);
+
+    let eviction = fixture.choose(1, 500);
+    assert_eq!(fixture.touch("key", Touch::Lease(BOB), 500), Err(EvictionInFlight));
+    drop(eviction);
+    for touch in [Touch::Lease(BOB), Touch::Lease(ALICE), Touch::Read(ALICE)] {
+        fixture.touch("key", touch, 500).unwrap();
+    }
+    assert_eq!(fixture.victims(1, 1000), []);
+}
+
+#[test]
+fn a_stalled_leader_does_not_blame_its_nodes() {
+    let fixture = Fixture::new(1);
+    let mut roster = Roster::new(Patience { suspect: 1500, node: 8000, client: 60_000 }, 0, 0);
+    let mut expiry = (0..1000).chain(30_000..60_000).step_by(100);
+    assert_eq!(expiry.find(|now| !roster.tick(&fixture.catalog, *now).is_empty()), Some(38_100));
+}
+
+#[test]
+fn a_repair_counts_only_for_the_object_that_it_copied() {
+    let (mut fixture, mut repairs) = (Fixture::new(3), Repairs::default());
+    fixture.store(&["kept", "replaced"], &[0, 1], Pin::None);
+    fixture.expire(0);
+    repairs.plan(&fixture.catalog, |_| (0, false), 0);
+    let jobs = repairs.take(fixture.nodes[2]);
+    assert_eq!((jobs.len(), repairs.take(fixture.nodes[1]).len()), (2, 0));
+
+    let upsert = Put { replace: true, ..fixture.new_put("replaced", &[1], Pin::None) };
+    fixture.commit(vec![upsert]);
+    let copy = |job: shardwell_store::repair::Job| Copied {
+        source: job.source.extents[0],
+        key: job.key,
+        extents: [fixture.extent(2)].into(),
+    };
+    let copies: Vec<_> = jobs.into_iter().map(copy).collect();
+    let wasted = copies[1].extents[0];
+    assert_eq!(
+        fixture.apply(Command::AddReplicas(copies)),
+        Reply::Outcomes(vec![Outcome::Done, Outcome::Missing])
+    );
+    assert_eq!(["kept", "replaced"].map(|key| fixture.extents(key).unwrap().len()), [2, 1]);
+    assert!(fixture.freed.contains(&(wasted.node, wasted.id)));
+}
+
+#[test]
+fn a_drain_is_blocked_only_by_what_would_be_lost() {
+    let (mut fixture, mut repairs) = (Fixture::new(1), Repairs::default());
+    let mut drain = |fixture: &Fixture| {
+        (0..3).for_each(|_| repairs.plan(&fixture.catalog, |_| (0, false), 0));
+        repairs.drain(fixture.nodes[0])
+    };
+    fixture.store(&["pinned"], &[0], Pin::Hard);
+    fixture.apply(Command::Drain { node: fixture.nodes[0], cache: true });
+    assert_eq!(drain(&fixture), Drain::Blocked);
+    let late = fixture.new_put("late", &[0], Pin::None);
+    assert_eq!(fixture.commit(vec![late]), [Outcome::StaleExtent]);
+    fixture.join();
+    assert_eq!(drain(&fixture), Drain::Running);
+    let copy = Copied {
+        key: "pinned".into(),
+        source: fixture.extents("pinned").unwrap()[0],
+        extents: [fixture.extent(1)].into(),
+    };
+    fixture.apply(Command::AddReplicas(vec![copy]));
+    assert_eq!(drain(&fixture), Drain::Done);
+}
