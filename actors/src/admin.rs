@@ -63,8 +63,8 @@ impl Admin {
 
     /// Takes a master out of the Raft group. Its process can then be stopped.
     pub async fn remove_master(&self, address: &str) -> Result<()> {
-        let (address, masters) = (address.trim().to_ascii_lowercase(), self.map().await?.masters);
-        if masters.iter().all(|(known, _)| *known != address) {
+        let (address, masters) = (address.trim().to_ascii_lowercase(), self.map().await?.master_addresses());
+        if !masters.contains(&address) {
             return Err(invalid!("no master has the address {address:?}"));
         }
         ask!(self.masters, deadline_after(self.timeout), remove_master(address.clone()))
@@ -72,7 +72,7 @@ impl Admin {
 
     async fn map(&self) -> Result<ClusterMap> {
         let map = ask!(self.masters, deadline_after(self.timeout), cluster_map())?;
-        self.masters.learn(map.masters.iter().map(|(address, _)| address.clone()).collect());
+        self.masters.learn(map.master_addresses());
         Ok(map)
     }
 }

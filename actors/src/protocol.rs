@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use shardwell_raft::NotLeader;
+use shardwell_raft::{MasterInfo, NotLeader};
 use shardwell_store::{
     Extents, Found, Key, NodeId, NodeInfo, SessionId, Ticket, Touch, WriterId,
     catalog::{Put, Reply, RequestId},
@@ -77,10 +77,15 @@ pub(crate) struct Whereabouts {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct ClusterMap {
     pub leader: String,
-    /// Each with whether it votes.
-    pub masters: Vec<(String, bool)>,
+    pub masters: Vec<MasterInfo>,
     pub nodes: Vec<NodeReport>,
     pub keys: u64,
+}
+
+impl ClusterMap {
+    pub fn master_addresses(&self) -> Vec<String> {
+        self.masters.iter().map(|master| master.address.clone()).collect()
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -1,4 +1,5 @@
 use serde::Serialize;
+use shardwell_raft::MasterInfo;
 use shardwell_store::repair::Drain;
 
 use crate::protocol::ClusterMap;
@@ -21,6 +22,8 @@ pub struct Status {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct MasterStatus {
+    /// Its Raft id. A master that loses its disk gets another.
+    pub id: String,
     /// Where it listens.
     pub address: String,
     /// `leader`, `follower`, or `learner` while it catches up.
@@ -49,9 +52,13 @@ pub struct NodeStatus {
 
 impl Status {
     pub(crate) fn of(map: ClusterMap) -> Self {
-        let masters = map.masters.into_iter().map(|(address, voter)| {
+        let masters = map.masters.into_iter().map(|MasterInfo { id, address, voter }| {
             let role = if voter { "follower" } else { "learner" };
-            MasterStatus { role: if voter && address == map.leader { "leader" } else { role }, address }
+            MasterStatus {
+                role: if voter && address == map.leader { "leader" } else { role },
+                id: format!("{id:x}"),
+                address,
+            }
         });
         let nodes = map.nodes.into_iter().map(|node| NodeStatus {
             id: format!("{:?}", node.id),

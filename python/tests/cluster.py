@@ -30,6 +30,10 @@ def free_addresses(count):
         return [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
 
 
+def holders(store, key):
+    return sorted(name for replica in store.stat(key).parts[0].replicas for name in replica)
+
+
 class Cluster:
     def __init__(self, folder, masters=1, master_flags=()):
         self.folder, self.master_flags = Path(folder), master_flags

@@ -11,13 +11,9 @@ import threading
 import pytest
 
 import shardwell
-from cluster import PROGRAM, free_addresses, wait_for
+from cluster import PROGRAM, free_addresses, holders, wait_for
 
 MiB = 1 << 20
-
-
-def holders(store, key):
-    return sorted(name for replica in store.stat(key).parts[0].replicas for name in replica)
 
 
 def test_replicas_go_to_different_nodes_and_preferences_are_followed(make_cluster):

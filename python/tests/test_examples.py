@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -28,3 +29,10 @@ def test_the_manuals_python_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], check=True)
+
+
+def test_every_planted_bug_still_has_its_place():
+    bugs = runpy.run_path(ROOT / "sim-tests/plant_bugs.py")["BUGS"]
+    assert len(bugs) == 5
+    for file, old, _ in (edit for edits in bugs.values() for edit in edits):
+        assert (ROOT / file).read_text().count(old) == 1, (file, old)

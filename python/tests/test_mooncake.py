@@ -1,5 +1,7 @@
+import contextlib
 import ctypes
 import json
+import random
 import struct
 import subprocess
 import sys
@@ -255,3 +257,42 @@ def test_run_replaces_the_store_and_leaves_the_rest_of_mooncake(tmp_path, monkey
         [PROGRAM, "run", "--", sys.executable, "-c", parent], capture_output=True, text=True
     )
     assert (result.returncode, result.stdout) == (3, "shardwell.compat.mooncake.store True\n")
+
+
+def mutations(valid, count):
+    rng = random.Random(0)
+    for _ in range(count):
+        damaged = bytearray(valid)
+        for at in (rng.randrange(len(damaged)) for _ in range(rng.randint(1, 3))):
+            damaged[at : at + rng.choice([1, 1, 1, 0, 2])] = [
+                rng.choice([0, 1, 255, *b'"[{-.e', rng.randrange(256)])
+            ]
+        yield bytes(damaged)
+
+
+def test_fuzzed_headers_give_a_tensor_of_their_size_or_none(store):
+    store.put_tensor_with_tp("seed", torch.zeros(2, 4), tp_size=2)
+    images = list(mutations(store.get("seed_tp_1"), 3000))
+    keys, addresses = (
+        [f"fuzz/{i}" for i in range(len(images))],
+        [np.frombuffer(i, "u1").ctypes.data for i in images],
+    )
+    assert not any(store.batch_put_from(keys, addresses, [len(image) for image in images]))
+    tensors = store.batch_get_tensor(keys)
+    assert 0 < sum(tensor is None for tensor in tensors) < len(tensors)
+    assert all(t is None or t.nbytes <= len(image) - 304 for t, image in zip(tensors, images, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore:unknown protocol")
+def test_fuzzed_config_files_load_or_raise_value_error(tmp_path):
+    settings = SETTINGS | {
+        "global_segment_size": "1.5gb",
+        "client_http_port": 9300,
+        "enable_ssd_offload": True,
+    }
+    loaded = 0
+    for text in mutations(json.dumps(settings).encode(), 3000):
+        (tmp_path / "c.json").write_bytes(text)
+        with contextlib.suppress(ValueError):
+            loaded += MooncakeConfig.from_file(tmp_path / "c.json").global_segment_size >= 0
+    assert 0 < loaded < 3000

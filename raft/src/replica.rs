@@ -64,7 +64,7 @@ pub struct ReplicaConfig {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NotLeader;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct MasterInfo {
     pub id: u64,
     pub address: String,

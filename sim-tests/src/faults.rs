@@ -23,7 +23,7 @@ enum Fault {
     CrashMasters,
     CrashNode,
     CrashClient,
-    /// A client's calls stop wherever they are, perhaps for longer than its session lasts.
+    /// A client's calls stop half-way, perhaps for longer than its session lasts.
     PauseClient,
     DrainNode,
     /// A master comes back with an empty disk.
@@ -74,8 +74,11 @@ pub fn run(world: &mut World) -> Result<(), Failure> {
         let mut faults: Vec<_> =
             (0..world.random.usize(1..=3)).map(|_| FAULTS[world.random.usize(..FAULTS.len())]).collect();
         faults.dedup();
-        let longest = [400, 3000, 14_000][world.random.usize(..3)];
-        let length = Duration::from_millis(world.random.u64(longest / 2..longest));
+        // Shorter than an election, longer than one, longer than a node's time, and longer than a session's.
+        let lengths = [200..400, 1500..3000, 1500..3000, 4000..9000, 11_000..13_000];
+        let kind =
+            if faults.contains(&PauseClient) && world.random.bool() { 4 } else { world.random.usize(..5) };
+        let length = Duration::from_millis(world.random.u64(lengths[kind].clone()));
         episode(world, &faults, length)?;
     }
     Ok(())
@@ -102,7 +105,7 @@ fn episode(world: &mut World, faults: &[Fault], length: Duration) -> Result<(), 
         }
         tracing::info!("fault: {fault:?}");
         episode.world.record.fault(format!("{fault:?}"));
-        episode.inject(fault);
+        episode.inject(fault)?;
         let gap = Duration::from_millis(episode.world.random.u64(..500));
         episode.world.run_for(gap)?;
     }
@@ -115,7 +118,7 @@ fn pick(world: &mut World, hosts: &[String]) -> String {
 }
 
 impl Episode<'_> {
-    fn inject(&mut self, fault: Fault) {
+    fn inject(&mut self, fault: Fault) -> Result<(), Failure> {
         let client = pick(self.world, &self.world.clients.clone());
         let node = if self.world.plan.reckless {
             pick(self.world, &self.world.nodes.clone())
@@ -141,6 +144,7 @@ impl Episode<'_> {
             CrashClient => self.crash(client),
             PauseClient => {
                 self.world.stage.modes.borrow()[&client].send_replace(Mode::Pause);
+                self.world.run_for(Duration::from_millis(300))?;
                 self.freeze(&client);
             }
             DrainNode if self.draining.is_none() => {
@@ -163,6 +167,7 @@ impl Episode<'_> {
                 self.leaving = Some(self.minority[0].clone());
             }
         }
+        Ok(())
     }
 
     fn split(&mut self, cut: impl Fn(&turmoil::Sim<'_>, &str, &str)) {

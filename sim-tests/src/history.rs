@@ -159,7 +159,10 @@ impl Record {
 impl State {
     fn set(&mut self, key: &str, call_time: i64, event: Option<Event>) {
         let calls = self.calls.entry(key.into()).or_default();
-        let Some(op) = event else { return drop(calls.remove(&call_time)) };
+        let Some(op) = event else {
+            calls.remove(&call_time);
+            return;
+        };
         let return_time = if op.call.is_answered() { self.clock } else { i64::MAX };
         calls.insert(call_time, Operation { client_id: None, call_time, return_time, op, metadata: None });
     }

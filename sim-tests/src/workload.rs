@@ -24,7 +24,7 @@ const DEADLINE_SLACK: Duration = Duration::from_millis(50);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Work,
-    /// Calls stop wherever they are, as if the process were frozen.
+    /// Calls stop half-way, as if the process were frozen.
     Pause,
     Rest,
 }
@@ -58,14 +58,15 @@ fn value_of(bytes: &[u8], first: usize) -> Option<Value> {
 impl Worker {
     /// Works until it is told to rest.
     pub async fn run(mut self) {
-        while self.mode.wait_for(|mode| *mode != Mode::Pause).await.is_ok_and(|mode| *mode == Mode::Work) {
+        while *self.mode.borrow() != Mode::Rest {
             let pinned = self.random.bool();
             let mut keys: Vec<_> = (0..KEYS_OF_EACH_KIND).map(|number| key(pinned, number)).collect();
             self.random.shuffle(&mut keys);
             keys.truncate(self.random.usize(1..=2));
             let (mode, began, limit) =
                 (self.mode.clone(), Instant::now(), self.plan.call_timeout + DEADLINE_SLACK);
-            if !pausable(mode, self.call(&keys)).await && began.elapsed() > limit {
+            let stop_at = self.random.u32(1..=3);
+            if !pausable(mode, stop_at, self.call(&keys)).await && began.elapsed() > limit {
                 self.record.violation(format!("a call took {:?}, beyond its deadline", began.elapsed()));
             }
             sleep(Duration::from_millis(self.random.u64(..120))).await;
@@ -191,18 +192,20 @@ impl Worker {
     }
 }
 
-/// Runs a call, but not while its client is paused. Says whether it ever was.
-async fn pausable(mut mode: watch::Receiver<Mode>, call: impl Future<Output = ()>) -> bool {
-    let (mut call, mut paused) = (pin!(call), false);
-    loop {
-        let step = |cx: &mut std::task::Context<'_>| match *mode.borrow() {
-            Mode::Pause => Poll::Ready(false),
-            _ => call.as_mut().poll(cx).map(|()| true),
-        };
-        if std::future::poll_fn(step).await {
-            return paused;
-        }
-        paused = true;
+/// Runs a call. If its client is paused when it wakes for the `stop_at`th time, it stays there until the pause
+/// ends, so that pauses fall inside calls and not between them. Says whether that happened.
+async fn pausable(mut mode: watch::Receiver<Mode>, stop_at: u32, call: impl Future<Output = ()>) -> bool {
+    let (mut call, mut polls) = (pin!(call), 0..);
+    let step = |cx: &mut std::task::Context<'_>| match polls.next() == Some(stop_at)
+        && *mode.borrow() == Mode::Pause
+    {
+        true => Poll::Ready(true),
+        false => call.as_mut().poll(cx).map(|()| false),
+    };
+    let paused = std::future::poll_fn(step).await;
+    if paused {
         mode.wait_for(|mode| *mode != Mode::Pause).await.ok();
+        call.await;
     }
+    paused
 }

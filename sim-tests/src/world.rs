@@ -119,10 +119,10 @@ impl World {
         }
         self.sim.crash(self.spare.as_str());
         // Few machines, so that some clients and nodes share memory and some do not.
-        let machines: Vec<_> = (0..3).map(|number| Machine::new(format!("machine{number}"))).collect();
+        let machines: Vec<_> = (0..2).map(|number| Machine::new(format!("machine{number}"))).collect();
         for name in self.nodes.iter().chain(&self.clients) {
             let (stage, host, machine) =
-                (self.stage.clone(), name.clone(), machines[self.random.usize(..3)].clone());
+                (self.stage.clone(), name.clone(), machines[self.random.usize(..2)].clone());
             if self.nodes.contains(name) {
                 self.sim.host(name.as_str(), move || stage.clone().node(host.clone(), machine.clone()));
             } else {

@@ -105,7 +105,7 @@ impl Cluster {
     }
 
     pub fn update(&self, map: &ClusterMap, masters: &Masters) {
-        masters.learn(map.masters.iter().map(|(address, _)| address.clone()).collect());
+        masters.learn(map.master_addresses());
         let mut peers = self.peers.write();
         let refreshed = map.nodes.iter().filter(|_| !self.closed.load(Relaxed)).map(|report| {
             let peer = peers.get(&report.id).cloned().unwrap_or_else(|| self.meet(report));

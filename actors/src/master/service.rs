@@ -64,8 +64,7 @@ impl Server {
 
     async fn map(&self) -> Answer<ClusterMap> {
         let nodes = self.0.warden.ask(Message::Nodes).await.ok_or(Refusal::NotLeader)?;
-        let masters =
-            self.0.replica.masters().into_iter().map(|master| (master.address, master.voter)).collect();
+        let masters = self.0.replica.masters();
         Ok(ClusterMap {
             leader: self.0.address.clone(),
             masters,

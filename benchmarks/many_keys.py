@@ -1,0 +1,91 @@
+"""One master with many keys of 64 bytes: its memory, its restart, and its lookups during housekeeping."""
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "python/tests"))
+from cluster import Cluster, wait_for
+from shardwell import Store
+
+BATCH = 4096
+
+
+def key(number: int) -> str:
+    # Scrambled like the hashes that engines use, so that the ordered index gets no easy time.
+    return f"{number * 0x9E3779B97F4A7C15 % 2**64:016x}" * 4
+
+
+def write(store: Store, first: int, end: int) -> None:
+    store.batch_upsert(map(key, range(first, end)), [b"x"] * (end - first))
+
+
+def resident_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) * 1024
+
+
+def probe(store: Store, count: int, going_on: Callable[[], bool]) -> str:
+    """Looks a key up every millisecond. A late answer also counts against the lookups that it delays."""
+    latencies, began = [], time.perf_counter()
+    while len(latencies) % 100 or going_on():
+        due = began + len(latencies) / 1000
+        time.sleep(max(0, due - time.perf_counter()))
+        store.exists(key(random.randrange(count)))
+        latencies.append((time.perf_counter() - due) * 1000)
+    cuts = statistics.quantiles(latencies, n=100)
+    return f"p50 {cuts[49]:.2f}, p99 {cuts[98]:.2f}, max {max(latencies):.1f} ms in {len(latencies)} lookups"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keys", type=int, default=10_000_000)
+    count = parser.parse_args().keys
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder) as cluster:
+        for name in "abc":
+            cluster.start_node(name, str(count * 32 + (16 << 20)))
+        store, master = cluster.connect(timeout=300), cluster.masters
+
+        def snapshotting() -> bool:
+            return any(cluster.data_dir(master).glob("unfinished-*"))
+
+        began = time.monotonic()
+        for first in range(0, count, BATCH):
+            write(store, first, min(count, first + BATCH))
+        print(f"wrote {count} keys at {count / (time.monotonic() - began):.0f} a second")
+        wait_for(lambda: not snapshotting(), "the snapshot ends")
+        idle_until = time.monotonic() + 3
+        print("idle:", probe(store, count, lambda: time.monotonic() < idle_until))
+        print(f"master memory: {resident_bytes(cluster.processes[master].pid) / count:.0f} bytes a key")
+
+        while not snapshotting():
+            first = random.randrange(count - BATCH)
+            write(store, first, first + BATCH)
+        # Now the log is at its longest, which is the worst moment for a restart.
+        cluster.kill(master)
+        began = time.monotonic()
+        cluster.start_master(master)
+        assert store.exists(key(count - 1))
+        print(f"restart: {time.monotonic() - began:.1f} s")
+
+        wait_for(snapshotting, "the snapshot begins again")
+        print("during a snapshot:", probe(store, count, snapshotting))
+
+        cluster.kill("a")
+        remaining = [count]
+
+        def sweeping() -> bool:
+            remaining.append(store.status()["objects"])
+            return remaining[-1] == count or remaining[-1] != remaining[-2]
+
+        wait_for(lambda: len(cluster.nodes()) == 2, "the node expires")
+        print("during the loss of a node:", probe(store, count, sweeping))
+        print(f"{remaining[-1]} keys and {len(cluster.nodes())} nodes are left")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""Shows that the simulator can fail: plants five protocol bugs, and looks for a seed that catches each.
+
+The bugs go into a copy of the tree under target/, so no switch for them exists in the real code.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+SEEDS = 1000
+
+
+class Edit(NamedTuple):
+    """`PLANTED` in the new text is true in the runs of that bug."""
+
+    file: str
+    old: str
+    new: str
+
+
+APPLY = "store/src/catalog/apply.rs"
+BUGS = {
+    "skip read validation": [
+        Edit(
+            "transport/src/segment.rs", "self.slot(id).is_some_and(", "PLANTED || self.slot(id).is_some_and("
+        ),
+    ],
+    "serve reads from a deposed leader": [
+        Edit(
+            "raft/src/replica.rs",
+            "if !alone || self.0.caught_up_in",
+            "if !(alone || PLANTED) || self.0.caught_up_in",
+        ),
+    ],
+    "reuse an abandoned extent early": [
+        Edit(
+            "store/src/ledger.rs", "if self.mapped.contains_key(", "if !PLANTED && self.mapped.contains_key("
+        ),
+    ],
+    "drop request dedup": [
+        Edit(
+            APPLY,
+            "match session.get(&request.lane) {",
+            "match session.get(&request.lane).filter(|_| !PLANTED) {",
+        ),
+    ],
+    "unconditional repair": [
+        Edit(APPLY, "part.extents.contains(&copy.source)", "PLANTED || part.extents.contains(&copy.source)"),
+        Edit(APPLY, "if staying.count() >=", "if !PLANTED && staying.count() >="),
+    ],
+}
+
+
+def plant(tree: Path) -> None:
+    for number, edits in enumerate(BUGS.values()):
+        for file, old, new in edits:
+            source = (tree / file).read_text()
+            if source.count(old) != 1:
+                sys.exit(f"{file} no longer has exactly one {old!r}")
+            switch = f'std::env::var_os("PLANTED_BUG_{number}").is_some()'
+            (tree / file).write_text(source.replace(old, new.replace("PLANTED", switch)))
+
+
+def main() -> None:
+    tree, target = ROOT / "target/planted/tree", ROOT / "target/planted/target"
+    shutil.rmtree(tree, ignore_errors=True)
+    shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns("target", ".git", ".venv", "*.so"))
+    plant(tree)
+    build = ["cargo", "build", "--workspace", "--bin", "shardwell-sim-tests", "--target-dir", str(target)]
+    subprocess.run(build, cwd=tree, check=True)
+
+    def simulate(*arguments: str, bug: int | None) -> list[str]:
+        """The lines that report failures."""
+        environment = os.environ | ({} if bug is None else {f"PLANTED_BUG_{bug}": "1"})
+        command = [str(target / "debug/shardwell-sim-tests"), *arguments]
+        output = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+        return [line for line in output.splitlines() if " failed: " in line]
+
+    caught = 0
+    for number, name in enumerate(BUGS):
+        failures = simulate("1", "--count", str(SEEDS), "--fail-fast", bug=number)
+        # It counts only if the same seed passes without the bug.
+        if failures and not simulate(failures[0].split()[1], bug=None):
+            caught += 1
+            print(f"caught: {name}: {failures[0]}", flush=True)
+        else:
+            print(f"NOT CAUGHT: {name}", *failures, flush=True)
+    sys.exit(caught != len(BUGS))
+
+
+if __name__ == "__main__":
+    main()
