@@ -244,12 +244,13 @@ impl Replica {
     }
 
     /// Entries differ a thousandfold in size, so snapshots go by weight. Scaling the threshold with the
-    /// snapshot keeps their cost in proportion to the writes.
+    /// snapshot keeps their cost in proportion to the writes; an eighth takes about as long to replay as the
+    /// snapshot takes to load.
     async fn snapshot_forever(self, least_weight: u64) {
         loop {
             tokio::time::sleep(SNAPSHOT_CHECK).await;
             let shared = self.shared();
-            if shared.log_weight.load(Relaxed) > least_weight.max(shared.snapshot_size.load(Relaxed) / 2) {
+            if shared.log_weight.load(Relaxed) > least_weight.max(shared.snapshot_size.load(Relaxed) / 8) {
                 self.raft().trigger().snapshot().await.ok();
             }
         }

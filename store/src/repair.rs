@@ -94,10 +94,9 @@ impl Repairs {
     pub fn plan(&mut self, catalog: &Catalog, health: impl Fn(NodeId) -> (u64, bool), seed: u64) {
         let serving =
             catalog.nodes().filter(|(.., state)| *state == NodeState::Serving).map(|(id, info, _)| {
-                let (used, suspect) = health(id);
-                let free = info
-                    .capacity
-                    .saturating_sub(used + self.queues.get(&id).map_or(0, |queue| queue.payload));
+                let ((used, suspect), queued) =
+                    (health(id), self.queues.get(&id).map_or(0, |queue| queue.payload));
+                let free = info.capacity.saturating_sub(used.saturating_add(queued));
                 (
                     id,
                     Candidate {

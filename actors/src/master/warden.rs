@@ -203,5 +203,8 @@ fn next_to_sweep(core: &Core) -> Option<NodeId> {
 async fn sweep(core: Arc<Core>) {
     while let Some(node) = next_to_sweep(&core)
         && core.replica.propose(&Command::Sweep(node)).await.is_ok()
-    {}
+    {
+        // Lookups get the catalog between slices.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
 }

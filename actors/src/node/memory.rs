@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 use shardwell_store::{
     AllocationId, Extents, NodeId, WriterId,
     allocator::ALIGNMENT,
@@ -63,9 +63,7 @@ impl Memory {
 
     /// For reading. Changes go through [`change`](Self::change).
     pub fn ledger(&self) -> impl std::ops::Deref<Target = Ledger> {
-        let guard: MappedMutexGuard<'_, Ledger> =
-            MutexGuard::map(self.state.lock(), |state| &mut state.ledger);
-        guard
+        MutexGuard::map(self.state.lock(), |state| &mut state.ledger)
     }
 
     /// Changes the ledger, and invalidates what it freed before anything can be allocated there.

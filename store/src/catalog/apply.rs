@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Slots cleared by one `Sweep`. Replaying a log depends on it, so it is part of the stored format.
-const SWEEP_SLOTS: u32 = 1024;
+const SWEEP_SLOTS: u32 = 256;
 
 impl Catalog {
     /// Applies a committed command, and adds the extents that it orphans to `freed`.

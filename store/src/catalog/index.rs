@@ -7,6 +7,8 @@ use crate::Entry;
 
 /// Growing one table of all keys would stall the master, so there are many.
 const TABLES: usize = 1024;
+/// The number to make room for comes from a file.
+const MAX_RESERVED: usize = 1 << 25;
 
 /// An entry that sorts by its key.
 #[derive(Debug, Clone)]
@@ -40,19 +42,28 @@ impl Index {
 
     /// Returns the entry that had the key.
     pub fn insert(&mut self, entry: Arc<Entry>) -> Option<Arc<Entry>> {
-        let old = self.remove(entry.key.as_bytes());
-        let (table, hash) = self.locate(entry.key.as_bytes());
+        let key = entry.key.as_bytes();
+        let ((table, hash), parts) = (self.locate(key), &entry.found.parts);
+        // The tree replaces an equal element, which spares a second walk: each one is a chain of cache misses.
         self.ordered.insert(ByKey(entry.clone()));
-        if entry
-            .found
-            .parts
-            .iter()
-            .any(|part| part.size > 0 && part.replicas().count() < part.policy.replicas.into())
-        {
+        if parts.iter().any(|part| part.size > 0 && part.replicas().count() < part.policy.replicas.into()) {
             self.lacking.insert(ByKey(entry.clone()));
+        } else {
+            self.lacking.remove(key);
+        }
+        if let Some(old) = self.tables[table].find_mut(hash, |old| old.key.as_bytes() == key) {
+            return Some(std::mem::replace(old, entry));
         }
         self.tables[table].insert_unique(hash, entry, |entry| self.hasher.hash_one(entry.key.as_bytes()));
-        old
+        None
+    }
+
+    /// Makes room for about `keys` more, since growing a table visits every key in it.
+    pub fn reserve(&mut self, keys: usize) {
+        for table in &mut self.tables {
+            table
+                .reserve(keys.min(MAX_RESERVED) / TABLES, |entry| self.hasher.hash_one(entry.key.as_bytes()));
+        }
     }
 
     pub fn remove(&mut self, key: &[u8]) -> Option<Arc<Entry>> {

@@ -14,10 +14,15 @@ use crate::{Entry, Found, Key, NodeId, NodeInfo, SessionId, limits::MAX_SLOTS, u
 /// A stored format: only append variants. A node comes before its generations, and those before entries.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record<'a> {
-    Counters(Counters),
+    /// With the number of entries to come.
+    Counters(Counters, usize),
     Session(SessionId, Cow<'a, Session>),
     Node(NodeId, Cow<'a, NodeInfo>, NodeState),
-    Generations { node: NodeId, first_slot: u32, generations: Vec<u32> },
+    Generations {
+        node: NodeId,
+        first_slot: u32,
+        generations: Vec<u32>,
+    },
     Entry(Cow<'a, Key>, Cow<'a, Found>),
 }
 
@@ -44,7 +49,11 @@ impl Image {
             .entries
             .iter()
             .map(|ByKey(entry)| Record::Entry(Cow::Borrowed(&entry.key), Cow::Borrowed(&entry.found)));
-        [Record::Counters(self.counters)].into_iter().chain(sessions).chain(nodes).chain(entries)
+        [Record::Counters(self.counters, self.entries.len())]
+            .into_iter()
+            .chain(sessions)
+            .chain(nodes)
+            .chain(entries)
     }
 }
 
@@ -61,7 +70,8 @@ impl Catalog {
     /// Adds the next record of an image to a new catalog.
     pub fn restore(&mut self, record: Record<'_>) -> Result<(), String> {
         match record {
-            Record::Counters(counters) => {
+            Record::Counters(counters, entries) => {
+                self.index.reserve(entries);
                 self.counters = counters;
                 self.ticks.store(counters.versions, Relaxed);
             }
