@@ -235,6 +235,7 @@ def test_a_config_file_may_be_typed_loosely(tmp_path, monkeypatch, encoding):
     [
         ({"local_hostname": " "}, "Missing required config field: local_hostname"),
         ({"local_buffer_size": -1}, "local_buffer_size"),
+        ({"local_buffer_size": float("nan")}, "not a size"),
         ({"enable_ssd_offload": "maybe"}, "neither true nor false"),
         ({"LOCAL_HOSTNAME": "b"}, "given twice"),
     ],

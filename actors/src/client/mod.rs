@@ -268,9 +268,10 @@ impl Backoff {
         Self { next: Duration::ZERO, deadline }
     }
 
-    /// Returns false instead if no time would be left.
+    /// Returns false instead if little time would be left. A last attempt that the deadline cut short would
+    /// only hide why the others failed.
     async fn pause(&mut self) -> bool {
-        let in_time = Instant::now() + self.next < self.deadline;
+        let in_time = Instant::now() + 2 * self.next < self.deadline;
         if in_time && !self.next.is_zero() {
             tokio::time::sleep(self.next).await;
         }

@@ -84,8 +84,9 @@ def _tidy_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     tidy: dict[str, Any] = {}
     for key, value in pairs:
         field = key.strip().lower()
-        if tidy.setdefault(field, value) != value and field in _VARIABLES:
+        if field in _VARIABLES and field in tidy and tidy[field] != value:
             raise ValueError(f"{field} is given twice, as {tidy[field]!r} and {value!r}")
+        tidy[field] = value
     return tidy
 
 
