@@ -82,7 +82,8 @@ def test_every_master_can_be_replaced_under_load(make_cluster):
     with steady_puts(store):
         for old, new in zip(cluster.addresses, free_addresses(3), strict=True):
             before = voters()
-            cluster.start_master(new, "--join", before[0])
+            follower = next(address for address in before if address != cluster.leader())
+            cluster.start_master(new, "--join", follower)
             wait_for(lambda: new in voters(), "the new master votes")  # noqa: B023 - used at once
             subprocess.run(
                 [PROGRAM, "members", "remove", old, "--masters", new, "--timeout", "30s"], check=True

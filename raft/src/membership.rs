@@ -32,50 +32,53 @@ impl Replica {
         for round in 1.. {
             let seat = self.masters().into_iter().find(|master| master.id == self.id());
             let blank = !self.raft().is_initialized().await.unwrap_or(true);
-            match seat {
+            let notice = round % ROUNDS_PER_NOTICE == 0;
+            let leader = match seat {
                 Some(seat) if seat.voter => return,
-                Some(_) => {
-                    self.ask_to_join(self.leader().map(|(_, leader)| link(&leader)).as_slice(), &address)
-                        .await
-                }
-                None if blank => {
-                    self.found_or_join(&others, &address, &peers, round % ROUNDS_PER_NOTICE == 0).await
-                }
+                Some(_) => self.leader(),
+                None if blank => self.found_or_find_leader(&others, &address, &peers, notice).await,
                 // Still catching up, or removed. A removed master must not come back by itself.
-                None => {}
+                None => None,
+            };
+            if let Some((_, leader)) = leader {
+                let ask =
+                    async |peer: PeersClient, context| peer.admit(context, self.id(), address.clone()).await;
+                let answer =
+                    link(&leader).call(CALL_TIMEOUT + CATCH_UP, ask).await.map_err(|error| error.to_string());
+                if let (Err(cause), true) = (answer.flatten(), notice) {
+                    tracing::warn!("waiting for master {leader} to admit this one: {cause}");
+                }
             }
             tokio::time::sleep(RETRY).await;
         }
     }
 
-    async fn found_or_join(&self, others: &[PeerLink], address: &str, peers: &[String], notice: bool) {
+    /// Returns the term and address of the leader, if the cluster exists already and has one.
+    async fn found_or_find_leader(
+        &self,
+        others: &[PeerLink],
+        address: &str,
+        peers: &[String],
+        notice: bool,
+    ) -> Option<(u64, String)> {
         let introduce = async |peer: PeersClient, context| peer.introduce(context).await;
         let answers = join_all(others.iter().map(|link| link.call(CALL_TIMEOUT, introduce))).await;
         if answers.iter().flatten().any(|peer| peer.initialized) {
-            return self.ask_to_join(others, address).await;
+            return answers.into_iter().flatten().filter_map(|peer| peer.leader).max();
         }
         let mut founders = BTreeMap::from([(self.id(), BasicNode::new(address))]);
         for (link, answer) in others.iter().zip(answers) {
-            match answer {
-                Ok(peer) => drop(founders.insert(peer.id, BasicNode::new(link.address()))),
-                Err(error) if notice => {
-                    return tracing::warn!("waiting for master {}: {error}", link.address());
-                }
-                Err(_) => return,
+            if let (Err(error), true) = (&answer, notice) {
+                tracing::warn!("waiting for master {}: {error}", link.address());
             }
+            founders.insert(answer.ok()?.id, BasicNode::new(link.address()));
         }
         if peers.iter().min().is_some_and(|first| first == address)
             && let Err(error) = self.raft().initialize(founders).await
         {
             tracing::debug!("did not found the cluster: {error}");
         }
-    }
-
-    async fn ask_to_join(&self, masters: &[PeerLink], address: &str) {
-        let ask = async |peer: PeersClient, context| peer.admit(context, self.id(), address.into()).await;
-        for answer in join_all(masters.iter().map(|link| link.call(CALL_TIMEOUT + CATCH_UP, ask))).await {
-            tracing::debug!("asked to join: {answer:?}");
-        }
+        None
     }
 
     /// On the leader: adds a learner, waits until it has caught up, and gives it a vote.

@@ -23,11 +23,13 @@ const INSTALL_TIMEOUT: Duration = Duration::from_secs(300);
 /// A refusal, in words.
 type Answer<T> = Result<T, String>;
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Introduction {
     pub id: u64,
     /// Whether it has ever been part of a cluster.
     pub initialized: bool,
+    /// The term and address of the leader that it knows.
+    pub leader: Option<(u64, String)>,
 }
 
 /// `to` is the id that the sender means. A master that lost its disk has another, and must not answer.
@@ -214,6 +216,7 @@ impl Peers for Server {
         // A replica that has failed cannot say, and must not be taken for a blank one.
         Introduction {
             id: self.replica.id(),
+            leader: self.replica.leader(),
             initialized: self.replica.raft().is_initialized().await.unwrap_or(true),
         }
     }
