@@ -71,7 +71,9 @@ def bytes_of(value: Any, *, writable: bool = False) -> View:
 def _numpy_view(value: Any, writable: bool) -> View:
     import numpy
 
-    if isinstance(value, numpy.ma.MaskedArray) or value.dtype.hasobject:
+    # Touching `numpy.ma` would import it, which takes longer than copying a gigabyte.
+    masked = "numpy.ma" in sys.modules and isinstance(value, numpy.ma.MaskedArray)
+    if masked or value.dtype.hasobject:
         raise InvalidArgumentError("masked arrays and arrays of Python objects cannot be stored or filled")
     if writable and not value.flags.writeable:
         raise InvalidArgumentError("the target is read-only")
