@@ -50,7 +50,7 @@ BUGS = {
     ],
     "unconditional repair": [
         Edit(APPLY, "part.extents.contains(&copy.source)", "PLANTED || part.extents.contains(&copy.source)"),
-        Edit(APPLY, "if staying.count() >=", "if !PLANTED && staying.count() >="),
+        Edit(APPLY, " || shares_node {", " && !PLANTED || shares_node {"),
     ],
 }
 
@@ -68,7 +68,8 @@ def plant(tree: Path) -> None:
 def main() -> None:
     tree, target = ROOT / "target/planted/tree", ROOT / "target/planted/target"
     shutil.rmtree(tree, ignore_errors=True)
-    shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns("target", ".git", ".venv", "*.so"))
+    # Leaving out the hidden folders includes .cargo, whose flags already apply from above.
+    shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns("target", ".*", "*.so"))
     plant(tree)
     build = ["cargo", "build", "--workspace", "--bin", "shardwell-sim-tests", "--target-dir", str(target)]
     subprocess.run(build, cwd=tree, check=True)
