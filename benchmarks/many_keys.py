@@ -14,6 +14,8 @@ from cluster import Cluster, wait_for
 from shardwell import Store
 
 BATCH = 4096
+# The room that a node gives a value of one byte.
+EXTENT = 64
 
 
 def key(number: int) -> str:
@@ -75,16 +77,16 @@ def main() -> None:
         wait_for(snapshotting, "the snapshot begins again")
         print("during a snapshot:", probe(store, count, snapshotting))
 
+        def settled_fill() -> dict[str, int] | None:
+            held = {node["name"]: node["used"] // EXTENT for node in cluster.nodes()}
+            return held if sum(held.values()) == count else None
+
+        survivors = count - wait_for(settled_fill, "the nodes have freed what was replaced", 600)["a"]
         cluster.kill("a")
-        remaining = [count]
-
-        def sweeping() -> bool:
-            remaining.append(store.status()["objects"])
-            return remaining[-1] == count or remaining[-1] != remaining[-2]
-
         wait_for(lambda: len(cluster.nodes()) == 2, "the node expires")
-        print("during the loss of a node:", probe(store, count, sweeping))
-        print(f"{remaining[-1]} keys and {len(cluster.nodes())} nodes are left")
+        report = probe(store, count, lambda: store.status()["objects"] > survivors)
+        print("during the loss of a node:", report)
+        print(f"{store.status()['objects']} keys and {len(cluster.nodes())} nodes are left")
 
 
 if __name__ == "__main__":

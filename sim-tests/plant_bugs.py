@@ -22,7 +22,7 @@ class Edit(NamedTuple):
     new: str
 
 
-APPLY = "store/src/catalog/apply.rs"
+REPLICAS = "store/src/catalog/replicas.rs"
 BUGS = {
     "skip read validation": [
         Edit(
@@ -43,14 +43,18 @@ BUGS = {
     ],
     "drop request dedup": [
         Edit(
-            APPLY,
+            "store/src/catalog/apply.rs",
             "match session.get(&request.lane) {",
             "match session.get(&request.lane).filter(|_| !PLANTED) {",
         ),
     ],
     "unconditional repair": [
-        Edit(APPLY, "part.extents.contains(&copy.source)", "PLANTED || part.extents.contains(&copy.source)"),
-        Edit(APPLY, " || shares_node {", " && !PLANTED || shares_node {"),
+        Edit(
+            REPLICAS,
+            "part.extents.contains(&copy.source)",
+            "PLANTED && copy.purpose == Purpose::Restore || part.extents.contains(&copy.source)",
+        ),
+        Edit(REPLICAS, " || shares_node {", " && !PLANTED || shares_node {"),
     ],
 }
 

@@ -12,18 +12,21 @@ pub enum Error {
     /// Nothing is stored under the key.
     #[error("key {0:?} does not exist")]
     NotFound(Key),
-    /// Shards are stored under the key, but not all that the read needs.
+    /// The key lacks shards that the read needs, or its staged write is not committed yet.
     #[error("{0}")]
     Incomplete(String),
     /// The call itself is wrong, and repeating it cannot help.
     #[error("{0}")]
     InvalidArgument(String),
-    /// The key holds something that a shard cannot join.
+    /// The key holds something that a shard cannot join, or is being staged with another size.
     #[error("{0}")]
     Conflict(String),
     /// The key was looked up recently, and the removal asked to spare such keys.
     #[error("key {0:?} is leased")]
     Leased(Key),
+    /// The lease has run out, was released, or was lost with its value after an election.
+    #[error("the lease on key {0:?} has ended")]
+    LeaseExpired(Key),
     /// The cluster has no room, and cannot make any.
     #[error("{0}")]
     NoSpace(String),

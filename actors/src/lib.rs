@@ -42,8 +42,8 @@ pub const DEFAULT_MASTER: &str = "127.0.0.1:50051";
 
 pub use admin::Admin;
 pub use client::{
-    Blocking, Client, Config, Get, Got, Part, Put, PutOptions, Removal, Shard, Stat, Tensor, TensorInfo,
-    TensorSource, TensorTarget, TensorView, Traffic, Transport,
+    Blocking, Client, Config, Fill, Get, Got, Lease, Part, Put, PutOptions, Removal, Shard, Staged, Stat,
+    Tensor, TensorInfo, TensorSource, TensorTarget, TensorView, Traffic, Transport,
 };
 #[doc(hidden)]
 pub use env::Env;

@@ -6,7 +6,10 @@ use futures::future::select_all;
 use parking_lot::Mutex;
 use shardwell_transport::net::{self, Network, Service, rpc::Link};
 use tarpc::{client::RpcError, context::Context};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout, timeout_at},
+};
 
 use crate::{
     Error, Result,
@@ -42,6 +45,10 @@ pub(crate) fn host_of(address: &str) -> Result<&str> {
     }
 }
 
+pub(crate) fn is_wildcard(host: &str) -> bool {
+    ["0.0.0.0", "[::]"].contains(&host)
+}
+
 /// What a process knows about the masters.
 #[derive(Debug)]
 struct Directory {
@@ -71,7 +78,9 @@ impl Masters {
         Self { network: self.network.clone(), directory: self.directory.clone(), links: Mutex::default() }
     }
 
-    pub fn learn(&self, masters: Vec<String>) {
+    pub fn learn(&self, mut masters: Vec<String>) {
+        // From here, such an address would lead to this host and not to the master's.
+        masters.retain(|address| !host_of(address).is_ok_and(is_wildcard));
         if !masters.is_empty() {
             self.directory.lock().learned = masters;
             let known = self.addresses();
@@ -88,36 +97,44 @@ impl Masters {
     where
         F: Future<Output = Result<Answer<T>, RpcError>>,
     {
-        let mut last_fault = None;
+        let (mut last_fault, mut limit) = (None, FIRST_ATTEMPT);
         let attempts = async {
-            let mut limit = FIRST_ATTEMPT;
             loop {
-                let address = self.directory.lock().leader.clone();
-                let link = self.link(&address);
-                // A frozen or cut-off leader gives no error; only its successor tells.
+                let (address, failed) = (self.directory.lock().leader.clone(), Notify::new());
+                let insist = async {
+                    loop {
+                        let fault = match self.link(&address).call(limit, &request).await {
+                            Ok(Ok(value)) => return Ok(value),
+                            Ok(Err(Refusal::Invalid(cause))) => return Err(Error::InvalidArgument(cause)),
+                            Ok(Err(Refusal::NotLeader)) => {
+                                io::Error::other("it is not the leader, or has no quorum")
+                            }
+                            Err(error) => error,
+                        };
+                        let alone = self.addresses().len() == 1;
+                        if net::is_incompatible(&fault) && alone {
+                            return Err(Error::Incompatible(format!("master {address}: {fault}")));
+                        }
+                        if fault.kind() == io::ErrorKind::TimedOut {
+                            limit = limit.saturating_mul(2);
+                        }
+                        last_fault = Some(format!("{address}: {fault}"));
+                        self.directory.lock().term = 0;
+                        failed.notify_one();
+                        sleep(if alone { RETRY_PAUSE } else { 4 * RETRY_PAUSE }).await;
+                    }
+                };
+                // It runs beside the retries, since on a slow network one answer may take longer than several
+                // of them. A frozen or cut-off leader gives no error; only its successor tells.
                 let replaced = async {
-                    sleep(DOUBT_AFTER).await;
+                    timeout(DOUBT_AFTER, failed.notified()).await.ok();
                     Box::pin(self.find_successor(&address)).await;
                 };
-                let fault = tokio::select! {
+                tokio::select! {
                     biased;
-                    answer = link.call(limit, &request) => match answer {
-                        Ok(Ok(value)) => return Ok(value),
-                        Ok(Err(Refusal::Invalid(cause))) => return Err(Error::InvalidArgument(cause)),
-                        Ok(Err(Refusal::NotLeader)) => io::Error::other("it is not the leader, or has no quorum"),
-                        Err(error) => error,
-                    },
-                    () = replaced => continue,
-                };
-                if net::is_incompatible(&fault) && self.addresses().len() == 1 {
-                    return Err(Error::Incompatible(format!("master {address}: {fault}")));
+                    result = insist => return result,
+                    () = replaced => sleep(Duration::from_millis(2)).await,
                 }
-                if fault.kind() == io::ErrorKind::TimedOut {
-                    limit = limit.saturating_mul(2);
-                }
-                last_fault = Some(format!("{address}: {fault}"));
-                self.directory.lock().term = 0;
-                Box::pin(self.pause_or_move_on(&address)).await;
             }
         };
         let outcome = timeout_at(deadline, attempts).await;
@@ -128,15 +145,6 @@ impl Masters {
                 self.addresses().join(",")
             )))
         })
-    }
-
-    /// After a failure at `address`: goes to another leader at once if one is known, else waits a moment.
-    async fn pause_or_move_on(&self, address: &str) {
-        let search = self.find_successor(address);
-        // With nobody else to ask there is no search to wait for.
-        let patience = if self.addresses().len() == 1 { RETRY_PAUSE } else { 4 * RETRY_PAUSE };
-        timeout(patience, search).await.ok();
-        sleep(Duration::from_millis(2)).await;
     }
 
     /// Returns once the directory names another leader than `current`.

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use shardwell_raft::{MasterInfo, NotLeader};
 use shardwell_store::{
-    Extents, Found, Key, NodeId, NodeInfo, SessionId, Ticket, Touch, WriterId,
-    catalog::{Put, Reply, RequestId},
+    Extents, Found, Key, Millis, NodeId, NodeInfo, SessionId, Ticket, Touch, WriterId,
+    catalog::{Mode, Outcome, Put, Reply, RequestId, Reserved},
     eviction::Need,
     ledger::{Claim, Verdict},
     repair::{Copied, Drain, Job},
@@ -45,7 +45,11 @@ pub(crate) trait MasterRpc {
     async fn exists(keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<bool>>;
     async fn list(prefix: Key, after: Option<Key>) -> Answer<Page>;
     async fn put(request: RequestId, puts: Arc<Vec<Put>>) -> Answer<Reply>;
-    async fn remove(request: RequestId, keys: Arc<[Key]>, spare_leased: bool) -> Answer<Reply>;
+    async fn remove(request: RequestId, keys: Arc<[Key]>, spared: Spared) -> Answer<Reply>;
+    async fn reserve(holder: Ticket, keys: Vec<(Key, u64)>, mode: Mode) -> Answer<Vec<Reserved>>;
+    async fn unreserve(keys: Vec<(Ticket, Key)>) -> Answer<()>;
+    /// Ends the leases that these tickets have on these versions.
+    async fn release(leases: Vec<(Ticket, u64)>) -> Answer<()>;
 
     async fn join(nonce: u32, info: NodeInfo) -> Answer<NodeId>;
     /// `None` if the incarnation has ended.
@@ -53,7 +57,7 @@ pub(crate) trait MasterRpc {
     async fn judge(node: NodeId, claims: Arc<Vec<Claim>>) -> Answer<Vec<Verdict>>;
     async fn make_room(beat: NodeBeat, need: Need) -> Answer<Room<Frees>>;
     async fn take_repairs(node: NodeId) -> Answer<Vec<Job>>;
-    async fn add_replicas(copies: Vec<Copied>) -> Answer<()>;
+    async fn add_replicas(copies: Vec<Copied>) -> Answer<Vec<Outcome>>;
     async fn drain(node: NodeId, cache: bool) -> Answer<()>;
     async fn leave(node: NodeId) -> Answer<()>;
     async fn remove_master(address: String) -> Answer<()>;
@@ -63,6 +67,26 @@ pub(crate) trait MasterRpc {
 pub(crate) trait NodeRpc {
     /// `None` if this is not that incarnation, or the request exceeds a limit.
     async fn allocate(request: Allocate) -> Option<Allocated>;
+    async fn copy(job: Job) -> Result<Outcome, Setback>;
+    async fn masters() -> Vec<String>;
+}
+
+/// What a removal leaves alone.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Spared {
+    pub leased: bool,
+    /// Keys that another session wrote.
+    pub foreign: bool,
+    /// Replicas on any node but this one.
+    pub outside: Option<NodeId>,
+}
+
+/// Why a node has no copy to offer the catalog.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Setback {
+    NoRoom,
+    /// The source, or the leader.
+    Unreachable,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -80,6 +104,7 @@ pub(crate) struct ClusterMap {
     pub masters: Vec<MasterInfo>,
     pub nodes: Vec<NodeReport>,
     pub keys: u64,
+    pub lease_ttl: Millis,
 }
 
 impl ClusterMap {

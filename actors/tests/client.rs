@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use half::bf16;
 use shardwell::{
-    Axis, Client, Config, Error, Get, Put, PutOptions, Selection, Shard, TensorSource, TensorTarget,
+    Axis, Client, Config, Error, Fill, Get, Put, PutOptions, Selection, Shard, TensorSource, TensorTarget,
     Transport,
     server::{Master, MasterConfig, Node, NodeConfig},
 };
@@ -78,4 +78,20 @@ async fn a_write_that_is_dropped_half_way_leaves_nothing_behind() {
     assert_eq!(client.put("key", &value).await, Ok(true));
     client.close().await;
     assert_eq!(client.exists(["key"]).await, Err(Error::Closed));
+}
+
+#[tokio::test]
+async fn a_staged_value_whose_fill_was_dropped_cannot_be_committed() {
+    let cluster = Cluster::start().await;
+    let client = cluster.client(Transport::Tcp).await;
+    let staged = client.stage(&[("sound".into(), 2), ("torn".into(), 2)], &PutOptions::default()).await;
+    let [sound, torn] = [0, 1].map(|position| staged[position].as_ref().unwrap());
+    assert!(futures::FutureExt::now_or_never(client.fill(&[Fill::bytes(torn, 0, b"xx")])).is_none());
+    assert_eq!(client.fill(&[sound, torn].map(|staged| Fill::bytes(staged, 0, b"ab"))).await, [Ok(2), Ok(2)]);
+    assert!(matches!(client.commit(&[sound, torn]).await[..], [Ok(true), Err(Error::Unavailable(_))]));
+
+    let lease = client.lease(["sound"], None).await.unwrap().remove(0).unwrap();
+    client.upsert("sound", b"other").await.unwrap();
+    let got = client.read(&mut [Get::range("sound", 1..).under(&lease)]).await.remove(0).unwrap();
+    assert_eq!(*got.buffer.unwrap(), *b"b");
 }

@@ -16,7 +16,8 @@ use fastrand::Rng;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use shardwell::{
-    Admin, Axis, Client, Config, Env, Removal, Selection, Shard, TensorSource, parse_addresses, parse_size,
+    Admin, Axis, Client, Config, Env, PutOptions, Removal, Selection, Shard, TensorSource, parse_addresses,
+    parse_size,
     server::{Master, MasterConfig, Node, NodeConfig},
 };
 use shardwell_raft::disk::MemoryDisk;
@@ -117,6 +118,10 @@ async fn session(env: &Env) -> (Master, Node, Client) {
         client.put_shard("w", shard, Shard::new(&[Axis::tp(rank, 2, 0)])).await.unwrap();
     }
     client.get_tensor("w", Selection::shard(&[Axis::tp(1, 2, 1)])).await.unwrap();
+    let staged = client.stage(&[("s".into(), 4), ("t".into(), 4)], &PutOptions::default()).await;
+    client.abort(&[staged[0].as_ref().unwrap()]).await.unwrap();
+    let leases = client.lease(["w"], None).await.unwrap();
+    client.release(&[leases[0].as_ref().unwrap()]).await.unwrap();
     client.exists(["a", "w"]).await.unwrap();
     client.remove_prefix("b", Removal::UnlessLeased).await.unwrap();
     (master, node, client)

@@ -15,7 +15,7 @@ pub struct Arguments {
 pub enum Command {
     /// Run a local cluster in the foreground. It keeps nothing when it stops.
     Up(Up),
-    /// Run a master, which keeps the index of keys.
+    /// Run a master, which keeps the index of keys. It also takes the flags of Mooncake's master.
     Master(Master),
     /// Run a node, which lends memory.
     Node(Node),
@@ -26,7 +26,7 @@ pub enum Command {
     /// Change the set of masters. A new one adds itself with `master --join`.
     #[command(subcommand)]
     Members(Members),
-    /// Run a command with Shardwell in place of Mooncake Store.
+    /// Run a command with Shardwell in place of Mooncake Store and MemCache.
     Run(Run),
 }
 
@@ -51,9 +51,15 @@ pub struct Master {
     /// Where to listen. With --peers it must be one of them.
     #[arg(long, default_value = DEFAULT_MASTER, value_name = "HOST:PORT")]
     pub listen: String,
-    /// Where to keep the log and snapshots.
+    /// Where to keep the log and snapshots [default: ~/.local/state/shardwell/master-PORT]
     #[arg(long, value_name = "DIR")]
-    pub data_dir: PathBuf,
+    pub data_dir: Option<PathBuf>,
+    /// Where to serve HTTP, or `off` [default: port 9003 for a master on port 50051, else off]
+    #[arg(long, value_name = "HOST:PORT")]
+    pub http: Option<String>,
+    /// Where to host the metadata of Mooncake's Transfer Engine, for engines that use it themselves.
+    #[arg(long, value_name = "HOST:PORT")]
+    pub engine_metadata: Option<String>,
     /// Every master's --listen address, this one's included: 1, 3 or 5.
     #[arg(long, value_name = "A,B,C")]
     pub peers: Option<String>,
@@ -66,6 +72,12 @@ pub struct Master {
     /// How long a node may be silent before its data counts as lost [default: 8s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub node_ttl: Option<Duration>,
+    /// How long a soft pin outlasts its key's last use [default: 30m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub soft_pin_ttl: Option<Duration>,
+    /// Refuse a put rather than evict a soft-pinned key for it.
+    #[arg(long)]
+    pub keep_soft_pins: bool,
     /// When to sync the log.
     #[arg(long, default_value = "auto", ignore_case = true)]
     pub sync: Sync,

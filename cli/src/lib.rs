@@ -1,6 +1,8 @@
 //! The `shardwell` program. It is a library too, so that the Python package can carry it.
 
 mod arguments;
+mod http;
+mod mooncake_flags;
 mod run;
 mod serve;
 mod status;
@@ -21,6 +23,19 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// Runs the program and returns its exit status. `shim` is the folder that `shardwell run` puts on
 /// `PYTHONPATH`, where the caller knows it.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>) -> u8 {
+    start_logging("info");
+    let mut arguments: Vec<_> = arguments.into_iter().collect();
+    if arguments.get(1).is_some_and(|command| command == "master") {
+        match mooncake_flags::translate(arguments.split_off(2)) {
+            Ok((native, needless)) => {
+                arguments.extend(native);
+                if !needless.is_empty() {
+                    tracing::warn!("these Mooncake settings have no effect here: {}", needless.join(", "));
+                }
+            }
+            Err(error) => return fail(&error, 2),
+        }
+    }
     let command = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => arguments.command,
         Err(error) => {
@@ -28,7 +43,6 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>
             return error.exit_code() as u8;
         }
     };
-    start_logging("info");
     let outcome = match command {
         Command::Master(arguments) => block_on(serve::master(arguments)),
         Command::Node(arguments) => block_on(serve::node(arguments)),

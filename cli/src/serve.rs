@@ -1,12 +1,18 @@
 //! `shardwell master` and `shardwell node`.
 
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::Context;
 use shardwell::{
     format_size,
     server::{Master, MasterConfig, Node, NodeConfig, SyncMode},
 };
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
 
-use crate::arguments;
+use crate::{arguments, http};
 
 /// Finishes on SIGINT or SIGTERM. Signals count from this call on, not from the first poll.
 pub fn stop_request() -> std::io::Result<impl Future<Output = ()> + Unpin> {
@@ -25,18 +31,45 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
     (config.peers, config.join) = (arguments.peers, arguments.join);
     config.lease_ttl = arguments.lease_ttl.unwrap_or(config.lease_ttl);
     config.node_ttl = arguments.node_ttl.unwrap_or(config.node_ttl);
+    config.soft_pin_ttl = arguments.soft_pin_ttl.unwrap_or(config.soft_pin_ttl);
+    config.soft_pins_yield = !arguments.keep_soft_pins;
     config.sync = match arguments.sync {
         arguments::Sync::Auto => SyncMode::Auto,
         arguments::Sync::Always => SyncMode::Always,
     };
-    let master = Master::start(config, &arguments.data_dir).await?;
-    tracing::info!("master listening on {}", master.address());
+    let data_dir = arguments.data_dir.map_or_else(|| default_data_dir(&config.listen), Ok)?;
+    let (master, mut sites) = (Arc::new(Master::start(config, &data_dir).await?), JoinSet::new());
+    tracing::info!("master listening on {}, with its data in {}", master.address(), data_dir.display());
+
+    let routes = http::mooncake::routes(&master);
+    match (arguments.http, master.address().strip_suffix(":50051")) {
+        (Some(address), _) if address.trim().eq_ignore_ascii_case("off") => {}
+        (Some(address), _) => http::serve(&address, "HTTP", routes, &mut sites).await?,
+        (None, Some(host)) => {
+            if let Err(error) = http::serve(&format!("{host}:9003"), "HTTP", routes, &mut sites).await {
+                tracing::warn!("{error:#}; choose another place with --http");
+            }
+        }
+        (None, None) => {}
+    }
+    if let Some(address) = arguments.engine_metadata {
+        http::serve(&address, "engine metadata", http::engine_metadata::routes(), &mut sites).await?;
+    }
     tokio::select! {
         error = master.failure() => return Err(error.into()),
         () = stop => {}
     }
     master.stop().await;
     Ok(())
+}
+
+fn default_data_dir(listen: &str) -> anyhow::Result<PathBuf> {
+    let chosen = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let state = chosen.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    let port = listen.trim().rsplit(':').next().unwrap_or_default();
+    Ok(state
+        .context("this user has no home directory; give --data-dir")?
+        .join(format!("shardwell/master-{port}")))
 }
 
 pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {

@@ -1,11 +1,14 @@
 """A distributed store for tensors.
 
-`open()` gives a store inside this process, and `connect()` joins a cluster.
+`open()` gives a store inside this process, and `connect()` joins a cluster. `shardwell.aio` has both for
+asyncio.
 """
 
 from . import _native
+from ._lease import Lease
 from ._parallel import Axis, Shard, dp, ep, pp, tp
 from ._reports import PartStat, ShardStat, Stat, Traffic
+from ._staged import StagedWrite
 from ._store import Store, connect, open
 from .errors import (
     ClosedError,
@@ -14,6 +17,7 @@ from .errors import (
     IncompleteError,
     InvalidArgumentError,
     LeasedError,
+    LeaseExpiredError,
     NoSpaceError,
     NotFoundError,
     OutcomeUnknownError,
@@ -30,6 +34,8 @@ __all__ = [
     "IncompatibleError",
     "IncompleteError",
     "InvalidArgumentError",
+    "Lease",
+    "LeaseExpiredError",
     "LeasedError",
     "NoSpaceError",
     "NotFoundError",
@@ -38,6 +44,7 @@ __all__ = [
     "Shard",
     "ShardStat",
     "ShardwellError",
+    "StagedWrite",
     "Stat",
     "Store",
     "Traffic",

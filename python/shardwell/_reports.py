@@ -29,7 +29,7 @@ class PartStat:
 
 @dataclass(frozen=True)
 class Stat:
-    """What a key holds: one object, or each shard. `complete` is False while shards are missing."""
+    """What a key holds: one object, or each shard. `complete` is False until all of it is written."""
 
     version: int
     complete: bool
@@ -54,7 +54,7 @@ class Traffic:
 def to_stat(report: Any) -> Stat | None:
     if report is None:
         return None
-    version, complete, parts = report
+    version, complete, parts, _ = report
     return Stat(
         version,
         complete,

@@ -13,7 +13,7 @@ class NotFoundError(ShardwellError, KeyError):
 
 
 class IncompleteError(NotFoundError):
-    """Shards are stored under the key, but not all that the read needs."""
+    """The key lacks shards that the read needs, or its staged write is not committed yet."""
 
 
 class InvalidArgumentError(ShardwellError, ValueError):
@@ -21,11 +21,15 @@ class InvalidArgumentError(ShardwellError, ValueError):
 
 
 class ConflictError(ShardwellError):
-    """The key holds something that a shard cannot join."""
+    """The key holds something that a shard cannot join, or is being staged with another size."""
 
 
 class LeasedError(ShardwellError):
     """The key was looked up recently, and the removal asked to spare such keys."""
+
+
+class LeaseExpiredError(ShardwellError):
+    """The lease has run out, was released, or was lost with its value after an election."""
 
 
 class NoSpaceError(ShardwellError):

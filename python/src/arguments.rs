@@ -1,8 +1,11 @@
 //! Plain arguments, as the Python layer passes them.
 
+use std::time::Duration;
+
 use pyo3::{
     exceptions::PyTypeError,
     prelude::*,
+    pybacked::PyBackedStr,
     types::{PyBytes, PyString},
 };
 use shardwell::{Axis, Key, Pin, PutOptions, Selection, Shard, Slice};
@@ -45,25 +48,26 @@ pub fn key_text<'py>(py: Python<'py>, key: &Key) -> PyResult<Bound<'py, PyAny>> 
     }
 }
 
-/// `(replace, replicas, min_replicas, preferred nodes, pin)`
+/// A `shardwell._options.Options`: `(mode, replicas, min_replicas, preferred nodes, pin, its seconds, groups)`.
 pub struct PyOptions(pub PutOptions);
+
+type RawOptions =
+    (PyBackedStr, i128, Option<i128>, Vec<String>, Option<PyBackedStr>, Option<f64>, Vec<PyKey>);
 
 impl FromPyObject<'_, '_> for PyOptions {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (replace, replicas, fewest, preferred, pin): (
-            bool,
-            i64,
-            Option<i64>,
-            Vec<String>,
-            Option<String>,
-        ) = object.extract()?;
+        let (mode, replicas, fewest, preferred, pin, pin_seconds, groups): RawOptions = object.extract()?;
         // Out of range stays out of range, and the client then names the limit.
-        let count = |count: i64| count.clamp(0, u8::MAX.into()) as u8;
+        let count = |count: i128| count.clamp(0, u8::MAX.into()) as u8;
         let mut options = PutOptions::default();
-        (options.replace, options.replicas, options.min_replicas) =
-            (replace, count(replicas), fewest.map(count));
+        options.replace = matches!(&*mode, "replace" | "update");
+        (options.defer_to_staged, options.keep_pin) = (&*mode == "defer", &*mode == "update");
+        (options.replicas, options.min_replicas) = (count(replicas), fewest.map(count));
+        options.soft_pin_ttl =
+            pin_seconds.map(|seconds| duration(object.py(), "a pin's time", seconds)).transpose()?;
+        options.groups = groups.into_iter().map(Into::into).collect();
         options.preferred_nodes = preferred;
         options.pin = match pin.as_deref() {
             None => Pin::None,
@@ -80,6 +84,14 @@ impl FromPyObject<'_, '_> for PyOptions {
 /// A number that must fit `T`. Python's own complaint would not say which one.
 pub fn bounded<T: TryFrom<i128>>(py: Python<'_>, what: &str, number: i128) -> PyResult<T> {
     T::try_from(number).map_err(|_| invalid(py, format!("{what} cannot be {number}")))
+}
+
+pub fn duration(py: Python<'_>, what: &str, seconds: f64) -> PyResult<Duration> {
+    match Duration::try_from_secs_f64(seconds) {
+        Ok(duration) => Ok(duration),
+        Err(_) if seconds > 0.0 => Ok(Duration::MAX),
+        Err(_) => Err(invalid(py, format!("{what} cannot be {seconds}"))),
+    }
 }
 
 /// A `shardwell.Axis`.

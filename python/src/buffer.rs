@@ -29,6 +29,14 @@ impl Buffer {
         self.len
     }
 
+    fn ptr(&self) -> usize {
+        self.address
+    }
+
+    fn size(&self) -> usize {
+        self.len
+    }
+
     unsafe fn __getbuffer__(this: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         let Self { address, len, .. } = *this.get();
         // SAFETY: Python passes a valid `view`, which then holds a reference to this object. The bytes never

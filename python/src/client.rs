@@ -3,42 +3,31 @@
 use std::time::Duration;
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
-use shardwell::{Blocking, Config, Error, Get, Got, Put, PutOptions, Removal, Result};
+use shardwell::{Blocking, Config, Error, Get, Got, Put, PutOptions, Removal, Result, Source};
 use shardwell_transport::{Access, Plan, ReadOnly, Registry, Writable};
 
 use crate::{
-    arguments::{PyKey, PyOptions, PySelection, PyShard, bounded, key_text, to_selection, to_shard},
+    arguments::{
+        PyKey, PyOptions, PySelection, PyShard, bounded, duration, key_text, to_selection, to_shard,
+    },
     buffer::{Buffer, to_bytes},
     errors::{exception, invalid, per_item},
+    handles::Lease,
+    interrupt::interruptible,
     memory::{Value, View, pieces},
     reports,
 };
 
-type Items = PyResult<Vec<Py<PyAny>>>;
+pub type Items = PyResult<Vec<Py<PyAny>>>;
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub struct Client {
     store: Blocking,
-    registry: Registry,
-}
-
-/// Runs `work` without the GIL. The check that it is given runs Python's signal handlers.
-fn interruptible<T: Send>(
-    py: Python<'_>,
-    work: impl FnOnce(&mut dyn FnMut() -> bool) -> Result<T> + Send,
-) -> PyResult<T> {
-    let mut raised = None;
-    let result = py.detach(|| {
-        work(&mut || {
-            raised = Python::try_attach(|py| py.check_signals().err()).flatten();
-            raised.is_some()
-        })
-    });
-    result.map_err(|error| raised.unwrap_or_else(|| exception(py, &error)))
+    pub registry: Registry,
 }
 
 /// Runs a batch call on the usable items, and puts the refusals back among its results.
-fn with_usable<I, T>(
+pub fn with_usable<I, T>(
     items: Vec<Result<I>>,
     call: impl FnOnce(Vec<I>) -> PyResult<Vec<Result<T>>>,
 ) -> PyResult<Vec<Result<T>>> {
@@ -47,12 +36,26 @@ fn with_usable<I, T>(
     Ok(refusals.into_iter().filter_map(|refusal| refusal.map(Err).or_else(|| results.next())).collect())
 }
 
+/// A lease for each item, or none at all.
+type Leases = Vec<Py<Lease>>;
+
+fn under<'a>(leases: &'a Leases, gets: impl Iterator<Item = PyResult<Get<'a>>>) -> PyResult<Vec<Get<'a>>> {
+    let mut leases = leases.iter();
+    gets.map(|get| {
+        Ok(match leases.next() {
+            Some(lease) => get?.under(&lease.get().0),
+            None => get?,
+        })
+    })
+    .collect()
+}
+
 fn removal(spare_leased: bool) -> Removal {
     if spare_leased { Removal::UnlessLeased } else { Removal::Always }
 }
 
 impl Client {
-    fn run<T: Send>(
+    pub fn run<T: Send>(
         &self,
         py: Python<'_>,
         calls: impl AsyncFnOnce(&shardwell::Client) -> Result<T> + Send,
@@ -64,7 +67,7 @@ impl Client {
         self.run(py, async move |client| Ok(client.write(&puts, options).await))
     }
 
-    fn read(&self, py: Python<'_>, mut gets: Vec<Get<'_>>) -> PyResult<Vec<Result<Got>>> {
+    pub fn read(&self, py: Python<'_>, mut gets: Vec<Get<'_>>) -> PyResult<Vec<Result<Got>>> {
         self.run(py, async move |client| Ok(client.read(&mut gets).await))
     }
 
@@ -80,6 +83,8 @@ impl Client {
 #[pymethods]
 impl Client {
     #[new]
+    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, through_node = false))]
+    #[expect(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
         masters: Option<String>,
@@ -88,15 +93,12 @@ impl Client {
         name: Option<String>,
         timeout: f64,
         transport: Option<&str>,
+        through_node: bool,
     ) -> PyResult<Self> {
         shardwell_cli::start_logging("warn");
         let mut config = Config::embedded(bounded(py, "the memory to lend", memory)?);
         (config.masters, config.name, config.listen) = (masters, name, listen.unwrap_or(config.listen));
-        config.timeout = match Duration::try_from_secs_f64(timeout) {
-            Ok(timeout) => timeout,
-            Err(_) if timeout > 0.0 => Duration::MAX,
-            Err(_) => return Err(invalid(py, format!("the timeout cannot be {timeout}"))),
-        };
+        (config.timeout, config.through_node) = (duration(py, "the timeout", timeout)?, through_node);
         config.transport =
             transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
         let store = interruptible(py, |interrupted| Blocking::start_unless(config, interrupted))?;
@@ -134,26 +136,38 @@ impl Client {
         per_item(py, self.write(py, puts.collect::<PyResult<_>>()?, &options.0)?, Ok)
     }
 
-    /// Each item is `(key, addresses, sizes)`.
+    /// Each item is `(key, addresses, sizes)`. The APIs that take addresses have no empty values.
     fn put_addresses(
         &self,
         py: Python<'_>,
         items: Vec<(PyKey, Bound<'_, PyAny>, Bound<'_, PyAny>)>,
-        options: PyOptions,
+        mut options: PyOptions,
     ) -> Items {
         let mut classifier = self.registry.classifier();
         let puts = items.into_iter().map(|(key, addresses, sizes)| {
-            Ok(pieces(&addresses, &sizes, &mut classifier)?.map(|pieces| Put::pieces(key, pieces)))
+            Ok(pieces(&addresses, &sizes, &mut classifier)?.and_then(|pieces| {
+                match pieces.iter().all(Source::is_empty) {
+                    true => Err(Error::InvalidArgument("a value cannot be empty".into())),
+                    false => Ok(Put::pieces(key, pieces)),
+                }
+            }))
         });
-        per_item(
-            py,
-            with_usable(puts.collect::<PyResult<_>>()?, |puts| self.write(py, puts, &options.0))?,
-            Ok,
-        )
+        let puts: Vec<_> = puts.collect::<PyResult<_>>()?;
+        if options.0.groups.len() == puts.len() {
+            let mut usable = puts.iter().map(Result::is_ok);
+            options.0.groups.retain(|_| usable.next() == Some(true));
+        }
+        per_item(py, with_usable(puts, |puts| self.write(py, puts, &options.0))?, Ok)
     }
 
     /// Each item is `(key, start, stop, target or None)`. A result is `bytes`, or a count if it has a target.
-    fn get_bytes(&self, py: Python<'_>, items: Vec<(PyKey, i128, Option<i128>, Option<View>)>) -> Items {
+    #[pyo3(signature = (items, leases = Vec::new()))]
+    fn get_bytes(
+        &self,
+        py: Python<'_>,
+        items: Vec<(PyKey, i128, Option<i128>, Option<View>)>,
+        leases: Leases,
+    ) -> Items {
         let mut classifier = self.registry.classifier();
         let gets = items.iter().map(|(PyKey(key), start, stop, target)| {
             let (key, start) = (key.clone(), bounded::<u64>(py, "start", *start)?);
@@ -166,7 +180,7 @@ impl Client {
                 None => get,
             })
         });
-        per_item(py, self.read(py, gets.collect::<PyResult<_>>()?)?, |got| match got.buffer {
+        per_item(py, self.read(py, under(&leases, gets)?)?, |got| match got.buffer {
             Some(buffer) => to_bytes(py, &buffer),
             None => Ok(got.size.into_pyobject(py)?.into_any()),
         })
@@ -179,10 +193,12 @@ impl Client {
     }
 
     /// Each item is `(keys to join, selection, target or None, whether the target is only room for bytes)`.
+    #[pyo3(signature = (items, leases = Vec::new()))]
     fn get_tensors(
         &self,
         py: Python<'_>,
         items: Vec<(Vec<PyKey>, PySelection, Option<View>, bool)>,
+        leases: Leases,
     ) -> Items {
         let (reads, targets): (Vec<_>, Vec<_>) = items
             .into_iter()
@@ -197,7 +213,7 @@ impl Client {
                 (None, _) => get,
             })
         });
-        per_item(py, self.read(py, gets.collect::<PyResult<_>>()?)?, |got| Ok(reports::tensor(got)))
+        per_item(py, self.read(py, under(&leases, gets)?)?, |got| Ok(reports::tensor(got)))
     }
 
     /// Each item is `(key, addresses, sizes)`. A result is a count of bytes.
@@ -215,16 +231,18 @@ impl Client {
         })
     }
 
-    fn exists(&self, py: Python<'_>, keys: Vec<PyKey>) -> PyResult<Vec<bool>> {
-        self.run(py, async |client| client.exists(keys).await)
+    fn exists(&self, py: Python<'_>, keys: Vec<PyKey>, lease: bool) -> PyResult<Vec<bool>> {
+        self.run(py, async |client| client.probe(keys, lease).await)
     }
 
-    fn stat(&self, py: Python<'_>, keys: Vec<PyKey>) -> PyResult<Vec<Option<reports::StatReport>>> {
-        Ok(self
-            .run(py, async |client| client.stat(keys).await)?
-            .into_iter()
-            .map(|stat| stat.map(reports::stat))
-            .collect())
+    fn stat(
+        &self,
+        py: Python<'_>,
+        keys: Vec<PyKey>,
+        lease: bool,
+    ) -> PyResult<Vec<Option<reports::StatReport>>> {
+        let stats = self.run(py, async |client| client.describe(keys, lease).await)?;
+        Ok(stats.into_iter().map(|stat| stat.map(reports::stat)).collect())
     }
 
     fn list_keys<'py>(&self, py: Python<'py>, prefix: PyKey) -> PyResult<Vec<Bound<'py, PyAny>>> {
@@ -237,6 +255,26 @@ impl Client {
 
     fn remove_prefix(&self, py: Python<'_>, prefix: PyKey, spare_leased: bool) -> PyResult<u64> {
         self.run(py, async |client| client.remove_prefix(prefix, removal(spare_leased)).await)
+    }
+
+    fn remove_own(&self, py: Python<'_>, keys: Vec<PyKey>, node: Option<&str>) -> Items {
+        per_item(py, self.run(py, async |client| client.remove_own(keys, node).await)?, Ok)
+    }
+
+    /// Without a source it is a copy.
+    fn relocate(&self, py: Python<'_>, key: PyKey, source: Option<&str>, target: &str) -> PyResult<()> {
+        self.run(py, async |client| match source {
+            Some(source) => client.move_to(key, source, target).await,
+            None => client.copy_to(key, target).await,
+        })
+    }
+
+    fn is_reachable(&self, py: Python<'_>) -> PyResult<bool> {
+        // Longer than an election.
+        const PATIENCE: Duration = Duration::from_secs(2);
+        self.run(py, async |client| {
+            Ok(matches!(tokio::time::timeout(PATIENCE, client.status()).await, Ok(Ok(_))))
+        })
     }
 
     fn status(&self, py: Python<'_>) -> PyResult<String> {
@@ -258,6 +296,11 @@ impl Client {
 
     fn unregister(&self, py: Python<'_>, address: u64) -> PyResult<()> {
         self.registry.unregister(address).map_err(|cause| invalid(py, cause))
+    }
+
+    /// How many bytes are registered from an address on.
+    fn registered_from(&self, address: u64) -> u64 {
+        self.registry.bytes_from(address)
     }
 
     /// The number of the GPU that an address is on, if it is on one.

@@ -11,6 +11,7 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::InvalidArgument(_) => "InvalidArgumentError",
         Error::Conflict(_) => "ConflictError",
         Error::Leased(_) => "LeasedError",
+        Error::LeaseExpired(_) => "LeaseExpiredError",
         Error::NoSpace(_) => "NoSpaceError",
         Error::Unavailable(_) => "UnavailableError",
         Error::OutcomeUnknown(_) => "OutcomeUnknownError",

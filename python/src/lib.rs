@@ -5,6 +5,8 @@ mod buffer;
 mod client;
 mod dlpack;
 mod errors;
+mod handles;
+mod interrupt;
 mod memory;
 mod reports;
 
@@ -28,6 +30,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DEFAULT_MASTER", shardwell::DEFAULT_MASTER)?;
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<client::Client>()?;
+    handles::add_to(module)?;
+    module.add_class::<interrupt::Cancellation>()?;
     module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)

@@ -1,7 +1,13 @@
 //! The pointer boundary: where addresses from Python become borrowed memory.
 #![allow(unsafe_code)]
 
-use pyo3::{ffi, prelude::*, pybacked::PyBackedBytes, types::PyList};
+use pyo3::{
+    exceptions::PyTypeError,
+    ffi,
+    prelude::*,
+    pybacked::PyBackedBytes,
+    types::{PyInt, PyList},
+};
 use shardwell::{After, Layout, Origin, Place, TensorView};
 use shardwell_transport::{Classifier, Memory};
 
@@ -100,9 +106,38 @@ pub fn pieces<'a, A>(
     Ok(Ok(addresses.into_iter().zip(sizes).map(borrow).collect()))
 }
 
+/// Like `pieces`, each with its offset in the object: from a list, or back to back from one number.
+pub fn placed_pieces<'a, A>(
+    addresses: &Bound<'_, PyAny>,
+    sizes: &Bound<'_, PyAny>,
+    offsets: &Bound<'_, PyAny>,
+    classifier: &mut Classifier<'_>,
+) -> PyResult<Result<Vec<Placed<'a, A>>, shardwell::Error>> {
+    let pieces: Vec<Memory<'a, A>> = match pieces(addresses, sizes, classifier)? {
+        Ok(pieces) => pieces,
+        Err(refusal) => return Ok(Err(refusal)),
+    };
+    let offsets = if offsets.is_instance_of::<PyInt>() {
+        let step = |next: &mut u64, piece: &Memory<'a, A>| {
+            Some(std::mem::replace(next, next.saturating_add(piece.len())))
+        };
+        pieces.iter().scan(offsets.extract()?, step).collect()
+    } else {
+        integers(offsets)?
+    };
+    if offsets.len() != pieces.len() {
+        return Ok(Err(shardwell::Error::InvalidArgument(
+            "an item has different numbers of offsets and sizes".into(),
+        )));
+    }
+    Ok(Ok(offsets.into_iter().zip(pieces).collect()))
+}
+
+type Placed<'a, A> = (u64, Memory<'a, A>);
+
 fn integers(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
     // A batch of KV blocks has tens of thousands of them, and the general conversion is several times slower.
-    let Ok(list) = sequence.cast::<PyList>() else { return sequence.extract() };
+    let Ok(list) = sequence.cast::<PyList>() else { return general(sequence) };
     let mut numbers = Vec::with_capacity(list.len());
     for index in 0..list.len() {
         // SAFETY: the GIL is held and no Python code runs, so the borrowed item stays in the list. Another
@@ -110,10 +145,17 @@ fn integers(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
         match unsafe { ffi::PyLong_AsSize_t(ffi::PyList_GetItem(list.as_ptr(), index as isize)) } {
             usize::MAX => {
                 PyErr::take(list.py());
-                return sequence.extract();
+                return general(sequence);
             }
             number => numbers.push(number as u64),
         }
     }
     Ok(numbers)
+}
+
+/// The APIs that take addresses raise only `TypeError`, also for a negative number.
+fn general(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+    sequence
+        .extract()
+        .map_err(|error: PyErr| PyTypeError::new_err(format!("expected addresses or sizes: {error}")))
 }

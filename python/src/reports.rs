@@ -28,10 +28,12 @@ fn library(origin: Origin) -> &'static str {
 
 /// `(dtype, full shape, offset, shape, [(kind, rank, size, dim), ...])`
 type ShardReport = (&'static str, Vec<u64>, Vec<u64>, Vec<u64>, Vec<(&'static str, u32, u32, Option<i32>)>);
-/// `(version, complete, [(size, pin, replicas, shard), ...])`
-pub type StatReport = (u64, bool, Vec<(u64, Option<&'static str>, Vec<Vec<String>>, Option<ShardReport>)>);
+/// `(version, complete, [(size, pin, replicas, shard), ...], address)`
+pub type StatReport =
+    (u64, bool, Vec<(u64, Option<&'static str>, Vec<Vec<String>>, Option<ShardReport>)>, u64);
 
 pub fn stat(stat: Stat) -> StatReport {
+    let address = stat.address();
     let parts = stat.parts.into_iter().map(|part| {
         let pin = match part.pin {
             Pin::None => None,
@@ -45,7 +47,7 @@ pub fn stat(stat: Stat) -> StatReport {
         });
         (part.size, pin, part.replicas, shard)
     });
-    (stat.version, stat.complete, parts.collect())
+    (stat.version, stat.complete, parts.collect(), address)
 }
 
 /// The JSON that `shardwell status --json` prints.

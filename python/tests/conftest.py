@@ -4,6 +4,7 @@ import pytest
 
 import shardwell
 from cluster import Cluster
+from mooncake_helpers import join
 
 
 @pytest.fixture
@@ -44,6 +45,13 @@ def store(request):
         )
         assert unused == (0, 0), "bytes took the wrong path"
         opened.remove_prefix("")
+
+
+@pytest.fixture
+def mooncake(shared_cluster):
+    with contextlib.closing(join(shared_cluster.masters)) as store:
+        yield store
+    shared_cluster.observer.remove_prefix("")
 
 
 def pytest_configure(config):

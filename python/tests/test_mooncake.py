@@ -1,38 +1,29 @@
 import contextlib
 import ctypes
 import json
-import random
+import re
 import struct
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from cluster import PROGRAM
+from fuzzing import mutations
+from mooncake_helpers import memory, parallelism, target
+from shardwell.compat import memcache
 from shardwell.compat.mooncake import store as api
 from shardwell.compat.mooncake.mooncake_config import MooncakeConfig
 from tensors import DTYPES, random_bits, same_bits
 
 
 @pytest.fixture
-def store(shared_cluster):
-    store = api.MooncakeDistributedStore()
-    assert store.setup("127.0.0.1", "P2PHANDSHAKE", 0, 1 << 20, "tcp", "", shared_cluster.masters) == 0
-    yield store
-    store.remove_all(True)
-    store.close()
-
-
-def parallelism(*axes):
-    return api.TensorParallelism([api.ParallelAxis(*axis) for axis in axes])
-
-
-def target(mode, *axes):
-    wanted = api.ReadTarget()
-    wanted.mode, wanted.parallelism = mode, parallelism(*axes) if axes else None
-    return wanted
+def store(mooncake):
+    return mooncake
 
 
 def hex_bytes(text):
@@ -200,6 +191,91 @@ def test_a_scope_must_match_in_any_order(store):
         assert store.put_tensor_with_parallelism("bad", full, parallelism(*axes)) == -600
 
 
+def images(store, *tensors):
+    """Buffers with each tensor's header and data, then their addresses and sizes."""
+    store.batch_upsert_tensor([f"image/{n}" for n in range(len(tensors))], tensors)
+    buffers, addresses = zip(*(memory(store.get(f"image/{n}")) for n in range(len(tensors))), strict=True)
+    return buffers, list(addresses), [len(buffer) for buffer in buffers]
+
+
+def test_every_tensor_upsert_replaces_and_every_put_does_not(store):
+    old, new = torch.zeros(2), torch.randn(3, 2)
+    _buffers, [at], [size] = images(store, new)
+    writes = {
+        "upsert_tensor": [new],
+        "upsert_pub_tensor": [new],
+        "upsert_tensor_from": [at, size],
+        "upsert_tensor_with_parallelism": [new],
+        "upsert_tensor_with_parallelism_from": [at, size],
+        "put_tensor_from": [at, size],
+        "put_tensor_with_parallelism": [new],
+        "put_tensor_with_parallelism_from": [at, size],
+        "put_tensor_with_tp": [new],
+        "put_tensor_with_tp_from": [at, size],
+        "pub_tensor": [new],
+        "pub_tensor_with_tp": [new],
+    }
+    for name, arguments in writes.items():
+        single, batch = getattr(store, name), getattr(store, f"batch_{name}")
+        assert store.batch_put_tensor([name, f"batch_{name}"], [old, old]) == [0, 0]
+        assert (single(name, *arguments), single("", *arguments)) == (0, -600)
+        assert batch([f"batch_{name}", "", f"new_{name}"], *([a] * 3 for a in arguments)) == [0, -600, 0]
+        assert batch(["a", "b"], *([a] for a in arguments)) == [-600] * 2
+        expected = [new if name.startswith("upsert") else old] * 2 + [new]
+        assert all(
+            map(torch.equal, store.batch_get_tensor([name, f"batch_{name}", f"new_{name}"]), expected)
+        ), name
+
+
+def test_shards_are_written_from_buffers_upserted_and_read_into_buffers(store):
+    full, (_room, to) = torch.randn(4, 6), memory(400)
+    _buffers, at, sizes = images(store, full, -full)
+    assert store.batch_put_tensor_with_tp_from(["w"], at[:1], sizes[:1], tp_size=2, split_dim=1) == [0]
+    assert torch.equal(store.get_tensor_with_tp_into("w", to, 352, 1, 2), full[:, 3:])
+    assert store.batch_get_tensor_with_tp_into(["w", "absent"], [to] * 2, [351, 400], 1, 2) == [None] * 2
+    assert store.upsert_tensor_with_parallelism_from("w", at[1], sizes[1], parallelism(("tp", 0, 2, 1))) == 0
+    assert torch.equal(store.batch_get_tensor_with_tp(["w"], 0, 2)[0], -full[:, :3])
+
+    for tensor, rank in [(full, 0), (full, 1), (-full, 1)]:
+        partition = SimpleNamespace(rank=rank, size=2, split_dim=0)
+        assert store.upsert_tensor_with_parallelism("p", tensor, writer_partition=partition) == 0
+    [joined] = store.batch_get_tensor_with_parallelism_into(["p"], [to], [400], [target("full")])
+    assert torch.equal(joined, torch.cat([full[:2], -full[2:]])) and joined.data_ptr() == to + 304
+
+    grouped = api.ReplicateConfig(group_ids=["g", "", "g"])
+    assert store.batch_pub_tensor_with_tp(list("abc"), [None, full, full], grouped, tp_size=2) == [-600, 0, 0]
+    assert (store.is_exist("c_tp_0"), store.batch_remove(["b_tp_1", "c_tp_1"])) == (1, [0, -706])
+
+
+def test_elements_go_into_a_matching_tensor_and_through_safetensors(store, tmp_path):
+    tensor, out, file = torch.randn(2, 3).bfloat16(), torch.zeros(2, 3).bfloat16(), str(tmp_path / "file")
+    store.put_tensor("t", tensor), store.put("bytes", b"x" * 400)
+    assert store.get_tensor_into_cuda("t", out) == 0 and torch.equal(out, tensor)
+    wrong = [out.half(), out.view(3, 2), out.view(3, 2).t(), None, out, out]
+    assert store.batch_get_tensor_into_cuda(["t"] * 4 + ["absent", "bytes"], wrong) == [-600] * 6
+
+    saves = [("absent", file), ("t", f"{file}/file"), ("t", file)]
+    assert [store.save_tensor_to_safetensor(*save) for save in saves] == [-1100, -600, 0]
+    loaded = [
+        store.load_tensor_from_safetensor("copy", file),
+        store.load_tensor_from_safetensor(file_name=file),
+    ]
+    assert all(same_bits(each, tensor) for each in [*loaded, *store.batch_get_tensor(["copy", file])])
+    Path(file).write_bytes(Path(file).read_bytes()[:-1])
+    assert store.load_tensor_from_safetensor("cut", file) is None and store.is_exist("cut") == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "files"),
+    [(api.MooncakeDistributedStore, "test_mooncake*"), (memcache.DistributedObjectStore, "test_memcache*")],
+)
+def test_no_method_goes_untested(kind, files):
+    text = "".join(file.read_text() for file in Path(__file__).parent.glob(files))
+    tabled = re.findall(r'"(\w+)": \[(?:new|at)', text)
+    called = {*re.findall(r"\.(\w+)", text), *tabled, *(f"batch_{name}" for name in tabled)}
+    assert [name for name in dir(kind) if name[0] != "_" and name not in called] == []
+
+
 def test_setup_refuses_what_it_cannot_do(shared_cluster, caplog):
     store, arguments = (
         api.MooncakeDistributedStore(),
@@ -258,17 +334,6 @@ def test_run_replaces_the_store_and_leaves_the_rest_of_mooncake(tmp_path, monkey
         [PROGRAM, "run", "--", sys.executable, "-c", parent], capture_output=True, text=True
     )
     assert (result.returncode, result.stdout) == (3, "shardwell.compat.mooncake.store True\n")
-
-
-def mutations(valid, count):
-    rng = random.Random(0)
-    for _ in range(count):
-        damaged = bytearray(valid)
-        for at in (rng.randrange(len(damaged)) for _ in range(rng.randint(1, 3))):
-            damaged[at : at + rng.choice([1, 1, 1, 0, 2])] = [
-                rng.choice([0, 1, 255, *b'"[{-.e', rng.randrange(256)])
-            ]
-        yield bytes(damaged)
 
 
 def test_fuzzed_headers_give_a_tensor_of_their_size_or_none(store):

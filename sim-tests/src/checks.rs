@@ -53,7 +53,7 @@ pub fn settled(world: &World) -> Result<(), String> {
     }
     require!(catalog.nodes().count() == world.nodes.len(), "a node has not joined");
     let lacking = catalog.lacking_replicas(None).next();
-    lacking.map_or(Ok(()), |entry| Err(format!("key {:?} lacks replicas", entry.key)))
+    lacking.map_or(Ok(()), |entry| Err(format!("key {entry:?} lacks replicas")))
 }
 
 /// The operator's command has returned and the node has left, or has nothing left to do.
@@ -87,7 +87,7 @@ pub fn converge(world: &mut World) -> Result<(), Failure> {
 fn nothing_leaks(world: &World) -> Result<(), String> {
     let leader = leader(world)?;
     let catalog = leader.replica().catalog();
-    let keys: Vec<_> = catalog.list(b"", None).map(|(key, _)| key.clone()).collect();
+    let keys: Vec<_> = catalog.list(b"", None).map(|(key, _)| key.into()).collect();
     let found: Vec<_> = catalog.lookup(&keys, Touch::Peek, 0, 0).flatten().flatten().collect();
     for (id, info, _) in catalog.nodes() {
         let extents = found.iter().flat_map(|found| found.extents()).filter(|extent| extent.node == id);
@@ -95,6 +95,7 @@ fn nothing_leaks(world: &World) -> Result<(), String> {
         let used = world.node(&info.name).map_or(0, |node| node.used_bytes());
         require!(used == referenced, "{} uses {used} bytes, and keys refer to {referenced}", info.name);
     }
+    require!(catalog.reservers().next().is_none(), "a key is still reserved");
     // A node that has repaired something has a session too.
     let sessions = catalog.sessions().count();
     require!(sessions <= world.clients.len() + world.nodes.len(), "{sessions} sessions are open");

@@ -22,6 +22,9 @@ enum Fault {
     /// Any number of masters, which may lose what they had not synced.
     CrashMasters,
     CrashNode,
+    /// A node restarts while nothing is written. When its replicas expire, writes resume and race the repairs,
+    /// which slow links to the masters draw out.
+    SlowRepair,
     CrashClient,
     /// A client's calls stop half-way, perhaps for longer than its session lasts.
     PauseClient,
@@ -34,7 +37,7 @@ enum Fault {
 
 use Fault::*;
 
-const FAULTS: [Fault; 14] = [
+const FAULTS: [Fault; 15] = [
     Partition,
     Partition,
     OneWayPartition,
@@ -44,6 +47,7 @@ const FAULTS: [Fault; 14] = [
     CrashMasters,
     CrashNode,
     CrashNode,
+    SlowRepair,
     CrashClient,
     PauseClient,
     DrainNode,
@@ -136,8 +140,10 @@ impl Episode<'_> {
                 self.freeze(&host);
             }
             Delay => {
-                self.world.sim.set_max_message_latency(Duration::from_millis(self.world.random.u64(20..60)))
+                let longest = Duration::from_millis(self.world.random.u64(20..60));
+                self.world.set_latency(longest);
             }
+            SlowRepair => self.slow_repair(node)?,
             CrashLeader => self.world.leader().into_iter().for_each(|leader| self.crash(leader)),
             CrashMasters => self.crash_masters(),
             CrashNode => self.crash(node),
@@ -167,6 +173,30 @@ impl Episode<'_> {
                 self.leaving = Some(self.minority[0].clone());
             }
         }
+        Ok(())
+    }
+
+    fn slow_repair(&mut self, node: String) -> Result<(), Failure> {
+        let world = &mut *self.world;
+        let switch = |world: &World, from, to| {
+            let modes = world.stage.modes.borrow();
+            modes
+                .values()
+                .filter(|mode| *mode.borrow() == from)
+                .for_each(|mode| mode.send_modify(|mode| *mode = to));
+        };
+        switch(world, Mode::Work, Mode::Read);
+        world.sim.bounce(node.as_str());
+        let almost_expired = world.plan.node_ttl - Duration::from_millis(world.random.u64(..200));
+        world.run_for(almost_expired)?;
+        let latency = Duration::from_millis(world.random.u64(20..120));
+        for (node, master) in
+            world.nodes.iter().flat_map(|node| world.masters.iter().map(move |master| (node, master)))
+        {
+            world.sim.set_link_latency(node.as_str(), master.as_str(), latency);
+        }
+        world.run_for(3 * latency)?;
+        switch(world, Mode::Read, Mode::Work);
         Ok(())
     }
 
@@ -231,14 +261,11 @@ impl Episode<'_> {
     fn mend(self) -> Result<(), Failure> {
         let Self { world, down, draining, leaving, .. } = self;
         tracing::info!("mending");
-        let hosts = world.hosts();
-        for (position, a) in hosts.iter().enumerate() {
-            for b in &hosts[..position] {
-                world.sim.release(a.as_str(), b.as_str());
-                world.sim.repair(a.as_str(), b.as_str());
-            }
+        for (a, b) in world.links() {
+            world.sim.release(&*a, &*b);
+            world.sim.repair(&*a, &*b);
         }
-        world.sim.set_max_message_latency(world.plan.latency);
+        world.set_latency(world.plan.latency);
         world.tell_clients(Mode::Work);
         down.iter().for_each(|host| world.sim.bounce(host.as_str()));
 

@@ -102,19 +102,23 @@ impl Record {
 
     /// Records a call as unanswered, which it stays if its client crashes. Returns its name for `answer`.
     pub fn begin(&self, key: &str, event: Option<Event>) -> i64 {
+        let began = self.now();
+        self.0.lock().set(key, began, i64::MAX, event);
+        began
+    }
+
+    /// A moment after everything that has been recorded.
+    pub fn now(&self) -> i64 {
         let state = &mut *self.0.lock();
         state.clock += 1;
-        state.set(key, state.clock, event);
         state.clock
     }
 
     /// `None` says that the call had no effect and showed nothing.
-    pub fn answer(&self, key: &str, began: i64, event: Option<Event>) {
+    pub fn answer(&self, key: &str, began: i64, ended: i64, event: Option<Event>) {
         tracing::debug!("{key}: call {began} gave {:?}", event.map(|event| event.call));
         self.trace((key, event.map(|event| event.call)));
-        let state = &mut *self.0.lock();
-        state.clock += 1;
-        state.set(key, began, event);
+        self.0.lock().set(key, began, ended, event);
     }
 
     pub fn fault(&self, name: String) {
@@ -157,13 +161,13 @@ impl Record {
 }
 
 impl State {
-    fn set(&mut self, key: &str, call_time: i64, event: Option<Event>) {
+    fn set(&mut self, key: &str, call_time: i64, ended: i64, event: Option<Event>) {
         let calls = self.calls.entry(key.into()).or_default();
         let Some(op) = event else {
             calls.remove(&call_time);
             return;
         };
-        let return_time = if op.call.is_answered() { self.clock } else { i64::MAX };
+        let return_time = if op.call.is_answered() { ended } else { i64::MAX };
         calls.insert(call_time, Operation { client_id: None, call_time, return_time, op, metadata: None });
     }
 }

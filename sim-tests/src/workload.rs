@@ -3,7 +3,10 @@
 use std::{pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use fastrand::Rng;
-use shardwell::{Client, Error, Get, Pin, Put, PutOptions, Removal};
+use shardwell::{
+    Axis, Client, Error, Fill, Get, Got, Key, Pin, Put, PutOptions, Removal, Selection, Shard, Slice,
+    TensorSource,
+};
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
@@ -17,6 +20,11 @@ use crate::{
 const KEYS_OF_EACH_KIND: u8 = 5;
 /// Every pinned value has this size, so that a replica of one could pass for a replica of another.
 const PINNED_WORDS: usize = 128;
+/// Each row of a tensor is a shard, and has a history of its own.
+const ROWS: u32 = 2;
+const ROW_WORDS: usize = 48;
+/// The longest pause between the steps of a staged write, or a lease and its read.
+const DAWDLE: Duration = Duration::from_millis(400);
 /// How long after its deadline a call may still return.
 const DEADLINE_SLACK: Duration = Duration::from_millis(50);
 
@@ -24,9 +32,48 @@ const DEADLINE_SLACK: Duration = Duration::from_millis(50);
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     Work,
+    /// Nothing is written, so values stay where they are.
+    Read,
     /// Calls stop half-way, as if the process were frozen.
     Pause,
     Rest,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Action {
+    Get,
+    Exists,
+    GetLeased,
+    GetRows,
+    Put,
+    Upsert,
+    UpsertRow,
+    Stage,
+    Remove,
+    Relocate,
+}
+
+const ACTIONS: [Action; 18] = {
+    use Action::*;
+    [
+        Get, Get, Get, Get, Get, Exists, GetLeased, GetRows, Put, Put, Upsert, Upsert, Upsert, UpsertRow,
+        Stage, Remove, Remove, Relocate,
+    ]
+};
+
+impl Action {
+    fn only_reads(self) -> bool {
+        matches!(self, Self::Get | Self::Exists | Self::GetLeased | Self::GetRows)
+    }
+
+    /// How many calls of the client it makes, each with a deadline of its own.
+    fn calls(self) -> u32 {
+        match self {
+            Self::Stage => 4,
+            Self::GetLeased => 3,
+            _ => 1,
+        }
+    }
 }
 
 pub struct Worker {
@@ -63,11 +110,16 @@ impl Worker {
             let mut keys: Vec<_> = (0..KEYS_OF_EACH_KIND).map(|number| key(pinned, number)).collect();
             self.random.shuffle(&mut keys);
             keys.truncate(self.random.usize(1..=2));
-            let (mode, began, limit) =
-                (self.mode.clone(), Instant::now(), self.plan.call_timeout + DEADLINE_SLACK);
-            let stop_at = self.random.u32(1..=3);
-            if !pausable(mode, stop_at, self.call(&keys)).await && began.elapsed() > limit {
-                self.record.violation(format!("a call took {:?}, beyond its deadline", began.elapsed()));
+            let reading = *self.mode.borrow() == Mode::Read;
+            let action = self
+                .random
+                .choice(ACTIONS.iter().filter(|action| !reading || action.only_reads()).collect::<Vec<_>>());
+            let action = *action.expect("some actions only read");
+            let limit = action.calls() * (self.plan.call_timeout + DEADLINE_SLACK + DAWDLE) - DAWDLE;
+            let (mode, began, stop_at) =
+                (self.mode.clone(), Instant::now(), self.random.u32(1..=3 * action.calls()));
+            if !pausable(mode, stop_at, self.act(action, &keys)).await && began.elapsed() > limit {
+                self.record.violation(format!("{action:?} took {:?}, beyond its deadline", began.elapsed()));
             }
             sleep(Duration::from_millis(self.random.u64(..120))).await;
         }
@@ -80,23 +132,31 @@ impl Worker {
         self.get(&keys, 0).await
     }
 
-    async fn call(&mut self, keys: &[String]) {
-        match self.random.u8(..10) {
-            0..4 => {
-                let first_word = self.random.usize(..3);
-                self.get(keys, first_word).await;
+    async fn act(&mut self, action: Action, keys: &[String]) {
+        let (first_word, tensor) = (self.random.usize(..3), format!("tensor/{}", self.random.u8(..2)));
+        match action {
+            Action::Get => drop(self.get(keys, first_word).await),
+            Action::Exists => self.exists(keys).await,
+            Action::GetLeased => self.get_leased(&keys[0], first_word).await,
+            Action::GetRows => self.get_rows(&tensor, first_word).await,
+            Action::Put => self.write(keys, false, false).await,
+            Action::Upsert => self.write(keys, true, false).await,
+            Action::UpsertRow => self.upsert_row(&tensor).await,
+            Action::Stage => {
+                let replace = self.random.bool();
+                self.write(keys, replace, true).await;
             }
-            4 => self.exists(keys).await,
-            5 => self.remove(keys).await,
-            kind => self.write(keys, kind >= 8).await,
+            Action::Remove => self.remove(keys).await,
+            Action::Relocate => self.relocate(&keys[0]).await,
         }
     }
 
-    async fn write(&mut self, keys: &[String], replace: bool) {
+    async fn write(&mut self, keys: &[String], replace: bool, staged: bool) {
         let mut options = PutOptions::default();
         let pinned = keys[0].starts_with("pinned");
         (options.replace, options.replicas) = (replace, if pinned { 2 } else { self.random.u8(1..=2) });
         options.pin = if pinned { Pin::Hard } else { Pin::None };
+        options.groups.extend((!pinned && self.random.u8(..8) == 0).then(|| "group".into()));
         let mut new_value = || {
             let words = match self.random.u8(..3) {
                 _ if pinned => PINNED_WORDS,
@@ -111,8 +171,41 @@ impl Worker {
             (value, true) => Call::Upsert { value, done: stored.is_some() },
             (value, false) => Call::Put { value, stored },
         };
+        if staged {
+            let (values, dawdle) = (values.iter().map(|(_, bytes)| &bytes[..]).collect(), self.dawdle());
+            return self
+                .change(keys, call, write_in_halves(&self.client, keys, values, &options, dawdle))
+                .await;
+        }
         let puts: Vec<_> = keys.iter().zip(&values).map(|(key, (_, bytes))| Put::bytes(key, bytes)).collect();
         self.change(keys, call, self.client.write(&puts, &options)).await;
+    }
+
+    async fn upsert_row(&mut self, tensor: &str) {
+        let (row, value, mut options) =
+            (self.random.u32(..ROWS), self.record.new_value(), PutOptions::upsert());
+        options.replicas = self.random.u8(1..=2);
+        let bytes = bytes_of(value, ROW_WORDS);
+        let elements = TensorSource::from_slice(&bytes, &[1, bytes.len() as u64]).expect("the shape fits");
+        let puts = [Put::shard(tensor, elements, Shard::new(&[Axis::tp(row, ROWS, 0)]))];
+        let call = |_, stored: Option<bool>| Call::Upsert { value, done: stored.is_some() };
+        self.change(&[format!("{tensor}#{row}")], call, self.client.write(&puts, &options)).await;
+    }
+
+    /// No history shows it, so a pinned key only ever gains replicas.
+    async fn relocate(&mut self, key: &str) {
+        let [from, to] = [(); 2].map(|()| format!("node{}", self.random.usize(..self.plan.nodes)));
+        let moves = !key.starts_with("pinned") && self.random.bool();
+        let result = if moves {
+            self.client.move_to(key, &from, &to).await
+        } else {
+            self.client.copy_to(key, &to).await
+        };
+        tracing::debug!("{key} to {to}: {result:?}");
+    }
+
+    fn dawdle(&mut self) -> Duration {
+        DAWDLE.mul_f32(self.random.f32())
     }
 
     async fn remove(&self, keys: &[String]) {
@@ -160,19 +253,66 @@ impl Worker {
         let (began, mut answered) = (self.record.begin(&keys[0], None), true);
         let mut gets: Vec<_> = keys.iter().map(|key| Get::range(key, first_word as u64 * 8..)).collect();
         for (key, result) in keys.iter().zip(self.client.read(&mut gets).await) {
-            let seen = match result.map(|got| got.buffer.and_then(|bytes| value_of(&bytes, first_word))) {
-                Ok(None) => {
-                    self.record.violation(format!("a read of key {key} gave bytes that nobody wrote"));
-                    None
-                }
-                Ok(value) => Some(Call::Get(value)),
-                Err(Error::NotFound(_)) => Some(Call::Get(None)),
-                Err(error) => self.refused(error),
-            };
+            let seen = self.judge(key, result.as_ref().map(bytes).map_err(Error::clone), first_word);
             answered &= seen.is_some();
             self.answer(key, began, seen);
         }
         answered
+    }
+
+    /// It must give what the key held while the lease was being taken, however much later it reads.
+    async fn get_leased(&mut self, key: &str, first_word: usize) {
+        let (began, ttl) = (self.record.begin(key, None), 2 * self.dawdle());
+        let leased = self.client.lease([key], Some(ttl)).await.and_then(|mut leases| leases.remove(0));
+        let taken = self.record.now();
+        let got = match leased {
+            Ok(lease) => {
+                sleep(self.dawdle()).await;
+                let got = self
+                    .client
+                    .read(&mut [Get::range(key, first_word as u64 * 8..).under(&lease)])
+                    .await
+                    .remove(0);
+                if self.random.bool() {
+                    self.client.release(&[&lease]).await.ok();
+                }
+                got
+            }
+            Err(error) => Err(error),
+        };
+        if !matches!(got, Err(Error::LeaseExpired(_))) {
+            let seen = self.judge(key, got.as_ref().map(bytes).map_err(Error::clone), first_word);
+            self.record.answer(key, began, taken, seen.map(|call| self.event(key, call)));
+        }
+    }
+
+    /// Reads the last columns of all rows, which is one strided copy from each shard.
+    async fn get_rows(&self, tensor: &str, first_word: usize) {
+        let began = self.record.begin(tensor, None);
+        let columns =
+            Selection::slices(&[Slice::default(), Slice { start: Some(first_word as i64 * 8), stop: None }]);
+        match self.client.get_tensor(tensor, columns).await {
+            Ok(got) => {
+                for (row, bytes) in got.data.chunks((ROW_WORDS - first_word) * 8).enumerate() {
+                    let key = format!("{tensor}#{row}");
+                    self.answer(&key, began, self.judge(&key, Ok(bytes), first_word));
+                }
+            }
+            Err(Error::NotFound(_) | Error::Incomplete(_)) => {}
+            Err(error) => drop(self.refused(error)),
+        }
+    }
+
+    fn judge(&self, key: &str, read: Result<&[u8], Error>, first_word: usize) -> Option<Call> {
+        match read.map(|bytes| value_of(bytes, first_word)) {
+            Ok(None) => {
+                self.record.violation(format!("a read of key {key} gave bytes that nobody wrote"));
+                None
+            }
+            Ok(value) => Some(Call::Get(value)),
+            Err(Error::NotFound(_) | Error::Incomplete(_)) => Some(Call::Get(None)),
+            Err(error) => self.refused(error),
+        }
     }
 
     fn refused(&self, error: Error) -> Option<Call> {
@@ -188,8 +328,47 @@ impl Worker {
     }
 
     fn answer(&self, key: &str, began: i64, call: Option<Call>) {
-        self.record.answer(key, began, call.map(|call| self.event(key, call)));
+        self.record.answer(key, began, self.record.now(), call.map(|call| self.event(key, call)));
     }
+}
+
+fn bytes(got: &Got) -> &[u8] {
+    got.buffer.as_deref().unwrap_or_default()
+}
+
+/// A staged write of each value's second half and then its first.
+async fn write_in_halves(
+    client: &Client,
+    keys: &[String],
+    values: Vec<&[u8]>,
+    options: &PutOptions,
+    dawdle: Duration,
+) -> Vec<Result<bool, Error>> {
+    let items: Vec<(Key, _)> =
+        keys.iter().zip(&values).map(|(key, value)| (key.into(), value.len() as u64)).collect();
+    let results = client.stage(&items, options).await;
+    let staged: Vec<_> = results
+        .iter()
+        .zip(values)
+        .filter_map(|(staged, value)| Some((staged.as_ref().ok()?, value)))
+        .collect();
+    for second in [true, false] {
+        let half = staged.iter().map(|(staged, value)| match value.split_at(value.len() / 2) {
+            (head, tail) if second => Fill::bytes(staged, head.len() as u64, tail),
+            (head, _) => Fill::bytes(staged, 0, head),
+        });
+        client.fill(&half.collect::<Vec<_>>()).await;
+        sleep(dawdle).await;
+    }
+    let mut commits =
+        client.commit(&staged.iter().map(|(staged, _)| *staged).collect::<Vec<_>>()).await.into_iter();
+    let outcome = |staged: &Result<_, Error>| match staged {
+        Ok(_) => commits.next().expect("each staged value has a result"),
+        // Another writer has staged the key with another size.
+        Err(Error::Conflict(cause)) => Err(Error::Unavailable(cause.clone())),
+        Err(error) => Err(error.clone()),
+    };
+    results.iter().map(outcome).collect()
 }
 
 /// Runs a call. If its client is paused when it wakes for the `stop_at`th time, it stays there until the pause

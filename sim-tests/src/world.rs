@@ -136,6 +136,23 @@ impl World {
         self.masters.iter().chain([&self.spare]).chain(&self.nodes).chain(&self.clients).cloned().collect()
     }
 
+    /// Every pair of hosts.
+    pub fn links(&self) -> Vec<(String, String)> {
+        let hosts = self.hosts();
+        (0..hosts.len())
+            .flat_map(|a| (0..a).map(move |b| (a, b)))
+            .map(|(a, b)| (hosts[a].clone(), hosts[b].clone()))
+            .collect()
+    }
+
+    /// Every message then takes between no time and `longest`.
+    pub fn set_latency(&self, longest: Duration) {
+        for (a, b) in self.links() {
+            self.sim.set_link_latency(&*a, &*b, Duration::ZERO);
+            self.sim.set_link_max_message_latency(&*a, &*b, longest);
+        }
+    }
+
     pub fn run_for(&mut self, time: Duration) -> Result<(), Failure> {
         let end = self.sim.elapsed() + time;
         while self.sim.elapsed() < end {

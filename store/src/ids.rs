@@ -1,4 +1,4 @@
-use std::{borrow::Borrow, fmt};
+use std::{borrow::Borrow, fmt, num::NonZero};
 
 use serde::{Deserialize, Serialize};
 
@@ -85,9 +85,21 @@ impl AllocationId {
     }
 }
 
-/// Names the write that uncommitted extents belong to. A writer numbers its tickets upwards.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// Names the call that uncommitted extents, reservations or leases belong to. A writer numbers its tickets upwards.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticket {
     pub writer: WriterId,
     pub number: u64,
+}
+
+/// A hash of a group's name. It is stored, so the function can never change.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct GroupId(NonZero<u64>);
+
+impl GroupId {
+    /// `None` for the empty name.
+    pub fn named(name: &[u8]) -> Option<Self> {
+        let hash = NonZero::new(twox_hash::XxHash3_64::oneshot(name)).unwrap_or(NonZero::<u64>::MIN);
+        (!name.is_empty()).then_some(Self(hash))
+    }
 }

@@ -25,7 +25,7 @@ pub struct Claim {
 /// The master's answer to a [`Claim`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Verdict {
-    /// An object refers to it.
+    /// An object or a lease refers to it.
     Committed,
     /// Its write is still going on.
     Pending,

@@ -5,7 +5,9 @@
 
 pub mod allocator;
 pub mod catalog;
+mod entry;
 pub mod eviction;
+pub mod holds;
 mod ids;
 pub mod ledger;
 pub mod limits;
@@ -16,6 +18,7 @@ pub mod roster;
 pub mod size;
 mod usage;
 
-pub use ids::{AllocationId, Key, NodeId, SessionId, Ticket, WriterId};
-pub use object::{Entry, Extent, Extents, Found, NodeInfo, Object, Pin, Policy};
+pub use entry::Entry;
+pub use ids::{AllocationId, GroupId, Key, NodeId, SessionId, Ticket, WriterId};
+pub use object::{Extent, Extents, Found, NodeInfo, Object, Pin, Policy};
 pub use usage::{Millis, Touch};

@@ -26,3 +26,13 @@ pub const MAX_SLOTS: u32 = 1 << 28;
 pub const MAX_LANES: usize = 256;
 /// Bytes in a node's name, address, host or failure domain.
 pub const MAX_NAME_BYTES: usize = 1024;
+/// Keys in one group.
+pub const MAX_GROUP_KEYS: usize = 1 << 16;
+/// Keys with a staged write in progress, in the whole cluster.
+pub const MAX_RESERVATIONS: usize = 1 << 20;
+/// Staged writes of one key at a time.
+pub const MAX_STAGERS: usize = 1024;
+/// Extents under explicit leases, in the whole cluster.
+pub const MAX_HELD_EXTENTS: usize = 1 << 22;
+/// How long a lease or a soft pin can be asked to last.
+pub const MAX_TTL: std::time::Duration = std::time::Duration::from_secs(24 * 3600);

@@ -1,11 +1,12 @@
+use std::num::NonZero;
+
 use serde::{Deserialize, Serialize};
 use shardwell_tensor::{Selection, TensorMeta, assemble};
 use smallvec::SmallVec;
 
 use crate::{
-    AllocationId, Key, NodeId,
+    AllocationId, GroupId, NodeId,
     limits::{MAX_KEY_EXTENTS, MAX_NAME_BYTES, MAX_OBJECT_BYTES, MAX_REPLICAS, MAX_SLOTS},
-    usage::Usage,
 };
 
 /// What a node tells the cluster about itself.
@@ -53,17 +54,23 @@ pub enum Pin {
     /// Evicted when it is among the least recently used.
     #[default]
     None,
-    /// Evicted only when a put would otherwise fail.
+    /// Evicted only when a put would otherwise fail, until it has long been unused.
     Soft,
     /// Never evicted.
     Hard,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// What the writer asked for.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
-    /// How many copies the writer asked for.
     pub replicas: u8,
     pub pin: Pin,
+    /// Whether the object joins other shards under its key.
+    pub shard: bool,
+    /// In milliseconds. `None` leaves it to the master.
+    pub soft_pin_ttl: Option<NonZero<u32>>,
+    /// The keys of a group share their leases and pins, and are evicted together.
+    pub group: Option<GroupId>,
 }
 
 /// Immutable bytes and where their copies lie.
@@ -96,6 +103,10 @@ impl Object {
         })
     }
 
+    pub(crate) fn want_one_replica_fewer(&mut self) {
+        self.policy.replicas = (self.policy.replicas - 1).max(1);
+    }
+
     /// Whether an object that came from elsewhere keeps the rules that the rest of the code relies on.
     pub fn is_well_formed(&self) -> bool {
         let (mut filled, mut replicas) = (0, 0);
@@ -113,47 +124,73 @@ impl Object {
             && filled == 0
             && (self.size == 0 || (1..=MAX_REPLICAS.into()).contains(&replicas))
             && (1..=MAX_REPLICAS).contains(&self.policy.replicas)
-            && self.tensor.as_ref().is_none_or(|meta| meta.validate(self.size).is_ok())
+            && self.tensor.as_ref().map_or(!self.policy.shard, |meta| meta.validate(self.size).is_ok())
     }
 
     /// An upper estimate of its encoded size.
     pub fn encoded_len(&self) -> usize {
         let tensor = self.tensor.as_ref().map_or(0, |meta| 100 + 27 * meta.shape.len());
-        32 + 36 * self.extents.len() + tensor
+        48 + 36 * self.extents.len() + tensor
     }
 }
 
-/// What the catalog holds under a key: one object, or the shards of one tensor.
-#[derive(Debug)]
-pub struct Entry {
-    pub key: Key,
-    pub found: Found,
-    pub(crate) usage: Usage,
-}
+/// Versions count pages of this size, so that they can serve as addresses.
+pub(crate) const ADDRESS_PAGE: u64 = 4096;
 
 /// What a lookup says about a key.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Found {
     /// Changes whenever the bytes do, and is never used again.
     pub version: u64,
-    /// Whether `parts` are shards that were written one by one.
-    pub sharded: bool,
+    /// One object, or the shards of one tensor.
     pub parts: SmallVec<[Object; 1]>,
 }
 
 impl Found {
+    /// A key that a staged write has reserved: it has a size, and no replica yet.
+    pub(crate) fn staged(version: u64, size: u64) -> Self {
+        Self {
+            version,
+            parts: [Object { size, policy: Policy::default(), tensor: None, extents: Extents::new() }].into(),
+        }
+    }
+
+    /// The same version with other parts, unless there are none.
+    pub(crate) fn with_parts(&self, parts: impl Iterator<Item = Object>) -> Option<Self> {
+        Some(Self { version: self.version, parts: parts.collect() }).filter(|found| !found.parts.is_empty())
+    }
+
+    pub fn is_staged(&self) -> bool {
+        matches!(&self.parts[..], [only] if only.policy.replicas == 0)
+    }
+
+    /// Whether `parts` are shards that were written one by one.
+    pub fn is_sharded(&self) -> bool {
+        self.parts[0].policy.shard
+    }
+
+    pub fn is_well_formed(&self) -> bool {
+        !self.parts.is_empty() && self.parts.iter().all(Object::is_well_formed)
+    }
+
+    pub fn group(&self) -> Option<GroupId> {
+        self.parts[0].policy.group
+    }
+
+    /// Where a version's bytes begin in a space that all clients agree on. It is above 0, and the bytes end
+    /// below 2^63. An address comes round again only after 4 EiB have been written.
+    pub fn address(version: u64) -> u64 {
+        (version % ((1 << 62) / ADDRESS_PAGE) + 1) * ADDRESS_PAGE
+    }
+
     pub fn extents(&self) -> impl Iterator<Item = &Extent> {
         self.parts.iter().flat_map(|part| &part.extents)
     }
 
-    pub fn pin(&self) -> Pin {
-        self.parts.iter().map(|part| part.policy.pin).max().unwrap_or_default()
-    }
-
     /// Whether a whole value can be read: always for one object, and for shards once they cover a tensor.
     pub fn is_complete(&self) -> bool {
-        if !self.sharded {
-            return true;
+        if !self.is_sharded() {
+            return !self.is_staged();
         }
         let shards: Vec<&TensorMeta> = self.parts.iter().filter_map(|part| part.tensor.as_deref()).collect();
         // Trying each shard would repeat the same scope many times; every whole tensor has a first element.

@@ -24,6 +24,18 @@ pub struct Job {
     pub source: Object,
     /// Whether the replica is worth an eviction.
     pub evict: bool,
+    pub purpose: Purpose,
+}
+
+/// Why a replica is made. It is a stored format.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// It counts only while the object has fewer than its writer asked for.
+    Restore,
+    /// From now on the object is to have that many.
+    Add,
+    /// It takes the place of the source's first replica. Without new extents, that one only goes.
+    Move,
 }
 
 /// A finished job. It is a stored format.
@@ -33,6 +45,7 @@ pub struct Copied {
     /// An extent of the object that was copied. Its id is never reused, so no later value has it.
     pub source: Extent,
     pub extents: Extents,
+    pub purpose: Purpose,
 }
 
 /// Later variants take precedence within one pass over a node.
@@ -122,7 +135,7 @@ impl Repairs {
         let after = self.after.take();
         for (visited, entry) in (1..=SLICE).zip(catalog.lacking_replicas(after.as_ref())) {
             self.consider(entry, &mut targets, |_| true);
-            self.after = (visited == SLICE).then(|| entry.key.clone());
+            self.after = (visited == SLICE).then(|| entry.to_key());
         }
 
         self.drains.retain(|node, _| catalog.is_member(*node));
@@ -175,11 +188,11 @@ impl Repairs {
     ) -> Drain {
         let objects = targets.catalog.surviving(entry).into_iter().flat_map(|found| found.parts);
         let objects = objects.filter(|object| object.size > 0 && concerns(object));
-        objects.map(|object| self.assign(&entry.key, object, targets)).max().unwrap_or_default()
+        objects.map(|object| self.assign(entry.key(), object, targets)).max().unwrap_or_default()
     }
 
     /// Queues one more replica if the object needs it, and says what that means for a drain.
-    fn assign(&mut self, key: &Key, object: Object, targets: &mut Targets<'_>) -> Drain {
+    fn assign(&mut self, key: &[u8], object: Object, targets: &mut Targets<'_>) -> Drain {
         let position = |extent: &Extent| targets.ids.binary_search(&extent.node).ok();
         let staying: Vec<Vec<usize>> =
             object.replicas().filter_map(|replica| replica.iter().map(position).collect()).collect();
@@ -215,9 +228,9 @@ impl Repairs {
         if has_room && !candidate.suspect {
             candidate.free = candidate.free.saturating_sub(object.size);
             queue.payload += object.size;
-            queue.encoded += key.as_bytes().len() + object.encoded_len();
+            queue.encoded += key.len() + object.encoded_len();
             self.assigned.insert(anchor(&object));
-            queue.waiting.push(Job { key: key.clone(), source: object, evict });
+            queue.waiting.push(Job { key: key.into(), source: object, evict, purpose: Purpose::Restore });
         }
         Drain::Running
     }

@@ -14,6 +14,8 @@ use crate::{
 /// Frees kept for one node. Beyond this the node is told to compare its whole inventory instead.
 const MAX_QUEUED_FREES: usize = 1 << 20;
 const MAX_FREES_PER_REPLY: usize = 1 << 16;
+/// Tickets whose reservations one tick ends.
+const MAX_RELEASES: usize = 256;
 /// A gap between ticks that shows the leader itself was stalled.
 const STALL: Millis = 1000;
 
@@ -142,7 +144,7 @@ impl Roster {
         }
     }
 
-    /// The commands that end whoever has been silent for too long. Call it several times a second.
+    /// The commands that end whoever has been silent for too long, and what was left unfinished. Call it several times a second.
     pub fn tick(&mut self, catalog: &Catalog, now: Millis) -> Vec<Command> {
         if now.saturating_sub(self.last_tick) > STALL {
             self.since = now;
@@ -167,6 +169,9 @@ impl Roster {
             self.silence(heard, now) > self.patience.client
         });
         commands.extend((!silent.is_empty()).then_some(Command::CloseSessions(silent)));
+        let over = catalog.reservers().filter(|ticket| self.write_state(*ticket, now) != WriteState::Running);
+        let releases: Vec<_> = over.take(MAX_RELEASES).map(|ticket| (ticket, None)).collect();
+        commands.extend((!releases.is_empty()).then_some(Command::Release(releases)));
         commands
     }
 

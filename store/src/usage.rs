@@ -6,7 +6,7 @@ use std::sync::atomic::{
     Ordering::{Relaxed, SeqCst},
 };
 
-use crate::WriterId;
+use crate::{SessionId, Ticket, WriterId};
 
 /// Milliseconds on the leader's monotonic clock.
 pub type Millis = u64;
@@ -28,14 +28,16 @@ pub enum Touch {
     Read(WriterId),
     /// Makes them recent, and keeps them from eviction until this client reads them or the lease ends.
     Lease(WriterId),
+    /// Like `Read`, and holds their extents for this long or until the ticket is finished.
+    Hold(Ticket, Millis),
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Usage {
     /// Counted in accesses, not in time.
     last_use: AtomicU64,
-    /// Until when the key counts as recently looked up.
-    watched_until: AtomicU64,
+    /// Until when the key counts as recently looked up, or else when it was written; and its writer's tag.
+    watch: AtomicU64,
     /// [`CONDEMNED`], the end of the lease and a tag of its holder, in one word so that they change together.
     lease: AtomicU64,
 }
@@ -45,24 +47,32 @@ impl Usage {
         Self { last_use: tick.into(), ..Self::default() }
     }
 
+    /// For a new value. It keeps the lease of the one that it replaces; and, if it has that one's size, still
+    /// counts as looked up, which is Mooncake's rule.
+    pub fn written(old: Option<&Self>, same_size: bool, tick: u64, now: Millis, author: SessionId) -> Self {
+        let watched_until = old.filter(|_| same_size).map_or(0, Self::watched_until).max(now);
+        let watch = (watched_until << HOLDER_BITS | author_tag(author)).into();
+        Self { last_use: tick.into(), watch, ..old.map(Self::inherited).unwrap_or_default() }
+    }
+
     /// The statistics for an entry that takes this one's place.
     pub fn inherited(&self) -> Self {
         Self {
             last_use: self.last_use().into(),
-            watched_until: self.watched_until.load(Relaxed).into(),
+            watch: self.watch.load(Relaxed).into(),
             lease: (self.lease.load(SeqCst) & !CONDEMNED).into(),
         }
     }
 
-    pub fn set_last_use(&self, tick: u64) {
-        self.last_use.store(tick, Relaxed);
-    }
-
     /// Returns false if a lease cannot be promised, because the entry is being evicted.
     pub fn record(&self, touch: Touch, tick: u64, now: Millis, ttl: Millis) -> bool {
-        let (Touch::Read(reader) | Touch::Lease(reader)) = touch else { return true };
-        self.set_last_use(tick);
-        self.watched_until.store(now + ttl, Relaxed);
+        let (Touch::Read(reader) | Touch::Lease(reader) | Touch::Hold(Ticket { writer: reader, .. }, _)) =
+            touch
+        else {
+            return true;
+        };
+        self.last_use.store(tick, Relaxed);
+        self.watch.store((now + ttl) << HOLDER_BITS | self.watch.load(Relaxed) & SEVERAL_HOLDERS, Relaxed);
         let tag = reader.0 % SEVERAL_HOLDERS;
         let leasing = matches!(touch, Touch::Lease(_));
         let updated = self.lease.fetch_update(SeqCst, SeqCst, |word| {
@@ -76,15 +86,20 @@ impl Usage {
                 (holder == tag && until > now + READ_GRACE).then_some((now + READ_GRACE) << HOLDER_BITS | tag)
             }
         });
-        !leasing || updated.is_ok()
+        matches!(touch, Touch::Read(_)) || !updated.is_err_and(|word| word & CONDEMNED != 0)
     }
 
     pub fn last_use(&self) -> u64 {
         self.last_use.load(Relaxed)
     }
 
-    pub fn is_watched(&self, now: Millis) -> bool {
-        self.watched_until.load(Relaxed) > now
+    pub fn watched_until(&self) -> Millis {
+        self.watch.load(Relaxed) >> HOLDER_BITS
+    }
+
+    /// False for every session once the entry has come through a snapshot.
+    pub fn is_by(&self, author: SessionId) -> bool {
+        self.watch.load(Relaxed) & SEVERAL_HOLDERS == author_tag(author)
     }
 
     pub fn lease_end(&self) -> Millis {
@@ -104,6 +119,11 @@ impl Usage {
     pub fn pardon(&self) {
         self.lease.fetch_and(!CONDEMNED, SeqCst);
     }
+}
+
+/// Never 0. Sessions are numbered in turn, so it repeats only after millions of them.
+fn author_tag(author: SessionId) -> u64 {
+    (author.0 >> 32) % SEVERAL_HOLDERS + 1
 }
 
 fn lease_end(word: u64) -> Millis {

@@ -4,10 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 use shardwell_store::{
-    AllocationId, Extent, Key, NodeId, NodeInfo, Object, Pin, Policy, SessionId, Touch, WriterId,
-    catalog::{Catalog, Command, EvictionInFlight, Freed, Outcome, Put, Removal, Reply, RequestId, Standing},
-    eviction::{self, Choice, Hand, Need},
-    repair::{Copied, Drain, Repairs},
+    AllocationId, Extent, Found, GroupId, Key, NodeId, NodeInfo, Object, Pin, Policy, SessionId, Ticket,
+    Touch, WriterId,
+    catalog::{
+        Catalog, Command, EvictionInFlight, Freed, Mode, Outcome, Put, Removal, Reply, RequestId, Standing,
+    },
+    eviction::{self, Choice, Hand, Need, Protection},
+    holds::Holds,
+    repair::{Copied, Drain, Purpose, Repairs},
     roster::{Patience, Roster},
 };
 
@@ -20,6 +24,7 @@ struct Fixture {
     session: SessionId,
     nodes: Vec<NodeId>,
     freed: Freed,
+    holds: Holds,
     counter: u32,
 }
 
@@ -30,7 +35,14 @@ impl Fixture {
         else {
             panic!()
         };
-        let mut fixture = Self { catalog, session, nodes: Vec::new(), freed: Freed::new(), counter: 0 };
+        let mut fixture = Self {
+            catalog,
+            session,
+            nodes: Vec::new(),
+            freed: Freed::new(),
+            holds: Holds::default(),
+            counter: 0,
+        };
         (0..nodes).for_each(|_| fixture.join());
         fixture
     }
@@ -61,9 +73,13 @@ impl Fixture {
 
     fn new_put(&mut self, key: &str, nodes: &[usize], pin: Pin) -> Put {
         let extents = nodes.iter().map(|node| self.extent(*node)).collect();
-        let object =
-            Object { size: SIZE, policy: Policy { replicas: nodes.len() as u8, pin }, tensor: None, extents };
-        Put { key: key.into(), object, shard: false, replace: false }
+        let object = Object {
+            size: SIZE,
+            policy: Policy { replicas: nodes.len() as u8, pin, ..Policy::default() },
+            tensor: None,
+            extents,
+        };
+        Put { key: key.into(), object, mode: Mode::Create }
     }
 
     fn commit(&mut self, puts: Vec<Put>) -> Vec<Outcome> {
@@ -81,14 +97,19 @@ impl Fixture {
         self.catalog.exists(&[key.into()], touch, now, 10_000)
     }
 
+    fn found(&self, key: &str) -> Option<Found> {
+        self.catalog.lookup(&[key.into()], Touch::Peek, 0, 0).next().unwrap().unwrap()
+    }
+
     fn extents(&self, key: &str) -> Option<Vec<Extent>> {
-        let found = self.catalog.lookup(&[key.into()], Touch::Peek, 0, 0).next().unwrap().unwrap();
-        found.map(|found| found.extents().copied().collect())
+        self.found(key).map(|found| found.extents().copied().collect())
     }
 
     fn choose(&self, objects: u64, now: u64) -> Choice {
         let need = Need { required: objects * SIZE, wanted: objects * SIZE };
-        eviction::choose(&self.catalog, self.nodes[0], need, now, &mut Hand::default())
+        let protection =
+            Protection { now, since: 0, soft_pin_ttl: 60_000, soft_pins_yield: true, holds: &self.holds };
+        eviction::choose(&self.catalog, self.nodes[0], need, protection, &mut Hand::default())
     }
 
     fn victims(&self, objects: u64, now: u64) -> Vec<Key> {
@@ -134,8 +155,10 @@ fn random_commands_agree_with_a_map_and_free_each_extent_once() {
                     fixture.catalog = restored;
                 }
                 5..9 => {
-                    let (request, removals) =
-                        (fixture.request(), vec![Removal { key: (&key).into(), spare: false }]);
+                    let (request, removals) = (
+                        fixture.request(),
+                        vec![Removal { key: (&key).into(), spare: false, only_on: None }],
+                    );
                     let expected =
                         if model.remove(&key).is_some() { Outcome::Done } else { Outcome::Missing };
                     assert_eq!(
@@ -146,11 +169,11 @@ fn random_commands_agree_with_a_map_and_free_each_extent_once() {
                 _ => {
                     rng.shuffle(&mut members);
                     let put = Put {
-                        replace: rng.bool(),
+                        mode: if rng.bool() { Mode::Replace } else { Mode::Create },
                         ..fixture.new_put(&key, &members[..rng.usize(1..3)], Pin::None)
                     };
                     allocated.extend(put.object.extents.iter().map(|extent| (extent.node, extent.id)));
-                    let stores = put.replace || !model.contains_key(&key);
+                    let stores = put.mode.replaces() || !model.contains_key(&key);
                     if stores {
                         model.insert(key.clone(), put.object.extents.to_vec());
                     }
@@ -166,7 +189,7 @@ fn random_commands_agree_with_a_map_and_free_each_extent_once() {
             .catalog
             .list(b"1", None)
             .filter(|(_, survives)| *survives)
-            .map(|(key, _)| key.clone())
+            .map(|(key, _)| Key::from(key))
             .collect();
         assert_eq!(
             listed,
@@ -260,12 +283,13 @@ fn a_repair_counts_only_for_the_object_that_it_copied() {
     let jobs = repairs.take(fixture.nodes[2]);
     assert_eq!((jobs.len(), repairs.take(fixture.nodes[1]).len()), (2, 0));
 
-    let upsert = Put { replace: true, ..fixture.new_put("replaced", &[1], Pin::None) };
+    let upsert = Put { mode: Mode::Replace, ..fixture.new_put("replaced", &[1], Pin::None) };
     fixture.commit(vec![upsert]);
     let copy = |job: shardwell_store::repair::Job| Copied {
         source: job.source.extents[0],
         key: job.key,
         extents: [fixture.extent(2)].into(),
+        purpose: job.purpose,
     };
     let copies: Vec<_> = jobs.into_iter().map(copy).collect();
     let wasted = copies[1].extents[0];
@@ -295,7 +319,102 @@ fn a_drain_is_blocked_only_by_what_would_be_lost() {
         key: "pinned".into(),
         source: fixture.extents("pinned").unwrap()[0],
         extents: [fixture.extent(1)].into(),
+        purpose: Purpose::Restore,
     };
     fixture.apply(Command::AddReplicas(vec![copy]));
     assert_eq!(drain(&fixture), Drain::Done);
+}
+
+#[test]
+fn a_soft_pin_lapses_when_its_key_goes_unused_and_an_update_keeps_it() {
+    let mut fixture = Fixture::new(1);
+    let mut brief = fixture.new_put("brief", &[0], Pin::Soft);
+    brief.object.policy.soft_pin_ttl = 100.try_into().ok();
+    fixture.commit(vec![brief]);
+    fixture.store(&["soft", "updated", "replaced"], &[0], Pin::Soft);
+    for (key, mode) in [("updated", Mode::Update), ("replaced", Mode::Replace)] {
+        let put = Put { mode, ..fixture.new_put(key, &[0], Pin::None) };
+        fixture.commit(vec![put]);
+    }
+    assert_eq!(fixture.victims(4, 99), ["replaced", "brief", "soft", "updated"].map(Key::from));
+    assert_eq!(fixture.victims(2, 100), ["brief", "replaced"].map(Key::from));
+    assert_eq!(fixture.victims(4, 60_000), ["brief", "soft", "updated", "replaced"].map(Key::from));
+}
+
+#[test]
+fn a_group_shares_its_leases_and_goes_whole() {
+    let mut fixture = Fixture::new(2);
+    for (key, node, group) in [("a", 0, "g"), ("alone", 0, ""), ("b", 1, "g")] {
+        let mut put = fixture.new_put(key, &[node], Pin::None);
+        put.object.policy.group = GroupId::named(group.as_bytes());
+        fixture.commit(vec![put]);
+    }
+    assert_eq!(fixture.victims(2, 0), ["alone", "a", "b"].map(Key::from));
+    fixture.touch("b", Touch::Lease(ALICE), 0).unwrap();
+    assert!(matches!(fixture.choose(2, 0), Choice::Impossible { evictable: SIZE }));
+    assert_eq!(fixture.catalog.watched(&["a", "alone", "b"].map(Key::from), 0), [true, false, true]);
+
+    let leaver = Put { mode: Mode::Replace, ..fixture.new_put("a", &[0], Pin::None) };
+    fixture.commit(vec![leaver]);
+    assert_eq!(fixture.victims(2, 0), ["alone", "a"].map(Key::from));
+}
+
+#[test]
+fn held_extents_are_not_evicted_and_are_freed_by_their_last_lease() {
+    let mut fixture = Fixture::new(1);
+    fixture.store(&["key"], &[0], Pin::None);
+    let (found, [first, second]) =
+        (fixture.found("key").unwrap(), [ALICE, BOB].map(|writer| Ticket { writer, number: 0 }));
+    [first, first, second].into_iter().for_each(|ticket| fixture.holds.hold(ticket, &found, 1000));
+    assert_eq!(fixture.victims(1, 0), []);
+
+    fixture.apply(Command::Evict(vec![("key".into(), found.version)]));
+    let orphans = fixture.freed.clone();
+    fixture.holds.defer(&mut fixture.freed);
+    assert_eq!((orphans.len(), fixture.freed.len()), (1, 0));
+    assert_eq!(fixture.holds.release(&[(first, found.version); 2]), []);
+    assert_eq!([999, 1000].map(|now| fixture.holds.expire(now, |_| false)), [vec![], orphans]);
+}
+
+#[test]
+fn a_reservation_fixes_the_version_and_lasts_while_any_holder_does() {
+    let mut fixture = Fixture::new(1);
+    let [alice, bob] = [ALICE, BOB].map(|writer| Ticket { writer, number: 0 });
+    let reserve = |fixture: &mut Fixture, holder, size, mode| {
+        let command = Command::Reserve { holder, keys: vec![("key".into(), size)], mode };
+        let Reply::Reserved(answers) = fixture.apply(command) else { panic!() };
+        (answers[0].outcome, answers[0].version)
+    };
+    let (_, version) = reserve(&mut fixture, alice, SIZE, Mode::Defer);
+    assert_eq!(reserve(&mut fixture, alice, SIZE, Mode::Defer), (Outcome::Done, version));
+    assert_eq!(reserve(&mut fixture, bob, SIZE, Mode::Defer), (Outcome::Exists, version));
+    assert_eq!(reserve(&mut fixture, bob, 1, Mode::Create).0, Outcome::Conflict);
+    assert_eq!(reserve(&mut fixture, bob, SIZE, Mode::Create), (Outcome::Done, version));
+    fixture.apply(Command::Release(vec![(alice, None)]));
+    assert!(
+        fixture.found("key").unwrap().is_staged() && fixture.touch("key", Touch::Peek, 0) == Ok(vec![false])
+    );
+
+    let puts =
+        [Mode::Defer, Mode::Create].map(|mode| Put { mode, ..fixture.new_put("key", &[0], Pin::None) });
+    assert_eq!(fixture.commit(puts.to_vec()), [Outcome::Exists, Outcome::Done]);
+    assert_eq!((fixture.found("key").unwrap().version, fixture.catalog.reservers().count()), (version, 0));
+    assert_eq!(reserve(&mut fixture, alice, 1, Mode::Create), (Outcome::Exists, version));
+}
+
+#[test]
+fn a_copy_raises_the_replica_count_and_a_move_never_drops_the_last_replica() {
+    let mut fixture = Fixture::new(3);
+    fixture.store(&["key"], &[0], Pin::None);
+    let mut step = |purpose, to: Option<usize>| {
+        let (source, extents) =
+            (fixture.extents("key").unwrap()[0], to.iter().map(|node| fixture.extent(*node)).collect());
+        fixture.apply(Command::AddReplicas(vec![Copied { key: "key".into(), source, extents, purpose }]));
+        let found = fixture.found("key").unwrap();
+        let nodes = found.extents().map(|extent| fixture.nodes.binary_search(&extent.node).unwrap());
+        (nodes.collect::<Vec<_>>(), found.parts[0].policy.replicas)
+    };
+    assert_eq!(step(Purpose::Add, Some(1)), (vec![0, 1], 2));
+    assert_eq!(step(Purpose::Move, Some(2)), (vec![1, 2], 2));
+    assert_eq!([None; 2].map(|to| step(Purpose::Move, to)), [(vec![2], 1), (vec![2], 1)]);
 }

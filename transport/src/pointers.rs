@@ -36,6 +36,15 @@ impl Registry {
             .ok_or_else(|| format!("no registered range starts at {start:#x}"))
     }
 
+    /// The bytes from an address to the end of the range that it is in, or 0 if it is in none.
+    pub fn bytes_from(&self, address: u64) -> u64 {
+        self.ranges
+            .read()
+            .range(..=address)
+            .next_back()
+            .map_or(0, |(_, (end, _))| end.saturating_sub(address))
+    }
+
     /// For the addresses of one call.
     pub fn classifier(&self) -> Classifier<'_> {
         Classifier { registry: self, last: (0..0, Place::Host) }

@@ -38,6 +38,7 @@ pub(super) struct Cluster {
     sharing: Option<Arc<dyn Sharing>>,
     transport: Transport,
     writer: WriterId,
+    lease_ttl: AtomicU64,
     closed: AtomicBool,
 }
 
@@ -78,12 +79,17 @@ impl Cluster {
             sharing,
             transport,
             writer,
+            lease_ttl: AtomicU64::new(0),
             closed: AtomicBool::new(false),
         }
     }
 
     pub fn peers(&self) -> Peers {
         self.peers.read().clone()
+    }
+
+    pub fn lease_ttl(&self) -> Duration {
+        Duration::from_millis(self.lease_ttl.load(Relaxed))
     }
 
     /// Makes a node in this process the client's own, which it reaches directly.
@@ -106,6 +112,7 @@ impl Cluster {
 
     pub fn update(&self, map: &ClusterMap, masters: &Masters) {
         masters.learn(map.master_addresses());
+        self.lease_ttl.store(map.lease_ttl, Relaxed);
         let mut peers = self.peers.write();
         let refreshed = map.nodes.iter().filter(|_| !self.closed.load(Relaxed)).map(|report| {
             let peer = peers.get(&report.id).cloned().unwrap_or_else(|| self.meet(report));

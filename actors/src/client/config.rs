@@ -42,6 +42,9 @@ pub struct Config {
     pub timeout: Duration,
     /// `None` takes it from `SHARDWELL_TRANSPORT`.
     pub transport: Option<Transport>,
+    /// Whether `masters` is instead the address of a node, which is asked for them.
+    #[doc(hidden)]
+    pub through_node: bool,
     #[doc(hidden)]
     pub env: Env,
 }
@@ -61,6 +64,7 @@ impl Config {
             name: None,
             timeout: Duration::from_secs(30),
             transport: None,
+            through_node: false,
             env: Env::default(),
         }
     }

@@ -7,7 +7,7 @@ use shardwell_tensor::{Layout, Selection, TensorMeta, assemble};
 use shardwell_transport::{Buffer, Engine, Plan, Target, Writable};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Tensor, TensorInfo, TensorTarget};
+use super::{Lease, Tensor, TensorInfo, TensorTarget};
 use crate::{Error, Result, error::invalid};
 
 /// One item of [`Client::read`](crate::Client::read). Without a target it returns a new buffer.
@@ -16,6 +16,7 @@ pub struct Get<'a> {
     pub(super) keys: SmallVec<[Key; 1]>,
     want: Want,
     target: Destination<'a>,
+    pub(super) lease: Option<&'a Lease>,
 }
 
 #[derive(Debug)]
@@ -28,6 +29,8 @@ enum Want {
 enum Destination<'a> {
     NewBuffer,
     Pieces(Vec<Target<'a>>),
+    /// Pieces, and the offset in the object that each is filled from.
+    Ranges(Vec<Target<'a>>, Vec<u64>),
     Tensor(TensorTarget<'a>),
 }
 
@@ -71,7 +74,23 @@ impl<'a> Get<'a> {
             Bound::Excluded(end) => Some(*end),
             Bound::Unbounded => None,
         };
-        Self { keys: smallvec![key.into()], want: Want::Bytes { start, end }, target: Destination::NewBuffer }
+        Self {
+            keys: smallvec![key.into()],
+            want: Want::Bytes { start, end },
+            target: Destination::NewBuffer,
+            lease: None,
+        }
+    }
+
+    /// Fills each piece of memory from its own offset in a key's bytes.
+    pub fn ranges(key: impl Into<Key>, pieces: Vec<(u64, Target<'a>)>) -> Self {
+        let (offsets, pieces) = pieces.into_iter().unzip();
+        Self { target: Destination::Ranges(pieces, offsets), ..Self::bytes(key) }
+    }
+
+    /// Reads the value that a lease on the same key holds.
+    pub fn under(self, lease: &'a Lease) -> Self {
+        Self { lease: Some(lease), ..self }
     }
 
     /// Part or all of a tensor, in whatever layout it was written.
@@ -82,7 +101,7 @@ impl<'a> Get<'a> {
     /// A tensor whose shards have keys of their own. The first key that exists decides the layout.
     #[doc(hidden)]
     pub fn joined(keys: Vec<Key>, selection: Selection) -> Self {
-        Self { keys: keys.into(), want: Want::Tensor(selection), target: Destination::NewBuffer }
+        Self { keys: keys.into(), want: Want::Tensor(selection), target: Destination::NewBuffer, lease: None }
     }
 
     /// Scatters the bytes over pieces of memory, in order. They may have room to spare. A tensor needs one
@@ -101,6 +120,16 @@ impl<'a> Get<'a> {
             return Err(invalid!("a read needs a key"));
         }
         self.keys.iter().try_for_each(Key::check).map_err(Error::InvalidArgument)?;
+        if let Some(lease) = self.lease {
+            if self.keys[..] != *std::slice::from_ref(lease.key()) {
+                return Err(invalid!(
+                    "key {:?} cannot be read under a lease on {:?}",
+                    self.keys[0],
+                    lease.key()
+                ));
+            }
+            lease.check()?;
+        }
         match (&self.want, &self.target) {
             (Want::Bytes { .. }, Destination::Tensor(_)) => {
                 Err(invalid!("bytes cannot be read into a tensor"))
@@ -123,25 +152,33 @@ impl<'a> Get<'a> {
         got: &'m mut Got,
     ) -> Result<Fetches<'f, 'm>> {
         let key = &self.keys[0];
-        let first = found.iter().flatten().next().ok_or_else(|| Error::NotFound(key.clone()))?;
+        let first = readable(key, found.iter().flatten().min_by_key(|found| found.is_staged()))?;
         match &self.want {
-            Want::Bytes { .. } if first.sharded => {
+            Want::Bytes { .. } if first.is_sharded() => {
                 Err(invalid!("key {key:?} holds shards; read it as a tensor"))
             }
             Want::Bytes { start, end } => {
                 let object = &first.parts[0];
-                let end = end.unwrap_or(object.size);
-                if *start > end || end > object.size {
-                    return Err(invalid!(
-                        "bytes {start} to {end} are not within the {} of key {key:?}",
-                        object.size
-                    ));
-                }
-                got.size = end - start;
+                let inside = |start: u64, end: u64| match object.size {
+                    size if start <= end && end <= size => Ok(start..end),
+                    size => Err(invalid!("bytes {start} to {end} are not within the {size} of key {key:?}")),
+                };
                 let mut plan = Plan::default();
+                if let Destination::Ranges(pieces, offsets) = &self.target {
+                    for (piece, start) in pieces.iter().zip(offsets) {
+                        plan.push_pieces(
+                            std::slice::from_ref(piece),
+                            inside(*start, start.saturating_add(piece.len()))?,
+                        )?;
+                    }
+                    got.size = plan.len();
+                    return Ok(smallvec![(object, plan)]);
+                }
+                let range = inside(*start, end.unwrap_or(object.size))?;
+                got.size = range.end - range.start;
                 match self.pieces(got.size)? {
-                    Some(pieces) => plan.push_pieces(pieces, *start..end)?,
-                    None => plan.push_pieces(&[new_buffer(engine, got)?], *start..end)?,
+                    Some(pieces) => plan.push_pieces(pieces, range)?,
+                    None => plan.push_pieces(&[new_buffer(engine, got)?], range)?,
                 }
                 Ok(smallvec![(object, plan)])
             }
@@ -205,6 +242,17 @@ impl<'a> Get<'a> {
             }
             _ => Ok(Some(pieces)),
         }
+    }
+}
+
+/// What a lookup found, if that has any bytes yet.
+pub(super) fn readable<'f>(key: &Key, found: Option<&'f Found>) -> Result<&'f Found> {
+    match found {
+        None => Err(Error::NotFound(key.clone())),
+        Some(found) if found.is_staged() => {
+            Err(Error::Incomplete(format!("key {key:?} is still being written")))
+        }
+        Some(found) => Ok(found),
     }
 }
 

@@ -1,13 +1,19 @@
 //! Calls that concern only the catalog: exists, stat, list and remove.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
+use futures::{Stream, TryStreamExt, stream};
 use shardwell_store::{Found, Key, Object, Pin, Touch, catalog::Outcome};
 use shardwell_tensor::TensorMeta;
 use tokio::time::Instant;
 
 use super::{Client, cluster::Peers, request_ranges};
-use crate::{Error, Result, masters::ask, protocol::Page};
+use crate::{
+    Error, Result,
+    error::invalid,
+    masters::ask,
+    protocol::{Page, Spared},
+};
 
 /// Whether a removal respects leases.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -26,10 +32,18 @@ pub enum Removal {
 pub struct Stat {
     /// Changes whenever the value does.
     pub version: u64,
-    /// False while shards are missing.
+    /// False while shards are missing, or a staged write is not committed.
     pub complete: bool,
     /// One object, or each shard.
     pub parts: Vec<Part>,
+}
+
+impl Stat {
+    /// The value's cluster-wide address.
+    #[doc(hidden)]
+    pub fn address(&self) -> u64 {
+        Found::address(self.version)
+    }
 }
 
 /// One stored object in a [`Stat`].
@@ -53,7 +67,7 @@ fn requests(keys: Vec<Key>) -> Vec<Arc<[Key]>> {
     ranges.into_iter().map(|range| keys.by_ref().take(range.len()).collect()).collect()
 }
 
-fn short_answer() -> Error {
+pub(super) fn short_answer() -> Error {
     Error::Incompatible("a master's answer does not match the request".into())
 }
 
@@ -61,9 +75,18 @@ impl Client {
     /// Whether each key holds a whole value. Those that do are leased: they are not evicted until this
     /// client reads them or the master's lease time passes.
     pub async fn exists(&self, keys: impl IntoIterator<Item = impl Into<Key>>) -> Result<Vec<bool>> {
+        self.probe(keys, true).await
+    }
+
+    /// Like `exists`, but without `lease` it leaves no trace.
+    #[doc(hidden)]
+    pub async fn probe(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<Key>>,
+        lease: bool,
+    ) -> Result<Vec<bool>> {
         let (keys, deadline) = self.begin_keys(keys)?;
-        let (mut answers, touch) =
-            (Vec::with_capacity(keys.len()), Touch::Lease(self.shared.session.tickets.writer));
+        let (mut answers, touch) = (Vec::with_capacity(keys.len()), self.touch(lease));
         for keys in requests(keys) {
             let found = ask!(self.links.masters, deadline, exists(keys.clone(), touch))?;
             answers.extend(Some(found).filter(|found| found.len() == keys.len()).ok_or_else(short_answer)?);
@@ -73,8 +96,18 @@ impl Client {
 
     /// Describes each key, without leasing it or counting as a use.
     pub async fn stat(&self, keys: impl IntoIterator<Item = impl Into<Key>>) -> Result<Vec<Option<Stat>>> {
+        self.describe(keys, false).await
+    }
+
+    /// Like `stat`, but with `lease` it leases what it finds, as `exists` does.
+    #[doc(hidden)]
+    pub async fn describe(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<Key>>,
+        lease: bool,
+    ) -> Result<Vec<Option<Stat>>> {
         let (keys, deadline) = self.begin_keys(keys)?;
-        let (found, peers) = self.locate(keys, Touch::Peek, deadline).await?;
+        let (found, peers) = self.locate(keys, self.touch(lease), deadline).await?;
         let describe = |object: &Object| {
             let nodes = |replica: &[shardwell_store::Extent]| {
                 let holders = replica
@@ -97,15 +130,7 @@ impl Client {
     /// The keys that start with `prefix`, in order. A long list is fetched in pages, each with its own
     /// timeout, so it may or may not show changes made meanwhile.
     pub async fn list(&self, prefix: impl Into<Key>) -> Result<Vec<Key>> {
-        let (prefix, mut keys, mut after) = (prefix.into(), Vec::new(), None);
-        loop {
-            let page = self.page(&prefix, after).await?;
-            keys.extend(page.keys);
-            after = page.after;
-            if after.is_none() {
-                return Ok(keys);
-            }
-        }
+        self.pages(prefix.into()).try_concat().await
     }
 
     /// Removes each key with all its shards, and says whether it existed.
@@ -114,11 +139,39 @@ impl Client {
         keys: impl IntoIterator<Item = impl Into<Key>>,
         removal: Removal,
     ) -> Result<Vec<Result<bool>>> {
+        self.remove_sparing(keys, Spared { leased: removal == Removal::UnlessLeased, ..Spared::default() })
+            .await
+    }
+
+    /// Removes those of the keys that this client wrote and nobody has leased, or only their replicas on
+    /// one node.
+    #[doc(hidden)]
+    pub async fn remove_own(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<Key>>,
+        node: Option<&str>,
+    ) -> Result<Vec<Result<bool>>> {
+        let peers = self.shared.cluster.peers();
+        let named = |name| {
+            peers
+                .values()
+                .find(|peer| peer.info.name == name)
+                .ok_or_else(|| invalid!("no node is called {name:?}"))
+        };
+        let outside = node.map(named).transpose()?.map(|peer| peer.id);
+        self.remove_sparing(keys, Spared { leased: true, foreign: true, outside }).await
+    }
+
+    async fn remove_sparing(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<Key>>,
+        spared: Spared,
+    ) -> Result<Vec<Result<bool>>> {
         let (keys, deadline) = self.begin_keys(keys)?;
-        let (mut results, spare) = (Vec::with_capacity(keys.len()), removal == Removal::UnlessLeased);
+        let mut results = Vec::with_capacity(keys.len());
         for keys in requests(keys) {
             let send = async |master: crate::protocol::MasterRpcClient, context, request| {
-                master.remove(context, request, keys.clone(), spare).await
+                master.remove(context, request, keys.clone(), spared).await
             };
             let outcomes = self
                 .shared
@@ -138,27 +191,39 @@ impl Client {
 
     /// Removes the keys that start with `prefix`, a page at a time, and returns how many it removed.
     pub async fn remove_prefix(&self, prefix: impl Into<Key>, removal: Removal) -> Result<u64> {
-        let (prefix, mut removed, mut after) = (prefix.into(), 0, None);
-        loop {
-            let page = self.page(&prefix, after).await?;
-            for result in self.remove(page.keys, removal).await? {
+        let (mut pages, mut removed) = (pin!(self.pages(prefix.into())), 0);
+        while let Some(page) = pages.try_next().await? {
+            for result in self.remove(page, removal).await? {
                 removed += u64::from(!matches!(result, Err(Error::Leased(_))) && result?);
             }
-            after = page.after;
-            if after.is_none() {
-                return Ok(removed);
+        }
+        Ok(removed)
+    }
+
+    /// Like `list`, but a page at a time.
+    #[doc(hidden)]
+    pub fn pages(&self, prefix: Key) -> impl Stream<Item = Result<Vec<Key>>> + use<> {
+        stream::try_unfold(Some((self.clone(), prefix, None)), async |next| {
+            let Some((client, prefix, after)): Option<(Self, Key, Option<Key>)> = next else {
+                return Ok(None);
+            };
+            if !prefix.as_bytes().is_empty() {
+                prefix.check().map_err(Error::InvalidArgument)?;
             }
-        }
+            let Page { keys, after } =
+                ask!(client.links.masters, client.begin(0)?, list(prefix.clone(), after.clone()))?;
+            Ok(Some((keys, after.map(|after| (client, prefix, Some(after))))))
+        })
     }
 
-    async fn page(&self, prefix: &Key, after: Option<Key>) -> Result<Page> {
-        if !prefix.as_bytes().is_empty() {
-            prefix.check().map_err(Error::InvalidArgument)?;
-        }
-        ask!(self.links.masters, self.begin(0)?, list(prefix.clone(), after.clone()))
+    fn touch(&self, lease: bool) -> Touch {
+        if lease { Touch::Lease(self.shared.session.tickets.writer) } else { Touch::Peek }
     }
 
-    fn begin_keys(&self, keys: impl IntoIterator<Item = impl Into<Key>>) -> Result<(Vec<Key>, Instant)> {
+    pub(super) fn begin_keys(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<Key>>,
+    ) -> Result<(Vec<Key>, Instant)> {
         let keys: Vec<Key> = keys.into_iter().map(Into::into).collect();
         let deadline = self.begin(keys.len())?;
         keys.iter().try_for_each(Key::check).map_err(Error::InvalidArgument)?;
@@ -175,8 +240,9 @@ impl Client {
         for mut keys in requests(keys) {
             loop {
                 let found = ask!(self.links.masters, deadline, lookup(keys.clone(), touch))?;
-                let sound =
-                    |found: &Found| !found.parts.is_empty() && found.parts.iter().all(Object::is_well_formed);
+                let sound = |found: &Found| {
+                    found.is_well_formed() || (found.is_staged() && found.extents().next().is_none())
+                };
                 if !(1..=keys.len()).contains(&found.len()) || !found.iter().flatten().all(sound) {
                     return Err(short_answer());
                 }

@@ -8,11 +8,14 @@ mod get;
 mod grants;
 mod keys;
 mod lanes;
+mod lease;
 mod links;
 mod put;
 mod read;
+mod relocate;
 mod replicate;
 mod session;
+mod stage;
 mod tensor;
 mod tickets;
 mod transfer;
@@ -31,6 +34,7 @@ pub use blocking::Blocking;
 pub use config::{Config, Transport};
 pub use get::{Get, Got};
 pub use keys::{Part, Removal, Stat};
+pub use lease::Lease;
 use parking_lot::Mutex;
 pub use put::{Put, PutOptions, Shard};
 use shardwell_raft::disk::MemoryDisk;
@@ -39,7 +43,11 @@ use shardwell_store::{
     limits::{MAX_BATCH, MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
 };
 use shardwell_tensor::Selection;
-use shardwell_transport::{Access, Buffer, Engine, Plan, net::InProcess};
+use shardwell_transport::{
+    Access, Buffer, Engine, Plan,
+    net::{InProcess, Service, rpc::Link},
+};
+pub use stage::{Fill, Staged};
 pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
 use tokio::time::Instant;
 pub use transfer::Traffic;
@@ -49,7 +57,8 @@ use crate::{
     Env, Error, Result, Status,
     env::deadline_after,
     error::invalid,
-    masters::Masters,
+    masters::{Masters, host_of},
+    protocol::NodeRpcClient,
     server::{Master, MasterConfig, Node, NodeConfig},
     supervise::Supervised,
 };
@@ -103,6 +112,11 @@ impl Client {
                 let master = Master::start_on(master, Arc::new(MemoryDisk::default())).await?;
                 (env, master.address().into(), Some(master))
             }
+        };
+        let masters = if config.through_node {
+            masters_of_node(&env, &masters, config.timeout).await?
+        } else {
+            masters
         };
         let links = Links::new(env.network.clone(), Masters::new(env.network.clone(), &masters)?);
         let writer = WriterId(env.random());
@@ -231,6 +245,25 @@ impl Client {
     /// The same client over connections of its own, for use on another runtime.
     fn reconnected(&self) -> Self {
         Self { links: Arc::new(self.links.reconnected()), ..self.clone() }
+    }
+}
+
+async fn masters_of_node(env: &Env, address: &str, timeout: Duration) -> Result<String> {
+    host_of(address)?;
+    let (link, mut backoff) =
+        (Link::new(env.network.clone(), address, Service::Node), Backoff::until(deadline_after(timeout)));
+    loop {
+        let limit = backoff.deadline.saturating_duration_since(Instant::now());
+        match link.call(limit, async |node: NodeRpcClient, context| node.masters(context).await).await {
+            Ok(masters) => return Ok(masters.join(",")),
+            Err(error) if shardwell_transport::net::is_incompatible(&error) => {
+                return Err(Error::Incompatible(format!("node {address}: {error}")));
+            }
+            Err(error) if !backoff.pause().await => {
+                return Err(Error::Unavailable(format!("node {address}: {error}")));
+            }
+            Err(_) => {}
+        }
     }
 }
 

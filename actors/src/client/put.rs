@@ -1,8 +1,11 @@
 //! What a write is given, and how that becomes a copy plan.
 
+use std::{num::NonZero, time::Duration};
+
 use shardwell_store::{
-    Key, Pin,
-    limits::{MAX_OBJECT_BYTES, MAX_REPLICAS},
+    GroupId, Key, Pin, Policy,
+    catalog::Mode,
+    limits::{MAX_OBJECT_BYTES, MAX_REPLICAS, MAX_TTL},
 };
 use shardwell_tensor::{Axis, Origin, TensorMeta};
 use shardwell_transport::{Plan, ReadOnly, Source};
@@ -24,11 +27,32 @@ pub struct PutOptions {
     pub preferred_nodes: Vec<String>,
     /// How firmly to resist eviction.
     pub pin: Pin,
+    /// How long a soft pin outlasts the key's last use. `None` leaves it to the master.
+    pub soft_pin_ttl: Option<Duration>,
+    /// The name of a group for all items, or one for each; an empty name is none. The keys of a group share
+    /// their leases and pins, and are evicted together.
+    pub groups: Vec<Key>,
+    /// Whether a key that is being staged counts as existing.
+    #[doc(hidden)]
+    pub defer_to_staged: bool,
+    /// Whether a replaced value's pin stays, if it is firmer.
+    #[doc(hidden)]
+    pub keep_pin: bool,
 }
 
 impl Default for PutOptions {
     fn default() -> Self {
-        Self { replace: false, replicas: 1, min_replicas: None, preferred_nodes: Vec::new(), pin: Pin::None }
+        Self {
+            replace: false,
+            replicas: 1,
+            min_replicas: None,
+            preferred_nodes: Vec::new(),
+            pin: Pin::None,
+            soft_pin_ttl: None,
+            groups: Vec::new(),
+            defer_to_staged: false,
+            keep_pin: false,
+        }
     }
 }
 
@@ -38,7 +62,13 @@ impl PutOptions {
         Self { replace: true, ..Self::default() }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(super) fn check(&self, items: usize) -> Result<()> {
+        if self.groups.len() > 1 && self.groups.len() != items {
+            return Err(invalid!("{items} keys were given with {} groups", self.groups.len()));
+        }
+        if self.soft_pin_ttl.is_some_and(|ttl| ttl > MAX_TTL || self.pin == Pin::None) {
+            return Err(invalid!("a soft pin's time needs a pin, and is limited to 24 hours"));
+        }
         if !(1..=MAX_REPLICAS).contains(&self.replicas)
             || !(1..=self.replicas.into()).contains(&self.fewest_replicas())
         {
@@ -47,6 +77,26 @@ impl PutOptions {
             ));
         }
         Ok(())
+    }
+
+    pub(super) fn mode(&self) -> Mode {
+        match self.replace {
+            true if self.keep_pin => Mode::Update,
+            true => Mode::Replace,
+            false if self.defer_to_staged => Mode::Defer,
+            false => Mode::Create,
+        }
+    }
+
+    pub(super) fn policy(&self, position: usize, shard: bool) -> Policy {
+        let group = self.groups.get(position).or(self.groups.first());
+        Policy {
+            replicas: self.replicas,
+            pin: self.pin,
+            shard,
+            soft_pin_ttl: self.soft_pin_ttl.and_then(|ttl| NonZero::new((ttl.as_millis() as u32).max(1))),
+            group: group.and_then(|name| GroupId::named(name.as_bytes())),
+        }
     }
 
     pub(super) fn fewest_replicas(&self) -> usize {
@@ -143,9 +193,7 @@ impl<'a> Put<'a> {
         let data_offset = self.pieces.iter().map(Source::len).fold(0, u64::saturating_add);
         let size =
             data_offset.saturating_add(self.elements.as_ref().map_or(0, |view| view.layout.data_len()));
-        if size > MAX_OBJECT_BYTES {
-            return Err(invalid!("an object has {size} bytes; the limit is {MAX_OBJECT_BYTES}"));
-        }
+        check_size(size)?;
         let mut content = Content { size, tensor: None, plan: Plan::default() };
         content.plan.push_pieces(&self.pieces, 0..data_offset)?;
         let Some(view) = &self.elements else { return Ok(content) };
@@ -163,5 +211,12 @@ impl<'a> Put<'a> {
             content.tensor = Some(Box::new(meta));
         }
         Ok(content)
+    }
+}
+
+pub(super) fn check_size(size: u64) -> Result<()> {
+    match size {
+        ..=MAX_OBJECT_BYTES => Ok(()),
+        _ => Err(invalid!("an object has {size} bytes; the limit is {MAX_OBJECT_BYTES}")),
     }
 }

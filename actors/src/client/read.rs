@@ -1,11 +1,11 @@
 //! The one read path: look up, plan, copy from the nearest replica, validate, and start over if that fails.
 
-use shardwell_store::{Extent, Found, Key, Object, Touch};
+use shardwell_store::{Extent, Found, Object, Touch};
 use shardwell_transport::{Plan, Writable};
 use tokio::time::Instant;
 
 use super::{
-    Backoff, Client, Get, Got,
+    Backoff, Client, Get, Got, Lease,
     cluster::Peers,
     transfer::{Fault, Transfers},
 };
@@ -52,7 +52,7 @@ impl Client {
             unfinished.retain(|read| results[read.position].is_none());
         }
         for read in unfinished {
-            results[read.position] = Some(Err(give_up(&gets[read.position].keys[0], read.fault)));
+            results[read.position] = Some(Err(give_up(&gets[read.position], read.fault)));
         }
         results.into_iter().flatten().collect()
     }
@@ -64,13 +64,20 @@ impl Client {
         results: &mut [Option<Result<Got>>],
         deadline: Instant,
     ) -> Result<()> {
-        let keys = unfinished.iter().flat_map(|read| &gets[read.position].keys);
-        let (found, peers) = self
-            .locate(keys.cloned().collect(), Touch::Read(self.shared.session.tickets.writer), deadline)
-            .await?;
+        // A lease stands in for the first lookup.
+        let wanted = |read: &Unfinished| match &gets[read.position] {
+            get if get.lease.is_some() && read.tries == 0 => &[],
+            get => &get.keys[..],
+        };
+        let keys = unfinished.iter().flat_map(wanted).cloned().collect();
+        let (found, peers) =
+            self.locate(keys, Touch::Read(self.shared.session.tickets.writer), deadline).await?;
         let mut rest = &found[..];
-        let found: Vec<&[Option<Found>]> =
-            unfinished.iter().filter_map(|read| rest.split_off(..gets[read.position].keys.len())).collect();
+        let source = |read: &Unfinished| {
+            let found = rest.split_off(..wanted(read).len())?;
+            Some(gets[read.position].lease.map_or(found, |lease| lease.source(found)))
+        };
+        let found: Vec<&[Option<Found>]> = unfinished.iter().filter_map(source).collect();
 
         let mut gots: Vec<_> =
             unfinished.iter().map(|_| Got { size: 0, buffer: None, tensor: None }).collect();
@@ -89,7 +96,8 @@ impl Client {
 
         for (((read, got), fault), found) in unfinished.iter_mut().zip(gots).zip(faults).zip(found) {
             let Some(fault) = fault else {
-                results[read.position] = Some(Ok(got));
+                results[read.position] =
+                    Some(gets[read.position].lease.map_or(Ok(()), Lease::check).map(|()| got));
                 continue;
             };
             let versions: Vec<_> = found.iter().flatten().map(|found| found.version).collect();
@@ -99,7 +107,7 @@ impl Client {
             };
             let written_off = matches!(fault, Fault::Node(_)) && holders().all(|peer| peer.is_silent());
             if matches!(fault, Fault::Fatal(_)) || read.tries >= TRIES_PER_VERSION || written_off {
-                results[read.position] = Some(Err(give_up(&gets[read.position].keys[0], fault.clone())));
+                results[read.position] = Some(Err(give_up(&gets[read.position], fault.clone())));
             }
             (read.versions, read.fault) = (versions, fault);
         }
@@ -145,8 +153,10 @@ impl Client {
     }
 }
 
-fn give_up(key: &Key, fault: Fault) -> Error {
+fn give_up(get: &Get<'_>, fault: Fault) -> Error {
+    let key = &get.keys[0];
     match fault {
+        Fault::Stale if get.lease.is_some() => Error::LeaseExpired(key.clone()),
         Fault::Fatal(error) => error,
         Fault::Node(cause) => Error::Unavailable(format!("cannot read key {key:?}: {cause}")),
         Fault::Stale => Error::Unavailable(format!(

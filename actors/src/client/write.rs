@@ -3,9 +3,9 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use shardwell_store::{
-    Found, Object, Policy, Touch,
+    Found, Key, Object, Touch,
     catalog::{self, Outcome},
-    limits::{MAX_KEY_EXTENTS, MAX_SHARDS},
+    limits::{MAX_GROUP_KEYS, MAX_KEY_EXTENTS, MAX_SHARDS},
 };
 use tokio::time::Instant;
 
@@ -42,10 +42,11 @@ impl Client {
     /// Writes a batch, and says of each item whether it was stored: false means that it already existed.
     /// Each item succeeds or fails alone, and becomes visible only when all its replicas are in place.
     pub async fn write(&self, puts: &[Put<'_>], options: &PutOptions) -> Vec<Result<bool>> {
-        let deadline = match self.begin(puts.len()).and_then(|deadline| options.check().map(|()| deadline)) {
-            Ok(deadline) => deadline,
-            Err(error) => return vec![Err(error); puts.len()],
-        };
+        let deadline =
+            match self.begin(puts.len()).and_then(|deadline| options.check(puts.len()).map(|()| deadline)) {
+                Ok(deadline) => deadline,
+                Err(error) => return vec![Err(error); puts.len()],
+            };
         let (mut results, mut writes) = (vec![Ok(false); puts.len()], Vec::with_capacity(puts.len()));
         for (position, put) in puts.iter().enumerate() {
             match put.content() {
@@ -154,72 +155,87 @@ impl Client {
                 Some(Fault::Stale) => write.state = write.after(Outcome::StaleExtent),
             }
         }
-        self.commit(&mut copied, records, deadline).await;
+        for (write, outcome) in copied.into_iter().zip(self.publish(records, deadline).await) {
+            write.state =
+                outcome.map_or_else(|error| State::Finished(Err(error)), |outcome| write.after(outcome));
+        }
         if writes.iter().any(|write| matches!(write.state, State::Unfinished(_))) {
             // If one spare extent was taken back, so were its siblings.
             peers.values().for_each(|peer| peer.grants.clear());
         }
     }
 
-    async fn commit(&self, writes: &mut [&mut Write<'_, '_>], records: Vec<catalog::Put>, deadline: Instant) {
+    /// Commits objects whose bytes are in place.
+    pub(super) async fn publish(
+        &self,
+        records: Vec<catalog::Put>,
+        deadline: Instant,
+    ) -> Vec<Result<Outcome>> {
         let ranges = request_ranges(records.iter().map(catalog::Put::encoded_len));
-        let mut records = records.into_iter();
+        let (mut results, mut records) = (Vec::with_capacity(records.len()), records.into_iter());
         for range in ranges {
             let batch = Arc::new(records.by_ref().take(range.len()).collect::<Vec<_>>());
             let send = async |master: MasterRpcClient, context, request| {
                 master.put(context, request, batch.clone()).await
             };
-            let outcomes = self
+            match self
                 .shared
                 .session
                 .change(&self.links.masters, &self.shared.env, deadline, range.len(), send)
-                .await;
-            for (position, write) in writes[range].iter_mut().enumerate() {
-                write.state = match &outcomes {
-                    Ok(outcomes) => write.after(outcomes[position]),
-                    Err(error) => State::Finished(Err(error.clone())),
-                };
+                .await
+            {
+                Ok(outcomes) => results.extend(outcomes.into_iter().map(Ok)),
+                Err(error) => results.extend(range.map(|_| Err(error.clone()))),
             }
         }
+        results
     }
 }
 
 impl Write<'_, '_> {
     fn is_in(&self, found: &Found) -> bool {
-        let Some(shard) = self.content.tensor.as_deref().filter(|_| self.put.joins) else { return true };
+        let Some(shard) = self.content.tensor.as_deref().filter(|_| self.put.joins) else {
+            return !found.is_staged();
+        };
         let mut stored = found.parts.iter().filter_map(|part| part.tensor.as_deref());
-        found.sharded && stored.any(|stored| stored.same_layout(shard) && stored.same_shard(shard))
+        found.is_sharded() && stored.any(|stored| stored.same_layout(shard) && stored.same_shard(shard))
     }
 
     fn record(&self, replicas: Replicas, options: &PutOptions) -> catalog::Put {
         let object = Object {
             size: self.content.size,
-            policy: Policy { replicas: options.replicas, pin: options.pin },
+            policy: options.policy(self.position, self.put.joins),
             tensor: self.content.tensor.clone(),
             extents: replicas.into_iter().flatten().collect(),
         };
-        catalog::Put { key: self.put.key.clone(), object, shard: self.put.joins, replace: options.replace }
+        catalog::Put { key: self.put.key.clone(), object, mode: options.mode() }
     }
 
     fn after(&self, outcome: Outcome) -> State {
-        let key = &self.put.key;
-        State::Finished(match outcome {
-            Outcome::Done => Ok(true),
-            Outcome::Exists => Ok(false),
-            Outcome::StaleExtent => {
-                let cause = format!("the room for key {key:?} was taken back before the write was committed");
-                return State::Unfinished(Some(Error::Unavailable(cause)));
-            }
-            Outcome::Conflict => Err(Error::Conflict(format!(
-                "key {key:?} holds a value that this shard cannot join: another dtype, shape or layout, or the same \
-                 elements; remove the key or upsert"
-            ))),
-            Outcome::TooManyParts => {
-                Err(invalid!("key {key:?} would exceed {MAX_SHARDS} shards or {MAX_KEY_EXTENTS} extents"))
-            }
-            Outcome::Malformed | Outcome::Missing | Outcome::Leased => {
-                Err(invalid!("the master refused key {key:?}: {outcome:?}"))
-            }
-        })
+        match conclude(&self.put.key, outcome) {
+            Err(error) if outcome == Outcome::StaleExtent => State::Unfinished(Some(error)),
+            result => State::Finished(result),
+        }
+    }
+}
+
+/// Whether a commit stored its object.
+pub(super) fn conclude(key: &Key, outcome: Outcome) -> Result<bool> {
+    match outcome {
+        Outcome::Done => Ok(true),
+        Outcome::Exists => Ok(false),
+        Outcome::StaleExtent => Err(Error::Unavailable(format!(
+            "the room for key {key:?} was taken back before the write was committed"
+        ))),
+        Outcome::Conflict => Err(Error::Conflict(format!(
+            "key {key:?} holds a value that this shard cannot join: another dtype, shape or layout, or the same \
+             elements; remove the key or upsert"
+        ))),
+        Outcome::TooManyParts => Err(invalid!(
+            "key {key:?} would exceed {MAX_SHARDS} shards or {MAX_KEY_EXTENTS} extents, or its group {MAX_GROUP_KEYS} keys"
+        )),
+        Outcome::Malformed | Outcome::Missing | Outcome::Leased => {
+            Err(invalid!("the master refused key {key:?}: {outcome:?}"))
+        }
     }
 }

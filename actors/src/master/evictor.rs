@@ -1,10 +1,13 @@
 //! The leader's actor that evicts when a node asks for room.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use shardwell_store::{
     NodeId,
-    eviction::{self, Choice, Hand, Need},
+    eviction::{self, Choice, Hand, Need, Protection},
 };
 use tokio::{sync::oneshot::Sender, task::JoinSet};
 
@@ -40,7 +43,14 @@ impl Role for Evictor {
             if !self.hands.contains_key(&node) {
                 self.hands.retain(|node, _| catalog.is_member(*node));
             }
-            eviction::choose(&catalog, node, need, self.core.now(), self.hands.entry(node).or_default())
+            let protection = Protection {
+                now: self.core.now(),
+                since: self.core.leading_since.load(Relaxed),
+                soft_pin_ttl: self.core.soft_pin_ttl,
+                soft_pins_yield: self.core.soft_pins_yield,
+                holds: &self.core.holds.lock(),
+            };
+            eviction::choose(&catalog, node, need, protection, self.hands.entry(node).or_default())
         };
         match choice {
             Choice::Later => drop(reply.send(Room::Later)),

@@ -8,16 +8,17 @@ use std::{
     path::Path,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use shardwell_raft::{
     Replica, ReplicaConfig, SyncMode,
     disk::{Disk, FileDisk},
 };
-use shardwell_store::{Millis, roster::Patience};
+use shardwell_store::{Millis, holds::Holds, limits::MAX_TTL, roster::Patience};
 use shardwell_transport::net::{self, Service};
 use tokio::{task::JoinSet, time::Instant};
 
@@ -32,7 +33,6 @@ use crate::{
 const MAILBOX: usize = 4096;
 const SUSPECT_AFTER: Millis = 1500;
 const CLIENT_TTL: Millis = 10_000;
-const LONGEST_TTL: Duration = Duration::from_secs(24 * 3600);
 /// Leaves room for several heartbeats and an election.
 const SHORTEST_NODE_TTL: Duration = Duration::from_secs(2);
 
@@ -50,6 +50,10 @@ pub struct MasterConfig {
     pub lease_ttl: Duration,
     /// How long a node may be silent before its data counts as lost.
     pub node_ttl: Duration,
+    /// How long a soft pin outlasts its key's last use, unless its writer says.
+    pub soft_pin_ttl: Duration,
+    /// Whether a soft pin gives way to a put that would otherwise fail.
+    pub soft_pins_yield: bool,
     /// When the log is synced.
     pub sync: SyncMode,
     /// The least amount of log, in bytes, that is worth a snapshot.
@@ -67,6 +71,8 @@ impl MasterConfig {
             join: None,
             lease_ttl: Duration::from_secs(10),
             node_ttl: Duration::from_secs(8),
+            soft_pin_ttl: Duration::from_secs(30 * 60),
+            soft_pins_yield: true,
             sync: SyncMode::Auto,
             snapshot_after: 32 << 20,
             env: Env::default(),
@@ -75,9 +81,11 @@ impl MasterConfig {
 
     /// The masters to found a cluster with or to join, or none for a lone one.
     fn check(&self) -> Result<Vec<String>> {
-        if self.lease_ttl > LONGEST_TTL || !(SHORTEST_NODE_TTL..=LONGEST_TTL).contains(&self.node_ttl) {
+        if self.lease_ttl.max(self.soft_pin_ttl) > MAX_TTL
+            || !(SHORTEST_NODE_TTL..=MAX_TTL).contains(&self.node_ttl)
+        {
             return Err(invalid!(
-                "the lease time is limited to 24h, and the node time to between 2s and 24h"
+                "the lease and soft pin times are limited to 24h, and the node time to between 2s and 24h"
             ));
         }
         let list = match (&self.peers, &self.join) {
@@ -125,8 +133,13 @@ struct Core {
     evictor: Mailbox<evictor::MakeRoom>,
     /// Set when the warden's mailbox had no room for orphaned extents.
     frees_lost: Arc<AtomicBool>,
+    /// Locked after the catalog, where both are needed.
+    holds: Mutex<Holds>,
     started: Instant,
+    leading_since: AtomicU64,
     lease_ttl: Millis,
+    soft_pin_ttl: Millis,
+    soft_pins_yield: bool,
     patience: Patience,
     env: Env,
 }
@@ -179,7 +192,11 @@ impl Master {
             warden,
             evictor: Mailbox::new(MAILBOX),
             frees_lost,
+            holds: Mutex::default(),
             started: Instant::now(),
+            leading_since: AtomicU64::new(0),
+            soft_pin_ttl: config.soft_pin_ttl.as_millis() as Millis,
+            soft_pins_yield: config.soft_pins_yield,
             lease_ttl: config.lease_ttl.as_millis() as Millis,
             patience: Patience {
                 suspect: SUSPECT_AFTER,
@@ -211,13 +228,18 @@ impl Master {
         &self.core.address
     }
 
+    /// Whether it believes that it leads.
+    pub fn is_leader(&self) -> bool {
+        self.core.replica.leading_term().is_some()
+    }
+
     /// Returns if the master can no longer work, usually because its disk has failed.
     pub async fn failure(&self) -> Error {
         self.core.replica.failure().await.into()
     }
 
-    /// Stops serving and syncs the log.
-    pub async fn stop(self) {
+    /// Stops answering, and syncs the log.
+    pub async fn stop(&self) {
         self.core.replica.shut_down().await;
     }
 

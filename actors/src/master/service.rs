@@ -3,11 +3,13 @@
 use std::{io, sync::Arc, time::Duration};
 
 use shardwell_store::{
-    Found, Key, NodeId, NodeInfo, SessionId, Touch,
-    catalog::{Catalog, Command, EvictionInFlight, Put, Removal, Reply, RequestId, Standing},
+    Found, Key, Millis, NodeId, NodeInfo, SessionId, Ticket, Touch,
+    catalog::{
+        Catalog, Command, EvictionInFlight, Mode, Outcome, Put, Removal, Reply, RequestId, Reserved, Standing,
+    },
     eviction::Need,
     ledger::{Claim, Verdict},
-    limits::{MAX_KEY_BYTES, MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
+    limits::{MAX_HELD_EXTENTS, MAX_KEY_BYTES, MAX_REQUEST_KEYS, MAX_TTL, REQUEST_BYTES_TARGET},
     repair::{Copied, Job},
     roster::{Frees, WriteState},
 };
@@ -16,7 +18,7 @@ use tarpc::context::Context;
 
 use super::{Core, evictor::MakeRoom, warden::Message};
 use crate::protocol::{
-    Answer, ClientBeat, ClusterMap, MasterRpc, NodeBeat, Orders, Page, Refusal, Room, Whereabouts,
+    Answer, ClientBeat, ClusterMap, MasterRpc, NodeBeat, Orders, Page, Refusal, Room, Spared, Whereabouts,
 };
 
 /// What one command may weigh, so that a few of them always fit in a frame between masters.
@@ -70,6 +72,7 @@ impl Server {
             masters,
             nodes,
             keys: self.0.replica.catalog().key_count(),
+            lease_ttl: self.0.lease_ttl,
         })
     }
 
@@ -135,10 +138,24 @@ impl MasterRpc for Server {
 
     async fn lookup(self, _: Context, keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<Option<Found>>> {
         check_keys(&keys)?;
+        let hold = match touch {
+            Touch::Hold(..) if self.0.holds.lock().is_full() => {
+                return Err(Refusal::Invalid(format!(
+                    "leases hold {MAX_HELD_EXTENTS} extents, which is the limit"
+                )));
+            }
+            Touch::Hold(ticket, ttl) => Some((ticket, ttl.min(MAX_TTL.as_millis() as Millis))),
+            _ => None,
+        };
         self.read(|catalog| {
-            let (mut answers, mut bytes) = (Vec::with_capacity(keys.len()), 0);
-            for found in catalog.lookup(&keys, touch, self.0.now(), self.0.lease_ttl) {
+            let (mut answers, mut bytes, now) = (Vec::with_capacity(keys.len()), 0, self.0.now());
+            // Locked throughout, so that the evictor sees a key either held or not yet looked up.
+            let mut hold = hold.map(|(ticket, ttl)| (self.0.holds.lock(), ticket, now + ttl));
+            for found in catalog.lookup(&keys, touch, now, self.0.lease_ttl) {
                 let found = found?;
+                if let (Some((holds, ticket, until)), Some(found)) = (&mut hold, &found) {
+                    holds.hold(*ticket, found, *until);
+                }
                 bytes +=
                     found.iter().flat_map(|found| &found.parts).map(|part| part.encoded_len()).sum::<usize>();
                 answers.push(found);
@@ -163,10 +180,10 @@ impl MasterRpc for Server {
         self.read(|catalog| {
             let (mut keys, mut bytes) = (Vec::new(), 0);
             for (visited, (key, survives)) in (1..).zip(catalog.list(prefix.as_bytes(), after.as_ref())) {
-                keys.extend(survives.then(|| key.clone()));
-                bytes += key.as_bytes().len();
+                keys.extend(survives.then(|| key.into()));
+                bytes += key.len();
                 if visited == MAX_REQUEST_KEYS || bytes >= REQUEST_BYTES_TARGET {
-                    return Ok(Page { keys, after: Some(key.clone()) });
+                    return Ok(Page { keys, after: Some(key.into()) });
                 }
             }
             Ok(Page { keys, after: None })
@@ -182,21 +199,45 @@ impl MasterRpc for Server {
         Ok(self.0.replica.propose(&Command::Put { request, puts: Arc::unwrap_or_clone(puts) }).await?)
     }
 
-    async fn remove(
-        self,
-        _: Context,
-        request: RequestId,
-        keys: Arc<[Key]>,
-        spare_leased: bool,
-    ) -> Answer<Reply> {
+    async fn remove(self, _: Context, request: RequestId, keys: Arc<[Key]>, spared: Spared) -> Answer<Reply> {
         check_keys(&keys)?;
         let removals = {
-            let (catalog, now) = (self.0.replica.catalog(), self.0.now());
-            keys.iter()
-                .map(|key| Removal { key: key.clone(), spare: spare_leased && catalog.is_watched(key, now) })
-                .collect()
+            let catalog = self.0.replica.catalog();
+            let leased =
+                if spared.leased { catalog.watched(&keys, self.0.now()) } else { vec![false; keys.len()] };
+            let removal = |(key, leased): (&Key, bool)| Removal {
+                key: key.clone(),
+                spare: leased || (spared.foreign && !catalog.is_by(key, request.session)),
+                only_on: spared.outside,
+            };
+            keys.iter().zip(leased).map(removal).collect()
         };
         Ok(self.0.replica.propose(&Command::Remove { request, removals }).await?)
+    }
+
+    async fn reserve(
+        self,
+        _: Context,
+        holder: Ticket,
+        keys: Vec<(Key, u64)>,
+        mode: Mode,
+    ) -> Answer<Vec<Reserved>> {
+        check_request(keys.iter().map(|(key, _)| key.as_bytes().len()))?;
+        match self.0.replica.propose(&Command::Reserve { holder, keys, mode }).await? {
+            Reply::Reserved(answers) => Ok(answers),
+            _ => Err(Refusal::NotLeader),
+        }
+    }
+
+    async fn unreserve(self, _: Context, keys: Vec<(Ticket, Key)>) -> Answer<()> {
+        check_request(keys.iter().map(|(_, key)| key.as_bytes().len()))?;
+        let releases = keys.into_iter().map(|(holder, key)| (holder, Some(key))).collect();
+        Ok(self.0.replica.propose(&Command::Release(releases)).await.map(drop)?)
+    }
+
+    async fn release(self, _: Context, leases: Vec<(Ticket, u64)>) -> Answer<()> {
+        check_request(leases.iter().map(size_of_val))?;
+        self.0.warden.ask(|reply| Message::Release(leases, reply)).await.ok_or(Refusal::NotLeader)
     }
 
     async fn join(self, _: Context, nonce: u32, info: NodeInfo) -> Answer<NodeId> {
@@ -240,13 +281,15 @@ impl MasterRpc for Server {
         if standings.contains(&Some(Standing::Retired)) {
             self.0.replica.durable().await?;
         }
-        let verdict = |pair| match pair {
+        let holds = self.0.holds.lock();
+        let verdict = |(pair, claim): (_, &Claim)| match pair {
             (Some(Standing::Referenced), _) => Verdict::Committed,
+            _ if holds.covers(node, claim.id) => Verdict::Committed,
             (Some(Standing::Retired), WriteState::Finished) => Verdict::Garbage,
             (Some(Standing::Retired), WriteState::Silent) => Verdict::Abandoned,
             _ => Verdict::Pending,
         };
-        Ok(standings.into_iter().zip(writes).map(verdict).collect())
+        Ok(standings.into_iter().zip(writes).zip(claims.iter()).map(verdict).collect())
     }
 
     async fn make_room(self, _: Context, beat: NodeBeat, need: Need) -> Answer<Room<Frees>> {
@@ -273,9 +316,12 @@ impl MasterRpc for Server {
         self.0.warden.ask(|reply| Message::TakeRepairs(node, reply)).await.ok_or(Refusal::NotLeader)
     }
 
-    async fn add_replicas(self, _: Context, copies: Vec<Copied>) -> Answer<()> {
+    async fn add_replicas(self, _: Context, copies: Vec<Copied>) -> Answer<Vec<Outcome>> {
         check_request(copies.iter().map(|copy| copy.key.as_bytes().len() + size_of_val(&copy.extents[..])))?;
-        Ok(self.0.replica.propose(&Command::AddReplicas(copies)).await.map(drop)?)
+        match self.0.replica.propose(&Command::AddReplicas(copies)).await? {
+            Reply::Outcomes(outcomes) => Ok(outcomes),
+            _ => Err(Refusal::NotLeader),
+        }
     }
 
     async fn drain(self, _: Context, node: NodeId, cache: bool) -> Answer<()> {

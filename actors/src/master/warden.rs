@@ -25,6 +25,7 @@ const TICK: Duration = Duration::from_millis(50);
 /// A master that does not lead drops them all.
 pub(super) enum Message {
     Freed(Freed),
+    Release(Vec<(Ticket, u64)>, Sender<()>),
     /// With `hold`, the answer waits a while for something to free.
     NodeBeat {
         beat: NodeBeat,
@@ -65,6 +66,7 @@ impl Warden {
             (self.core.replica.leading_term(), self.core.frees_lost.swap(false, Relaxed));
         self.reign.take_if(|reign| Some(reign.term) != term || frees_lost);
         if let (Some(term), None) = (term, &self.reign) {
+            self.core.leading_since.store(self.core.now(), Relaxed);
             let roster = Roster::new(self.core.patience, self.core.now(), self.core.env.random());
             self.reign = Some(Reign {
                 term,
@@ -93,6 +95,12 @@ impl Reign {
         (catalog.is_member(node) && !catalog.is_serving(node)).then(|| self.repairs.drain(node))
     }
 
+    fn free(&mut self, core: &Core, freed: Freed) {
+        let now = core.now();
+        freed.iter().for_each(|(node, id)| self.roster.queue_free(*node, *id, now));
+        freed.iter().for_each(|(node, _)| self.answer_held(core, *node));
+    }
+
     fn answer_held(&mut self, core: &Core, node: NodeId) {
         if let Some((_, reply)) = self.held.remove(&node) {
             reply.send(self.orders(core, node)).ok();
@@ -108,9 +116,14 @@ impl Role for Warden {
         self.refresh();
         let (Some(reign), now) = (&mut self.reign, self.core.now()) else { return };
         match message {
-            Message::Freed(freed) => {
-                freed.iter().for_each(|(node, id)| reign.roster.queue_free(*node, *id, now));
-                freed.iter().for_each(|(node, _)| reign.answer_held(&self.core, *node));
+            Message::Freed(mut freed) => {
+                self.core.holds.lock().defer(&mut freed);
+                reign.free(&self.core, freed);
+            }
+            Message::Release(leases, reply) => {
+                let freed = self.core.holds.lock().release(&leases);
+                reign.free(&self.core, freed);
+                reply.send(()).ok();
             }
             Message::NodeBeat { beat, hold, reply } => {
                 reign.roster.heard_node(beat.node, beat.used, beat.freed, now);
@@ -148,8 +161,15 @@ impl Role for Warden {
         // Without a quorum the silence may have been this master's own, so everybody's time starts again.
         self.reign.take_if(|reign| matches!(reign.expiring.try_join_next(), Some(Ok(false))));
         self.refresh();
-        let (Some(reign), now) = (&mut self.reign, self.core.now()) else { return Some(TICK) };
+        let (Some(reign), now) = (&mut self.reign, self.core.now()) else {
+            self.core.holds.lock().expire(0, |_| true);
+            return Some(TICK);
+        };
 
+        self.core.replica.catalog().set_clock(now);
+        let is_over = |ticket| reign.roster.write_state(ticket, now) != WriteState::Running;
+        let freed = self.core.holds.lock().expire(now, is_over);
+        reign.free(&self.core, freed);
         reign.repairs.plan(
             &self.core.replica.catalog(),
             |node| reign.roster.node_health(node, now),

@@ -9,7 +9,12 @@ mod repairer;
 use std::{io, sync::Arc, time::Duration};
 
 pub(crate) use memory::Memory;
-use shardwell_store::{NodeInfo, allocator::ALIGNMENT, repair::Drain};
+use shardwell_store::{
+    NodeInfo,
+    allocator::ALIGNMENT,
+    catalog::Outcome,
+    repair::{Drain, Job},
+};
 use shardwell_transport::{
     Segment,
     net::{self, BoxStream, Service, rpc},
@@ -17,18 +22,18 @@ use shardwell_transport::{
 };
 use tarpc::context::Context;
 use tokio::{
-    sync::watch,
+    sync::{OnceCell, watch},
     task::JoinSet,
     time::{Instant, timeout_at},
 };
 
 use self::{auditor::Auditor, heartbeat::Heartbeat, reclaimer::Reclaimer, repairer::Repairer};
 use crate::{
-    Env, Error, Result,
+    Client, Env, Error, Result,
     env::deadline_after,
     error::invalid,
-    masters::{Masters, ask, host_of},
-    protocol::{Allocate, Allocated, NodeRpc},
+    masters::{Masters, ask, host_of, is_wildcard},
+    protocol::{Allocate, Allocated, NodeRpc, Setback},
     supervise::{Mailbox, Supervised},
 };
 
@@ -85,6 +90,8 @@ struct Core {
     info: NodeInfo,
     memory: Arc<Memory>,
     masters: Masters,
+    /// For copying from other nodes. The first copy starts it, since most nodes never make one.
+    client: OnceCell<Client>,
     repairer: Mailbox<repairer::Wake>,
     repair_rate: u64,
     /// Present once the node drains. `Done` means that it has left.
@@ -98,7 +105,7 @@ impl Node {
         let (env, capacity) = (config.env, config.memory / ALIGNMENT * ALIGNMENT);
         let masters = Masters::new(env.network.clone(), &config.masters)?;
         let host = host_of(&config.listen)?;
-        if ["0.0.0.0", "[::]"].contains(&host) {
+        if is_wildcard(host) {
             return Err(invalid!(
                 "a node tells clients where it listens, so {host} will not do; name an interface"
             ));
@@ -125,21 +132,27 @@ impl Node {
         if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {
             tasks.spawn(sharing.offer(socket, memory.segment.clone(), memory.clone())?);
         }
-        let served = memory.clone();
+        let core = Arc::new(Core {
+            info,
+            memory: memory.clone(),
+            masters,
+            client: OnceCell::new(),
+            repairer: Mailbox::new(1),
+            repair_rate: config.repair_rate,
+            drain: watch::Sender::new(None),
+            env,
+        });
+        let served = core.clone();
         tasks.spawn(net::serve(listener, &[Service::Node, Service::Data], move |kind, stream| {
             serve(served.clone(), kind, stream)
         }));
-
-        let (repairer, repair_rate, drain) = (Mailbox::new(1), config.repair_rate, watch::Sender::new(None));
-        let core =
-            Arc::new(Core { info, memory: memory.clone(), masters, repairer, repair_rate, drain, env });
         heartbeat::join(&core, deadline_after(config.join_timeout)).await?;
         let [for_beat, for_audit, for_reclaim, for_repair] = [(); 4].map(|()| core.clone());
         let actors = vec![
             Mailbox::new(0).supervise(move || Heartbeat(for_beat.clone())).await?,
             memory.auditor.supervise(move || Auditor::new(for_audit.clone())).await?,
             memory.reclaimer.supervise(move || Reclaimer::new(for_reclaim.clone())).await?,
-            core.repairer.supervise(move || Repairer::new(for_repair.clone())).await?,
+            core.repairer.supervise(move || Repairer(for_repair.clone())).await?,
         ];
         Ok(Self { core, actors, _tasks: tasks })
     }
@@ -200,18 +213,26 @@ impl Node {
     }
 }
 
-async fn serve(memory: Arc<Memory>, kind: Service, stream: BoxStream) -> io::Result<()> {
+async fn serve(core: Arc<Core>, kind: Service, stream: BoxStream) -> io::Result<()> {
     match kind {
-        Service::Data => tcp::serve(stream, &*memory).await,
-        _ => rpc::serve(stream, move |request| request.execute(Server(memory.clone()).serve())).await,
+        Service::Data => tcp::serve(stream, &*core.memory).await,
+        _ => rpc::serve(stream, move |request| request.execute(Server(core.clone()).serve())).await,
     }
 }
 
 #[derive(Clone)]
-struct Server(Arc<Memory>);
+struct Server(Arc<Core>);
 
 impl NodeRpc for Server {
     async fn allocate(self, _: Context, request: Allocate) -> Option<Allocated> {
-        self.0.allocate(request).await
+        self.0.memory.allocate(request).await
+    }
+
+    async fn copy(self, _: Context, job: Job) -> Result<Outcome, Setback> {
+        self.0.copy(job).await
+    }
+
+    async fn masters(self, _: Context) -> Vec<String> {
+        self.0.masters.addresses()
     }
 }

@@ -3,10 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
+use shardwell_store::{catalog::Outcome, repair::Job};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Core, ERRAND_TIMEOUT};
-use crate::{Client, Config, Result, Transport, masters::ask, supervise::Role};
+use crate::{Client, Config, Result, Transport, masters::ask, protocol::Setback, supervise::Role};
 
 /// After a batch in which nothing could be copied. The leader will assign it again.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
@@ -14,45 +15,41 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
 /// The leader has jobs for this node.
 pub(super) struct Wake;
 
-pub(super) struct Repairer {
-    core: Arc<Core>,
-    /// Started by the first job, since most nodes never get one.
-    client: Option<Client>,
+pub(super) struct Repairer(pub Arc<Core>);
+
+impl Core {
+    /// Boxed, because starting a client can start a node, which has a repairer.
+    fn client(&self) -> BoxFuture<'_, Result<&Client>> {
+        Box::pin(self.client.get_or_try_init(async || {
+            let config = Config::cluster(self.masters.addresses().join(","));
+            let transport = Some(Transport::Auto);
+            let config = Config { timeout: ERRAND_TIMEOUT, transport, env: self.env.clone(), ..config };
+            Client::start(config).await.inspect(|client| client.adopt(self.memory.clone()))
+        }))
+    }
+
+    /// Makes a replica that a client has asked for. The client waits, so it is not held to the repair rate.
+    pub(super) async fn copy(&self, job: Job) -> Result<Outcome, Setback> {
+        let ends = async { self.client().await?.replicate(&self.memory, &[job]).await };
+        ends.await.map_err(|_| Setback::Unreachable)?[0]
+    }
 }
 
 impl Repairer {
-    pub fn new(core: Arc<Core>) -> Self {
-        Self { core, client: None }
-    }
-
-    /// Boxed, because starting a client can start a node, which has a repairer.
-    fn connect(core: &Core) -> BoxFuture<'_, Result<Client>> {
-        let config = Config::cluster(core.masters.addresses().join(","));
-        let config = Config {
-            timeout: ERRAND_TIMEOUT,
-            transport: Some(Transport::Auto),
-            env: core.env.clone(),
-            ..config
-        };
-        Box::pin(
-            async move { Client::start(config).await.inspect(|client| client.adopt(core.memory.clone())) },
-        )
-    }
-
-    async fn work(&mut self) -> Result<()> {
-        while let Some(node) = self.core.memory.incarnation() {
-            let client = match &self.client {
-                Some(client) => client,
-                None => self.client.insert(Self::connect(&self.core).await?),
-            };
-            let jobs = ask!(self.core.masters, Instant::now() + ERRAND_TIMEOUT, take_repairs(node))?;
+    async fn work(&self) -> Result<()> {
+        let core = &*self.0;
+        while let Some(node) = core.memory.incarnation() {
+            let client = core.client().await?;
+            let jobs = ask!(core.masters, Instant::now() + ERRAND_TIMEOUT, take_repairs(node))?;
             if jobs.is_empty() {
                 break;
             }
             let began = Instant::now();
-            let pause = match client.replicate(&self.core.memory, jobs).await? {
+            let ends = client.replicate(&core.memory, &jobs).await?;
+            let copied = jobs.iter().zip(ends).filter(|(_, end)| end.is_ok());
+            let pause = match copied.map(|(job, _)| job.source.size).sum::<u64>() {
                 0 => PAUSE_AFTER_FAILURE,
-                bytes => Duration::from_secs_f64(bytes as f64 / self.core.repair_rate as f64),
+                bytes => Duration::from_secs_f64(bytes as f64 / core.repair_rate as f64),
             };
             sleep_until(began + pause).await;
         }

@@ -1,19 +1,20 @@
 //! How each command changes the catalog.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    Catalog, Command, Freed, Node, NodeState, Outcome, Put, Removal, Reply, RequestId, slots::Slots,
+    Catalog, Command, Freed, Mode, Node, NodeState, Outcome, Put, Removal, Reply, RequestId, Reserved,
+    reservations::Reservation, slots::Slots,
 };
 use crate::{
-    AllocationId, Entry, Extent, Found, Key, NodeId, NodeInfo, Object, SessionId,
-    limits::{MAX_KEY_EXTENTS, MAX_SHARDS, MAX_SLOTS},
-    repair::Copied,
+    AllocationId, Entry, Extent, Found, Key, NodeId, NodeInfo, Object, SessionId, Ticket,
+    limits::{
+        MAX_GROUP_KEYS, MAX_KEY_EXTENTS, MAX_OBJECT_BYTES, MAX_RESERVATIONS, MAX_SHARDS, MAX_SLOTS,
+        MAX_STAGERS,
+    },
+    object::ADDRESS_PAGE,
     usage::Usage,
 };
-
-/// Slots cleared by one `Sweep`. Replaying a log depends on it, so it is part of the stored format.
-const SWEEP_SLOTS: u32 = 256;
 
 impl Catalog {
     /// Applies a committed command, and adds the extents that it orphans to `freed`.
@@ -28,7 +29,10 @@ impl Catalog {
             Command::Put { request, puts } => {
                 return self.once(request, |catalog| {
                     let ticks = catalog.take_ticks(puts.len());
-                    puts.into_iter().zip(ticks).map(|(put, tick)| catalog.put(put, tick, freed)).collect()
+                    puts.into_iter()
+                        .zip(ticks)
+                        .map(|(put, tick)| catalog.put(put, tick, request.session, freed))
+                        .collect()
                 });
             }
             Command::Remove { request, removals } => {
@@ -57,7 +61,7 @@ impl Catalog {
             Command::Evict(victims) => {
                 for (key, version) in victims {
                     if self.index.get(key.as_bytes()).is_some_and(|entry| entry.found.version == version) {
-                        self.discard(&key, freed);
+                        self.discard(key.as_bytes(), freed);
                     }
                 }
             }
@@ -65,6 +69,14 @@ impl Catalog {
                 for id in ids {
                     self.retire(node, id);
                 }
+            }
+            Command::Reserve { holder, keys, mode } => {
+                return Reply::Reserved(
+                    keys.into_iter().map(|(key, size)| self.reserve(holder, key, size, mode)).collect(),
+                );
+            }
+            Command::Release(releases) => {
+                releases.into_iter().for_each(|(holder, key)| self.reservations.release(holder, key));
             }
         }
         Reply::Done
@@ -85,7 +97,7 @@ impl Catalog {
         id
     }
 
-    fn set_state(&mut self, node: NodeId, state: NodeState) {
+    pub(super) fn set_state(&mut self, node: NodeId, state: NodeState) {
         self.nodes.entry(node).and_modify(|node| node.state = state);
     }
 
@@ -105,61 +117,91 @@ impl Catalog {
         }
     }
 
-    fn put(&mut self, put: Put, tick: u64, freed: &mut Freed) -> Outcome {
-        if put.key.check().is_err()
-            || !put.object.is_well_formed()
-            || (put.shard && put.object.tensor.is_none())
-        {
+    fn new_version(&mut self, size: u64) -> u64 {
+        let version = self.counters.versions.wrapping_add(1);
+        self.counters.versions = self.counters.versions.wrapping_add(size.div_ceil(ADDRESS_PAGE).max(1));
+        version
+    }
+
+    fn put(&mut self, mut put: Put, tick: u64, author: SessionId, freed: &mut Freed) -> Outcome {
+        if put.key.check().is_err() || !put.object.is_well_formed() {
             return Outcome::Malformed;
         }
         let old = self.index.get(put.key.as_bytes()).cloned();
-        let admit = |catalog: &Self| siblings(&put, old.as_ref().and_then(|old| catalog.surviving(old)));
+        let stored = old.as_ref().and_then(|old| self.surviving(old));
+        let policy = &mut put.object.policy;
+        if let Some(kept) = stored.as_ref().map(|stored| stored.parts[0].policy)
+            && put.mode == Mode::Update
+            && kept.pin > policy.pin
+        {
+            (policy.pin, policy.soft_pin_ttl) = (kept.pin, kept.soft_pin_ttl);
+        }
+        let admit = |catalog: &Self| {
+            if put.mode == Mode::Defer && catalog.reservations.by_key.contains_key(&put.key) {
+                return Err(Outcome::Exists);
+            }
+            let parts = siblings(&put, stored)?;
+            let group = put.object.policy.group.and_then(|group| catalog.index.groups.get(&group));
+            match group {
+                Some(keys) if keys.len() >= MAX_GROUP_KEYS && !keys.contains(put.key.as_bytes()) => {
+                    Err(Outcome::TooManyParts)
+                }
+                _ => Ok(parts),
+            }
+        };
         let mut parts = match self.claim(&put.object.extents, freed, admit) {
             Ok(parts) => parts,
             Err(outcome) => return outcome,
         };
+        let version = match self.reservations.take(&put.key) {
+            Some(reserved) if reserved.size == put.object.size => reserved.version,
+            _ => self.new_version(put.object.size),
+        };
+        let same_size = old.as_ref().is_some_and(|old| old.found.parts[0].size == put.object.size);
         parts.push(put.object);
-        self.counters.versions += 1;
-        let found =
-            Found { version: self.counters.versions, sharded: put.shard, parts: parts.into_iter().collect() };
-        let usage = old.map_or_else(Usage::default, |old| old.usage.inherited());
-        usage.set_last_use(tick);
-        self.install(Entry { key: put.key, found, usage }, freed);
+        let found = Found { version, parts: parts.into_iter().collect() };
+        let usage = Usage::written(
+            old.as_ref().map(|old| &old.usage),
+            same_size,
+            tick,
+            self.clock.load(Relaxed),
+            author,
+        );
+        self.install(Entry::new(put.key.as_bytes(), found, usage), freed);
         Outcome::Done
     }
 
-    fn add_replica(&mut self, copy: Copied, freed: &mut Freed) -> Outcome {
-        let extend = |catalog: &Self| {
-            let old = catalog.index.get(copy.key.as_bytes()).ok_or(Outcome::Missing)?;
-            let mut found = catalog.surviving(old).ok_or(Outcome::Missing)?;
-            let extent_count = found.extents().count() + copy.extents.len();
-            let object = found
-                .parts
-                .iter_mut()
-                .find(|part| part.extents.contains(&copy.source))
-                .ok_or(Outcome::Missing)?;
-            let staying = object
-                .replicas()
-                .filter(|replica| replica.iter().all(|extent| catalog.is_serving(extent.node)));
-            let shares_node =
-                object.extents.iter().any(|old| copy.extents.iter().any(|new| new.node == old.node));
-            if staying.count() >= object.policy.replicas.into() || shares_node {
-                return Err(Outcome::Exists);
+    fn reserve(&mut self, holder: Ticket, key: Key, size: u64, mode: Mode) -> Reserved {
+        let refused = |outcome| Reserved { outcome, version: 0, size };
+        if key.check().is_err() || size > MAX_OBJECT_BYTES {
+            return refused(Outcome::Malformed);
+        }
+        if let Some(stored) = self.index.get(key.as_bytes()).and_then(|entry| self.surviving(entry)) {
+            let outcome = if mode.replaces() { Outcome::Done } else { Outcome::Exists };
+            return Reserved { outcome, version: stored.version, size: stored.parts[0].size };
+        }
+        let mut reservation = match self.reservations.by_key.get(&key).cloned() {
+            Some(reservation) => reservation,
+            None if self.reservations.by_key.len() >= MAX_RESERVATIONS => {
+                return refused(Outcome::TooManyParts);
             }
-            object.extents.extend_from_slice(&copy.extents);
-            if !object.is_well_formed() || extent_count > MAX_KEY_EXTENTS {
-                return Err(Outcome::Malformed);
-            }
-            Ok(Entry { key: old.key.clone(), found, usage: old.usage.inherited() })
+            None => Reservation { version: self.new_version(size), size, holders: [holder].into() },
         };
-        self.claim(&copy.extents, freed, extend)
-            .map(|entry| self.install(entry, freed))
-            .err()
-            .unwrap_or(Outcome::Done)
+        let answer =
+            Reserved { outcome: Outcome::Done, version: reservation.version, size: reservation.size };
+        match (reservation.holders.contains(&holder), mode) {
+            (false, Mode::Defer) => return Reserved { outcome: Outcome::Exists, ..answer },
+            (_, Mode::Create | Mode::Defer) if reservation.size != size => return refused(Outcome::Conflict),
+            (false, _) if reservation.holders.len() >= MAX_STAGERS => return refused(Outcome::TooManyParts),
+            (false, _) => reservation.holders.push(holder),
+            (true, _) => {}
+        }
+        self.reservations.insert(key, reservation);
+        answer
     }
 
     /// Uses up extents for a change that `admit` decides on. If it is refused, they are freed.
-    fn claim<T>(
+    pub(super) fn claim<T>(
         &mut self,
         extents: &[Extent],
         freed: &mut Freed,
@@ -175,34 +217,15 @@ impl Catalog {
     }
 
     fn remove(&mut self, removal: &Removal, freed: &mut Freed) -> Outcome {
-        match self.index.get(removal.key.as_bytes()) {
-            Some(entry) if self.survives(entry) && removal.spare => Outcome::Leased,
-            Some(entry) if self.survives(entry) => {
-                self.discard(&removal.key, freed);
+        let entry = self.index.get(removal.key.as_bytes()).filter(|entry| self.survives(entry)).cloned();
+        match (entry, removal.only_on) {
+            (None, _) => Outcome::Missing,
+            (Some(_), _) if removal.spare => Outcome::Leased,
+            (Some(entry), Some(node)) => self.vacate(&entry, node, freed),
+            (Some(entry), None) => {
+                self.discard(entry.key(), freed);
                 Outcome::Done
             }
-            _ => Outcome::Missing,
-        }
-    }
-
-    fn sweep(&mut self, id: NodeId, freed: &mut Freed) {
-        let Some(Node { state: NodeState::Expired { swept }, slots, .. }) = self.nodes.get(&id) else {
-            return;
-        };
-        let (start, end, total) = (*swept, swept + SWEEP_SLOTS, slots.len());
-        for slot in start..end {
-            let Some(entry) = self.nodes[&id].slots.get(slot).and_then(|slot| slot.entry.clone()) else {
-                continue;
-            };
-            match self.surviving(&entry) {
-                Some(found) => self
-                    .install(Entry { key: entry.key.clone(), found, usage: entry.usage.inherited() }, freed),
-                None => self.discard(&entry.key, freed),
-            }
-        }
-        self.set_state(id, NodeState::Expired { swept: end });
-        if end >= total {
-            self.nodes.remove(&id);
         }
     }
 
@@ -217,7 +240,6 @@ impl Catalog {
 
     /// Puts an entry under its key, and frees what only its predecessor referred to.
     pub(super) fn install(&mut self, entry: Entry, freed: &mut Freed) {
-        let entry = Arc::new(entry);
         for extent in entry.found.extents() {
             self.nodes.entry(extent.node).and_modify(|node| node.slots.set(extent.id, Some(entry.clone())));
         }
@@ -226,18 +248,18 @@ impl Catalog {
         }
     }
 
-    fn discard(&mut self, key: &Key, freed: &mut Freed) {
-        if let Some(old) = self.index.remove(key.as_bytes()) {
+    pub(super) fn discard(&mut self, key: &[u8], freed: &mut Freed) {
+        if let Some(old) = self.index.remove(key) {
             self.unlink(&old, freed);
         }
     }
 
-    fn unlink(&mut self, old: &Arc<Entry>, freed: &mut Freed) {
+    fn unlink(&mut self, old: &Entry, freed: &mut Freed) {
         for &Extent { node, id, .. } in old.found.extents() {
             let Some(slot) = self.nodes.get_mut(&node).map(|node| node.slots.get_mut(id.slot())) else {
                 continue;
             };
-            if slot.entry.take_if(|entry| Arc::ptr_eq(entry, old)).is_some() && self.is_member(node) {
+            if slot.entry.take_if(|entry| entry.is(old)).is_some() && self.is_member(node) {
                 freed.push((node, id));
             }
         }
@@ -247,11 +269,11 @@ impl Catalog {
 /// The stored parts that stay beside a new object, or the reason to refuse it.
 fn siblings(put: &Put, old: Option<Found>) -> Result<Vec<Object>, Outcome> {
     let Some(old) = old else { return Ok(Vec::new()) };
-    let refuse = |outcome| if put.replace { Ok(Vec::new()) } else { Err(outcome) };
-    let Some(shard) = put.object.tensor.as_deref().filter(|_| put.shard) else {
+    let refuse = |outcome| if put.mode.replaces() { Ok(Vec::new()) } else { Err(outcome) };
+    let Some(shard) = put.object.tensor.as_deref().filter(|_| put.object.policy.shard) else {
         return refuse(Outcome::Exists);
     };
-    if !old.sharded || !old.parts[0].tensor.as_ref().is_some_and(|stored| stored.same_layout(shard)) {
+    if !old.is_sharded() || !old.parts[0].tensor.as_ref().is_some_and(|stored| stored.same_layout(shard)) {
         return refuse(Outcome::Conflict);
     }
     let mut kept = Vec::with_capacity(old.parts.len() + 1);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AllocationId, Key, NodeId, NodeInfo, Object, SessionId, repair::Copied};
+use crate::{AllocationId, Key, NodeId, NodeInfo, Object, SessionId, Ticket, repair::Copied};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Command {
@@ -42,6 +42,14 @@ pub enum Command {
     },
     /// Adds each copy to the object that it was made from, if that is still there and still needs it.
     AddReplicas(Vec<Copied>),
+    /// Announces staged writes of these keys and sizes. Repeating it gives the same answer.
+    Reserve {
+        holder: Ticket,
+        keys: Vec<(Key, u64)>,
+        mode: Mode,
+    },
+    /// Ends each ticket's reservation of one key, or of all that it has.
+    Release(Vec<(Ticket, Option<Key>)>),
 }
 
 /// Makes a retry harmless. A lane carries one request at a time, so the catalog remembers one answer for it.
@@ -56,10 +64,33 @@ pub struct RequestId {
 pub struct Put {
     pub key: Key,
     pub object: Object,
-    /// Whether the object joins other shards under the key.
-    pub shard: bool,
-    /// Whether it displaces what is in its way.
-    pub replace: bool,
+    pub mode: Mode,
+}
+
+/// What a write does about what is in its way.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mode {
+    /// Gives way to a stored value.
+    Create,
+    /// Gives way to a staged write too.
+    Defer,
+    Replace,
+    /// Replaces, but keeps a firmer pin.
+    Update,
+}
+
+impl Mode {
+    pub fn replaces(self) -> bool {
+        matches!(self, Self::Replace | Self::Update)
+    }
+}
+
+/// The answer to one key of a `Reserve`, with the version and size of what the key holds or will hold.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reserved {
+    pub outcome: Outcome,
+    pub version: u64,
+    pub size: u64,
 }
 
 impl Put {
@@ -74,6 +105,8 @@ pub struct Removal {
     pub key: Key,
     /// The leader's finding that the key is leased. It is logged so that a retry gets the same answer.
     pub spare: bool,
+    /// Removes only the replicas that lie there.
+    pub only_on: Option<NodeId>,
 }
 
 /// What happened to one key.
@@ -83,12 +116,12 @@ pub enum Outcome {
     Exists,
     Missing,
     Leased,
-    /// The key holds something that the shard cannot join.
+    /// The key holds something that the shard cannot join, or is reserved for another size.
     Conflict,
     /// An extent was abandoned or its node has left, so the bytes must be written again.
     StaleExtent,
     Malformed,
-    /// The key would exceed its limit of shards or extents.
+    /// The key, its group or the reservations would exceed a limit.
     TooManyParts,
 }
 
@@ -102,4 +135,5 @@ pub enum Reply {
     UnknownSession,
     /// The lane has moved on, so nobody waits for this answer.
     Superseded,
+    Reserved(Vec<Reserved>),
 }

@@ -3,25 +3,24 @@
 mod apply;
 mod command;
 mod index;
+mod replicas;
+mod reservations;
 mod slots;
 mod snapshot;
 
 use std::{
     collections::BTreeMap,
     ops::Bound,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-pub use command::{Command, Outcome, Put, Removal, Reply, RequestId};
+pub use command::{Command, Mode, Outcome, Put, Removal, Reply, RequestId, Reserved};
 use serde::{Deserialize, Serialize};
 pub use slots::Standing;
 pub use snapshot::{Image, Record};
 
-use self::{index::Index, slots::Slots};
-use crate::{AllocationId, Entry, Found, Key, Millis, NodeId, NodeInfo, SessionId, Touch};
+use self::{index::Index, reservations::Reservations, slots::Slots};
+use crate::{AllocationId, Entry, Found, Key, Millis, NodeId, NodeInfo, SessionId, Ticket, Touch};
 
 /// Extents that no object refers to any more, and that their nodes should free.
 pub type Freed = Vec<(NodeId, AllocationId)>;
@@ -60,9 +59,11 @@ pub struct Catalog {
     index: Index,
     nodes: BTreeMap<NodeId, Node>,
     sessions: imbl::OrdMap<SessionId, Session>,
+    reservations: Reservations,
     counters: Counters,
-    /// Orders accesses for eviction. It is not replicated.
+    /// Orders accesses for eviction. Like `clock`, it is not replicated.
     ticks: AtomicU64,
+    clock: AtomicU64,
 }
 
 /// A lease was asked for on a key whose eviction is in flight. Ask again when that has settled.
@@ -77,8 +78,20 @@ impl Catalog {
             nodes: BTreeMap::new(),
             sessions: imbl::OrdMap::new(),
             counters: Counters::default(),
+            reservations: Reservations::default(),
             ticks: AtomicU64::new(0),
+            clock: AtomicU64::new(0),
         }
+    }
+
+    /// Dates the writes that are applied from now on, for their soft pins.
+    pub fn set_clock(&self, now: Millis) {
+        self.clock.store(now, Relaxed);
+    }
+
+    /// The tickets that have reserved keys.
+    pub fn reservers(&self) -> impl Iterator<Item = Ticket> {
+        self.reservations.holders()
     }
 
     /// Keys, counting those of an expired node until it is swept.
@@ -101,7 +114,7 @@ impl Catalog {
     /// The entries after `after` that have fewer replicas than their writer asked for.
     pub fn lacking_replicas<'a>(&'a self, after: Option<&'a Key>) -> impl Iterator<Item = &'a Entry> {
         let start = after.map_or(Bound::Unbounded, |key| Bound::Excluded(key.as_bytes()));
-        self.index.lacking.range::<_, [u8]>((start, Bound::Unbounded)).map(|entry| &*entry.0)
+        self.index.lacking.range::<_, [u8]>((start, Bound::Unbounded))
     }
 
     pub fn sessions(&self) -> impl Iterator<Item = SessionId> {
@@ -125,7 +138,13 @@ impl Catalog {
         now: Millis,
         ttl: Millis,
     ) -> impl Iterator<Item = Result<Option<Found>, EvictionInFlight>> {
-        self.touch(keys, touch, now, ttl).map(|entry| Ok(entry?.and_then(|entry| self.surviving(entry))))
+        let staged = |key| {
+            self.reservations.by_key.get(key).map(|reserved| Found::staged(reserved.version, reserved.size))
+        };
+        let touched = self.touch(keys, touch, now, ttl).zip(keys);
+        touched.map(move |(entry, key)| {
+            Ok(entry?.and_then(|entry| self.surviving(entry)).or_else(|| staged(key)))
+        })
     }
 
     /// Whether a whole value can be read under each key.
@@ -143,9 +162,19 @@ impl Catalog {
         self.touch(keys, touch, now, ttl).map(|entry| Ok(entry?.is_some_and(complete))).collect()
     }
 
-    /// Whether the key was looked up within the lease time.
-    pub fn is_watched(&self, key: &Key, now: Millis) -> bool {
-        self.index.get(key.as_bytes()).is_some_and(|entry| entry.usage.is_watched(now))
+    /// Whether each key, or another of its group, was looked up within the lease time.
+    pub fn watched(&self, keys: &[Key], now: Millis) -> Vec<bool> {
+        let mut groups = BTreeMap::new();
+        let mut watched = |entry: &Entry| {
+            let any = || self.with_its_group(entry).any(|member| member.usage.watched_until() > now);
+            entry.found.group().map_or_else(any, |group| *groups.entry(group).or_insert_with(any))
+        };
+        keys.iter().map(|key| self.index.get(key.as_bytes()).is_some_and(&mut watched)).collect()
+    }
+
+    /// Whether this master knows that the session wrote the key.
+    pub fn is_by(&self, key: &Key, author: SessionId) -> bool {
+        self.index.get(key.as_bytes()).is_some_and(|entry| entry.usage.is_by(author))
     }
 
     /// The keys with this prefix that come after `after`, in order, each with whether any of it survives.
@@ -153,30 +182,33 @@ impl Catalog {
         &'a self,
         prefix: &'a [u8],
         after: Option<&'a Key>,
-    ) -> impl Iterator<Item = (&'a Key, bool)> {
+    ) -> impl Iterator<Item = (&'a [u8], bool)> {
         let after = after.map(Key::as_bytes).filter(|after| *after >= prefix);
         self.index
             .starting_at(after.map_or(Bound::Included(prefix), Bound::Excluded))
-            .take_while(move |entry| entry.key.as_bytes().starts_with(prefix))
-            .map(|entry| (&entry.key, self.survives(entry)))
+            .take_while(move |entry| entry.key().starts_with(prefix))
+            .map(|entry| (entry.key(), self.survives(entry)))
     }
 
     /// Checks that the index and the nodes' slots describe the same extents.
     pub fn validate(&self) -> Result<(), String> {
         let mut referenced = 0;
         for entry in self.index.starting_at(Bound::Unbounded) {
-            let same = |other: &Arc<Entry>| Arc::ptr_eq(entry, other);
+            let same = |other: &Entry| entry.is(other);
             let linked = entry.found.extents().all(|extent| {
                 let slot = self.nodes.get(&extent.node).and_then(|node| node.slots.get(extent.id.slot()));
                 slot.is_some_and(|slot| {
                     slot.generation == extent.id.generation() && slot.entry.iter().any(same)
                 })
             });
-            if !linked || !self.index.get(entry.key.as_bytes()).is_some_and(same) {
-                return Err(format!("key {:?} and its slots disagree", entry.key));
+            if !linked || !self.index.get(entry.key()).is_some_and(same) {
+                return Err(format!("key {entry:?} and its slots disagree"));
             }
-            if entry.found.parts.is_empty() || !entry.found.parts.iter().all(|part| part.is_well_formed()) {
-                return Err(format!("key {:?} has a malformed object", entry.key));
+            if !entry.found.is_well_formed() {
+                return Err(format!("key {entry:?} has a malformed object"));
+            }
+            if !self.with_its_group(entry).any(same) {
+                return Err(format!("key {entry:?} is not in its group"));
             }
             referenced += entry.found.extents().count();
         }
@@ -187,16 +219,18 @@ impl Catalog {
         }
     }
 
+    /// The members of an entry's group, or the entry alone.
+    pub(crate) fn with_its_group<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a Entry> {
+        let group = entry.found.group().and_then(|group| self.index.groups.get(&group));
+        group.into_iter().flatten().chain(entry.found.group().is_none().then_some(entry))
+    }
+
     pub(crate) fn slot_count(&self, node: NodeId) -> usize {
         self.member(node).map_or(0, |node| node.slots.len() as usize)
     }
 
     /// The entries in a member's slots, starting at slot `from` and wrapping round, each with its slot.
-    pub(crate) fn entries_on(
-        &self,
-        node: NodeId,
-        from: u32,
-    ) -> impl Iterator<Item = (u32, Option<&Arc<Entry>>)> {
+    pub(crate) fn entries_on(&self, node: NodeId, from: u32) -> impl Iterator<Item = (u32, Option<&Entry>)> {
         self.member(node).into_iter().flat_map(move |node| {
             let from = from.min(node.slots.len());
             let order = (from..node.slots.len()).chain(0..from);
@@ -214,7 +248,7 @@ impl Catalog {
         keys.iter().zip(self.take_ticks(keys.len())).map(move |(key, tick)| {
             match self.index.get(key.as_bytes()) {
                 Some(entry) if !entry.usage.record(touch, tick, now, ttl) => Err(EvictionInFlight),
-                entry => Ok(entry.map(Arc::as_ref)),
+                entry => Ok(entry),
             }
         })
     }
@@ -240,6 +274,6 @@ impl Catalog {
     /// The entry without what was on expired nodes.
     pub(crate) fn surviving(&self, entry: &Entry) -> Option<Found> {
         let parts = entry.found.parts.iter().filter_map(|part| part.surviving(|node| self.is_member(node)));
-        Some(Found { parts: parts.collect(), ..entry.found }).filter(|found| !found.parts.is_empty())
+        entry.found.with_parts(parts)
     }
 }

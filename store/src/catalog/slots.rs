@@ -18,7 +18,7 @@ pub enum Standing {
 pub(super) struct Slot {
     /// The latest generation that was committed or abandoned.
     pub generation: u32,
-    pub entry: Option<Arc<Entry>>,
+    pub entry: Option<Entry>,
 }
 
 /// The catalog's mirror of one node's slots, in copy-on-write pages. It fences late commits, and leads from
@@ -59,7 +59,7 @@ impl Slots {
         self.standing(id) == Standing::Fresh && self.get(id.slot()).is_none_or(|slot| slot.entry.is_none())
     }
 
-    pub fn set(&mut self, id: AllocationId, entry: Option<Arc<Entry>>) {
+    pub fn set(&mut self, id: AllocationId, entry: Option<Entry>) {
         *self.get_mut(id.slot()) = Slot { generation: id.generation(), entry };
     }
 }

@@ -3,10 +3,11 @@
 use std::{borrow::Cow, collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::Bytes;
 
 use super::{
     Catalog, Counters, Node, NodeState, Session,
-    index::ByKey,
+    reservations::Reservation,
     slots::{PAGE, Slots},
 };
 use crate::{Entry, Found, Key, NodeId, NodeInfo, SessionId, limits::MAX_SLOTS, usage::Usage};
@@ -23,7 +24,8 @@ pub enum Record<'a> {
         first_slot: u32,
         generations: Vec<u32>,
     },
-    Entry(Cow<'a, Key>, Cow<'a, Found>),
+    Entry(#[serde(borrow)] &'a Bytes, Cow<'a, Found>),
+    Reservation(Cow<'a, Key>, Cow<'a, Reservation>),
 }
 
 /// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
@@ -32,7 +34,8 @@ pub struct Image {
     counters: Counters,
     sessions: imbl::OrdMap<SessionId, Session>,
     nodes: BTreeMap<NodeId, Node>,
-    entries: imbl::OrdSet<ByKey>,
+    entries: imbl::OrdSet<Entry>,
+    reservations: imbl::OrdMap<Key, Reservation>,
 }
 
 impl Image {
@@ -48,12 +51,17 @@ impl Image {
         let entries = self
             .entries
             .iter()
-            .map(|ByKey(entry)| Record::Entry(Cow::Borrowed(&entry.key), Cow::Borrowed(&entry.found)));
+            .map(|entry| Record::Entry(Bytes::new(entry.key()), Cow::Borrowed(&entry.found)));
+        let reservations = self
+            .reservations
+            .iter()
+            .map(|(key, reserved)| Record::Reservation(Cow::Borrowed(key), Cow::Borrowed(reserved)));
         [Record::Counters(self.counters, self.entries.len())]
             .into_iter()
             .chain(sessions)
             .chain(nodes)
             .chain(entries)
+            .chain(reservations)
     }
 }
 
@@ -64,6 +72,7 @@ impl Catalog {
             sessions: self.sessions.clone(),
             nodes: self.nodes.clone(),
             entries: self.index.ordered.clone(),
+            reservations: self.reservations.by_key.clone(),
         }
     }
 
@@ -88,15 +97,15 @@ impl Catalog {
                 }
             }
             Record::Entry(key, found) => {
-                if found.parts.is_empty() || !found.parts.iter().all(|part| part.is_well_formed()) {
-                    return Err(format!("key {key:?} has a malformed object"));
+                if !found.is_well_formed() {
+                    return Err(format!("key {:?} has a malformed object", Key::from(key)));
                 }
                 // Access times are not stored; the order of writing is the best guess at them.
                 let usage = Usage::used_at(found.version);
-                self.install(
-                    Entry { key: key.into_owned(), found: found.into_owned(), usage },
-                    &mut Vec::new(),
-                );
+                self.install(Entry::new(key, found.into_owned(), usage), &mut Vec::new());
+            }
+            Record::Reservation(key, reserved) => {
+                self.reservations.insert(key.into_owned(), reserved.into_owned())
             }
         }
         Ok(())

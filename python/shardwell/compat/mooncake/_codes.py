@@ -4,17 +4,26 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import errors
+from .._results import attempt
 
 INTERNAL = -1
 INVALID = -600
+UNFINISHED = -703
+MISSING = -704
+EXISTS = -705
+UNAVAILABLE = -1010
+UNSUPPORTED = -1012
+NO_FILE = -1100
+NO_TASK = -1400
 
 _CODES: dict[type[errors.ShardwellError], int] = {
     errors.NoSpaceError: -200,
     errors.InvalidArgumentError: INVALID,
     errors.ClosedError: INVALID,
-    errors.NotFoundError: -704,
-    errors.IncompleteError: -704,
+    errors.IncompleteError: UNFINISHED,
+    errors.NotFoundError: MISSING,
     errors.LeasedError: -706,
+    errors.LeaseExpiredError: -707,
     errors.UnavailableError: -900,
     errors.IncompatibleError: -900,
     errors.OutcomeUnknownError: -901,
@@ -39,18 +48,9 @@ def counts(results: list[Any]) -> list[int]:
     ]
 
 
-def attempt(count: int, call: Callable[[], list[Any]]) -> list[Any]:
-    """A batch's results. If the call fails as a whole, each of its `count` items has that error."""
-    try:
-        return call()
-    except errors.ShardwellError as error:
-        return [error] * count
+def status(call: Callable[[], Any]) -> int:
+    return statuses(attempt(1, lambda: [call()]))[0]
 
 
-def rows(*columns: Any) -> list[Any]:
-    """Pairs up a batch call's lists."""
-    if any(isinstance(column, str | bytes) for column in columns):
-        raise TypeError("a batch call takes lists")
-    if len({len(column) for column in columns}) > 1:
-        raise errors.InvalidArgumentError("the lists differ in length")
-    return list(zip(*columns, strict=True))
+def count(call: Callable[[], int]) -> int:
+    return counts(attempt(1, lambda: [call()]))[0]

@@ -18,14 +18,6 @@ Write = tuple[str, View, tuple[list[Axis], Sequence[int], None] | None, bytes, b
 _MAX_RANKS = 4096
 
 
-def key_text(key: str | bytes) -> str:
-    if not isinstance(key, str | bytes):
-        raise TypeError(f"a key is a str or bytes, not {type(key).__name__}")
-    if not key:
-        raise InvalidArgumentError("a key cannot be empty")
-    return key if isinstance(key, str) else key.decode(errors="surrogateescape")
-
-
 def tp_axis(rank: int, size: int, split_dim: int) -> HeaderAxis:
     axis = HeaderAxis("tp", operator.index(rank), operator.index(size), operator.index(split_dim))
     if not 0 <= rank < size or split_dim < 0:

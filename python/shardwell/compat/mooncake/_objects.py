@@ -1,188 +1,197 @@
-"""The store's life cycle and its byte objects."""
+"""Byte objects."""
 
-from __future__ import annotations
-
-import logging
 import math
-import weakref
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from ... import _native
+from ..._batches import Key
+from ..._reports import Stat, to_stat
 from ..._views import bytes_of
-from ...errors import ClosedError, InvalidArgumentError, NotFoundError, ShardwellError
-from ._codes import INTERNAL, INVALID, attempt, code_of, counts, rows, statuses
-from ._types import ReplicateConfig
+from ...errors import InvalidArgumentError, ShardwellError
+from .._results import attempt, for_keys, rows
+from ._codes import INVALID, MISSING, UNFINISHED, code_of, count, counts, statuses
+from ._config import Config, put_options
+from ._connection import Connection
 
-Key = str | bytes
-_TIMEOUT = 30.0
-_MAX_REPLICAS = 16
-_log = logging.getLogger("shardwell")
-
-
-def put_options(config: ReplicateConfig | None) -> _native._Options:
-    if config is None:
-        return False, 1, 1, [], None
-    preferred = [name for name in (config.preferred_segment, *config.preferred_segments) if name]
-    # Mooncake takes the number of replicas as a wish, and settles for one.
-    return (
-        False,
-        min(config.replica_num, _MAX_REPLICAS),
-        1,
-        preferred,
-        "hard" if config.with_hard_pin else None,
-    )
+Keys = Sequence[Key]
+Ints = Sequence[int]
+Pieces = Sequence[Ints]
 
 
-class ObjectStore:
-    def __init__(self) -> None:
-        self._connected: _native.Client | None = None
-        self._disconnect: Any = None
-        self._local_buffer_size = 0
+class Objects(Connection):
+    def put(self, key: Key, value: Any, config: Config = None) -> int:
+        return self._put_values([key], [value], config, False)
 
-    @property
-    def _client(self) -> _native.Client:
-        client = self._connected
-        if client is None:
-            raise ClosedError("the store is not set up")
-        return client
+    def upsert(self, key: Key, value: Any, config: Config = None) -> int:
+        return self._put_values([key], [value], config, True)
 
-    def setup(
-        self,
-        local_hostname: str,
-        metadata_server: str,
-        global_segment_size: int,
-        local_buffer_size: int,
-        protocol: str,
-        rdma_devices: str,
-        master_server_addr: str,
-        engine: object = None,
-        enable_ssd_offload: bool = False,
-        ssd_offload_path: str = "",
-        tenant_id: str = "default",
-        enable_client_http_server: bool = False,
-        client_http_port: int = 9300,
-    ) -> int:
-        """Joins the cluster and lends it memory. Shardwell needs no metadata server or engine."""
-        unsupported = {
-            "enable_ssd_offload": enable_ssd_offload,
-            "enable_client_http_server": enable_client_http_server,
-            "a tenant_id other than 'default'": tenant_id not in ("", "default"),
-            "a second setup before close": self._connected is not None,
-        }
-        if refused := [name for name, asked in unsupported.items() if asked]:
-            _log.error("setup failed: Shardwell does not support %s", " or ".join(refused))
-            return INVALID
-        if protocol.strip().lower() not in ("tcp", "rdma"):
-            _log.error("setup failed: protocol %r is not tcp or rdma", protocol)
-            return INTERNAL
-        if protocol.strip().lower() == "rdma":
-            _log.warning("this build has no RDMA transport; using shared memory and TCP")
-        host, name = _split_hostname(local_hostname.strip())
-        try:
-            client = _native.Client(
-                master_server_addr, global_segment_size, f"{host}:0", name, _TIMEOUT, None
-            )
-        except ShardwellError as error:
-            _log.error("setup failed: %s", error)
-            return code_of(error)
-        self._connected, self._local_buffer_size = client, local_buffer_size
-        self._disconnect = weakref.finalize(self, client.close)
-        return 0
+    def put_batch(self, keys: Keys, values: Sequence[Any], config: Config = None) -> int:
+        return self._put_values(keys, values, config, False)
 
-    def close(self) -> int:
-        self._connected = None
-        if self._disconnect:
-            self._disconnect()
-        return 0
+    def upsert_batch(self, keys: Keys, values: Sequence[Any], config: Config = None) -> int:
+        return self._put_values(keys, values, config, True)
 
-    def register_buffer(self, buffer_ptr: int, size: int) -> int:
-        return statuses(attempt(1, lambda: [self._client.register(buffer_ptr, size)]))[0]  # type: ignore[func-returns-value]
+    def put_parts(self, key: Key, *parts: Any, config: Config = None) -> int:
+        return self._put_parts(key, parts, config, False)
 
-    def unregister_buffer(self, buffer_ptr: int) -> int:
-        return statuses(attempt(1, lambda: [self._client.unregister(buffer_ptr)]))[0]  # type: ignore[func-returns-value]
+    def upsert_parts(self, key: Key, *parts: Any, config: Config = None) -> int:
+        return self._put_parts(key, parts, config, True)
 
-    def put(self, key: Key, value: Any, config: ReplicateConfig | None = None) -> int:
-        def put() -> list[Any]:
-            content = value if type(value) is bytes else bytes_of(value)
-            size = len(content) if isinstance(content, bytes) else math.prod(content.shape)
-            if not 0 < size <= self._local_buffer_size:
-                raise InvalidArgumentError("a value cannot be empty or larger than the local buffer")
-            return self._client.put_bytes([(key, content)], put_options(config))
+    def put_from(self, key: Key, buffer_ptr: int, size: int, config: Config = None) -> int:
+        return self.batch_put_from([key], [buffer_ptr], [size], config)[0]
 
-        return statuses(attempt(1, put))[0]
+    def upsert_from(self, key: Key, buffer_ptr: int, size: int, config: Config = None) -> int:
+        return self.batch_upsert_from([key], [buffer_ptr], [size], config)[0]
 
-    def get(self, key: Key, /) -> bytes:
-        [value] = attempt(1, lambda: self._client.get_bytes([(key, 0, None, None)]))
-        return value if isinstance(value, bytes) else b""
+    def batch_put_from(self, keys: Keys, buffer_ptrs: Ints, sizes: Ints, config: Config = None) -> list[int]:
+        return self._put_pieces(keys, _singly(buffer_ptrs), _singly(sizes), config, False)
+
+    def batch_upsert_from(
+        self, keys: Keys, buffer_ptrs: Ints, sizes: Ints, config: Config = None
+    ) -> list[int]:
+        return self._put_pieces(keys, _singly(buffer_ptrs), _singly(sizes), config, True)
 
     def batch_put_from_multi_buffers(
-        self,
-        keys: Sequence[Key],
-        all_buffer_ptrs: Sequence[Sequence[int]],
-        all_sizes: Sequence[Sequence[int]],
-        config: ReplicateConfig | None = None,
+        self, keys: Keys, all_buffer_ptrs: Pieces, all_sizes: Pieces, config: Config = None
     ) -> list[int]:
-        def put() -> list[Any]:
-            # An empty key is how one item of a batch is made to fail as invalid.
-            items = [
-                (key if any(sizes) else "", at, sizes)
-                for key, at, sizes in rows(keys, all_buffer_ptrs, all_sizes)
-            ]
-            return self._client.put_addresses(items, put_options(config))
+        return self._put_pieces(keys, all_buffer_ptrs, all_sizes, config, False)
 
-        return statuses(attempt(len(keys), put))
+    def put_from_with_metadata(
+        self,
+        key: Key,
+        buffer_ptr: int,
+        metadata_buffer_ptr: int,
+        size: int,
+        metadata_size: int,
+        config: Config = None,
+    ) -> int:
+        addresses, sizes = [metadata_buffer_ptr, buffer_ptr], [metadata_size, size]
+        return self._put_pieces([key], [addresses], [sizes], config, False)[0] if size else INVALID
+
+    def get(self, key: Key, /) -> bytes:
+        return self.get_batch([key])[0]
+
+    def get_batch(self, keys: Keys, /) -> list[bytes]:
+        values = attempt(
+            len(keys), lambda: self._client.get_bytes([(key, 0, None, None) for (key,) in rows(keys)])
+        )
+        return [value if isinstance(value, bytes) else b"" for value in values]
+
+    def get_buffer(self, key: Key, /) -> _native.Buffer | None:
+        return self.batch_get_buffer([key])[0]
+
+    def batch_get_buffer(self, keys: Keys, /) -> list[_native.Buffer | None]:
+        buffers = attempt(len(keys), lambda: self._client.get_buffers(keys))
+        return [None if isinstance(buffer, ShardwellError) else buffer for buffer in buffers]
+
+    def get_into(self, key: Key, buffer_ptr: int, size: int) -> int:
+        return self.batch_get_into([key], [buffer_ptr], [size])[0]
+
+    def batch_get_into(self, keys: Keys, buffer_ptrs: Ints, sizes: Ints) -> list[int]:
+        return self.batch_get_into_multi_buffers(keys, _singly(buffer_ptrs), _singly(sizes))
 
     def batch_get_into_multi_buffers(
-        self,
-        keys: Sequence[Key],
-        all_buffer_ptrs: Sequence[Sequence[int]],
-        all_sizes: Sequence[Sequence[int]],
-        prefer_alloc_in_same_node: bool = False,
+        self, keys: Keys, all_buffer_ptrs: Pieces, all_sizes: Pieces, prefer_alloc_in_same_node: bool = False
     ) -> list[int]:
         return counts(
             attempt(len(keys), lambda: self._client.get_addresses(rows(keys, all_buffer_ptrs, all_sizes)))
         )
 
-    def batch_put_from(
-        self,
-        keys: Sequence[Key],
-        buffer_ptrs: Sequence[int],
-        sizes: Sequence[int],
-        config: ReplicateConfig | None = None,
-    ) -> list[int]:
-        return self.batch_put_from_multi_buffers(
-            keys, [[at] for at in buffer_ptrs], [[n] for n in sizes], config
-        )
-
-    def batch_get_into(
-        self, keys: Sequence[Key], buffer_ptrs: Sequence[int], sizes: Sequence[int]
-    ) -> list[int]:
-        return self.batch_get_into_multi_buffers(keys, [[at] for at in buffer_ptrs], [[n] for n in sizes])
-
     def is_exist(self, key: Key, /) -> int:
-        return self.batch_is_exist([key])[0]
+        return self._exist([key], True)[0]
 
-    def batch_is_exist(self, keys: Sequence[Key]) -> list[int]:
-        try:
-            # Bytes turn the booleans into integers without a loop in Python.
-            return list(bytes(self._client.exists(keys)))
-        except InvalidArgumentError:
-            return [INVALID] if len(keys) == 1 else [self.is_exist(key) for key in keys]
-        except ShardwellError as error:
-            return [code_of(error)] * len(keys)
+    def batch_is_exist(self, keys: Keys) -> list[int]:
+        return self._exist(keys, True)
+
+    def batch_probe_key(self, keys: Keys) -> list[int]:
+        return self._exist(keys, False)
+
+    def get_size(self, key: Key, /) -> int:
+        [stat] = self._stat([key], lease=True)
+        return stat if isinstance(stat, int) else stat.size
 
     def remove(self, key: Key, force: bool = False) -> int:
-        [removed] = attempt(1, lambda: self._client.remove([key], not force))
-        return statuses([removed or NotFoundError()])[0]
+        return self.batch_remove([key], force)[0]
+
+    def batch_remove(self, keys: Keys, force: bool = False) -> list[int]:
+        results = for_keys(keys, lambda keys: self._client.remove(keys, not force))
+        absent = iter(self._stat([key for key, result in zip(keys, results, strict=True) if result is False]))
+        return [
+            (UNFINISHED if next(absent) == UNFINISHED else MISSING) if result is False else code
+            for result, code in zip(results, statuses(results), strict=True)
+        ]
 
     def remove_all(self, force: bool = False) -> int:
-        return counts(attempt(1, lambda: [self._client.remove_prefix("", not force)]))[0]
+        return count(lambda: self._client.remove_prefix("", not force))
+
+    def remove_by_regex(self, regex_pattern: str, force: bool = False) -> int:
+        try:
+            pattern = re.compile(regex_pattern)
+        except (re.error, RecursionError, OverflowError):
+            return INVALID
+
+        def remove() -> int:
+            keys = [key for key in self._client.list_keys("") if pattern.search(key)]
+            return for_keys(keys, lambda keys: self._client.remove(keys, not force)).count(True)
+
+        return count(remove)
+
+    def _put_values(self, keys: Keys, values: Sequence[Any], config: Config, replace: bool) -> int:
+        def put() -> list[Any]:
+            items = [
+                (key, value if type(value) is bytes else bytes_of(value)) for key, value in rows(keys, values)
+            ]
+            for _, value in items:
+                self._check_size(len(value) if isinstance(value, bytes) else math.prod(value.shape))
+            return self._client.put_bytes(items, put_options(config, len(keys), replace))
+
+        return next(filter(None, statuses(attempt(1, put))), 0)
+
+    def _put_parts(self, key: Key, parts: Sequence[Any], config: Config, replace: bool) -> int:
+        buffers = [memoryview(part) for part in parts]
+        if any(buffer.ndim != 1 or buffer.itemsize != 1 for buffer in buffers):
+            raise RuntimeError("each part must be one-dimensional, with items of one byte")
+        views = [bytes_of(buffer if buffer.contiguous else bytes(buffer)) for buffer in buffers]
+        addresses, sizes = [view.address for view in views], [len(buffer) for buffer in buffers]
+        if sum(sizes) > self._local_buffer_size:
+            return INVALID
+        return self._put_pieces([key], [addresses], [sizes], config, replace)[0]
+
+    def _check_size(self, size: int) -> None:
+        if not 0 < size <= self._local_buffer_size:
+            raise InvalidArgumentError("a value cannot be empty or larger than the local buffer")
+
+    def _put_pieces(
+        self, keys: Keys, addresses: Pieces, sizes: Pieces, config: Config, replace: bool
+    ) -> list[int]:
+        def put() -> list[Any]:
+            return self._client.put_addresses(
+                rows(keys, addresses, sizes), put_options(config, len(keys), replace)
+            )
+
+        return statuses(attempt(len(keys), put))
+
+    def _exist(self, keys: Keys, lease: bool) -> list[int]:
+        results = for_keys(keys, lambda keys: self._client.exists(keys, lease))
+        try:
+            # Bytes turn the booleans into integers without a loop in Python.
+            return list(bytes(results))
+        except TypeError:
+            return counts(results)
+
+    def _stat(self, keys: Keys, lease: bool = False) -> list[Stat | int]:
+        """What each key holds, or the code for why it cannot be read."""
+
+        def describe(report: Any) -> Stat | int:
+            if isinstance(report, ShardwellError):
+                return code_of(report)
+            stat = to_stat(report)
+            return MISSING if stat is None else stat if stat.complete else UNFINISHED
+
+        return [describe(report) for report in for_keys(keys, lambda keys: self._client.stat(keys, lease))]
 
 
-def _split_hostname(hostname: str) -> tuple[str, str | None]:
-    """The host to listen on, and the segment's name if the caller has fixed it by giving a port."""
-    host, _, port = hostname.rpartition(":")
-    if port.isdigit() and host and (":" not in host or host.endswith("]")):
-        return host, hostname
-    return f"[{hostname}]" if ":" in hostname and not hostname.startswith("[") else hostname, None
+def _singly(numbers: Ints) -> Pieces:
+    return [[number] for number in numbers]

@@ -9,15 +9,17 @@ from ... import _native, tp
 from ..._reports import to_stat
 from ..._views import View, is_torch, view_at, view_of, wrap
 from ...errors import InvalidArgumentError, ShardwellError
+from .._results import each, for_keys, key_text, together, usable
 from . import _header
 from ._codes import statuses
+from ._config import Config, put_options
 from ._header import Header
-from ._layouts import Read, Write, checked_axes, key_text, plan_read, probes, split_axis
-from ._objects import put_options
-from ._types import ReadTarget, ReplicateConfig
+from ._layouts import Read, Write, checked_axes, plan_read, probes, split_axis
+from ._types import ReadTarget
 
 Buffer = tuple[int, int]
 """An address and a size."""
+_LEASE_SECONDS = 60
 
 
 def tensor_view(tensor: object) -> View:
@@ -47,38 +49,46 @@ def _room(address: int, size: int) -> View:
     return view_at(address, size)
 
 
-def each(items: Sequence[Any], step: Callable[..., Any]) -> list[Any]:
-    """Applies a step to each item that has not failed yet. A failure takes the item's place."""
-    results = []
-    for item in items:
-        try:
-            results.append(item if isinstance(item, ShardwellError) else step(*item))
-        except ShardwellError as error:
-            results.append(error)
-    return results
-
-
-def _usable(items: Sequence[Any]) -> list[Any]:
-    return [item for item in items if not isinstance(item, ShardwellError)]
-
-
 def write(
     client: _native.Client,
     items: Sequence[Any],
     plan: Callable[..., list[Write]],
-    config: ReplicateConfig | None,
+    config: Config,
+    replace: bool,
 ) -> list[int]:
     """Stores what `plan` makes of each item, all in one batch. Gives one status for each item."""
+    options = put_options(config, len(items), replace)
     if config and len(config.preferred_segments) not in (0, config.replica_num):
         raise InvalidArgumentError("preferred_segments must name one segment for each replica")
     plans = each(items, plan)
-    codes = iter(
-        statuses(client.put_tensors([w for writes in _usable(plans) for w in writes], put_options(config)))
-    )
+    grouped = zip(plans, options.groups, strict=False)
+    groups = [group for writes, group in grouped if isinstance(writes, list) for _ in writes]
+    batch = [write for writes in usable(plans) for write in writes]
+    codes = iter(statuses(client.put_tensors(batch, options._replace(groups=groups))))
     return [
         statuses([writes])[0] if isinstance(writes, ShardwellError) else min([next(codes) for _ in writes])
         for writes in plans
     ]
+
+
+def read_elements(client: _native.Client, items: Sequence[tuple[str | bytes, Any]]) -> list[Any]:
+    """Fills each item's tensor, which must match the stored one, with the elements alone."""
+
+    def read(ranges: list[Any]) -> list[Any]:
+        return client.get_bytes([item for item, _ in ranges], [lease for _, lease in ranges])
+
+    def elements(start: bytes, key: str, lease: _native.Lease, tensor: Any) -> Any:
+        header, view = _header.parse(start, lease.place[1]), tensor_view(tensor)
+        if (header.dtype, list(header.shape)) != (view.dtype, list(view.shape)) or not tensor.is_contiguous():
+            raise InvalidArgumentError("the target must be contiguous, with the stored dtype and shape")
+        return (key, header.data_offset, None, view_of(tensor, writable=True)), lease
+
+    # The lease keeps an upsert from coming between the header and the elements.
+    leases = for_keys([key for key, _ in items], lambda keys: _native.lease(client, keys, _LEASE_SECONDS))
+    held = _paired(leases, items)
+    starts = together(each(held, lambda lease, key, _: ((key, 0, _header.SIZE, None), lease)), read)
+    targets = [(key, lease, tensor) for (key, tensor), lease in zip(items, leases, strict=True)]
+    return together(each(_paired(starts, targets), elements), read)
 
 
 def resolve(client: _native.Client, targets: Sequence[tuple[str | bytes, ReadTarget | None]]) -> list[Any]:
@@ -89,8 +99,8 @@ def resolve(client: _native.Client, targets: Sequence[tuple[str | bytes, ReadTar
         return key_text(key), target.mode, checked_axes(target.parallelism)
 
     checked = each(targets, check)
-    names = list({name: None for item in _usable(checked) for name in probes(*item)})
-    stats = dict(zip(names, map(to_stat, client.stat(names)), strict=True))
+    names = list({name: None for item in usable(checked) for name in probes(*item)})
+    stats = dict(zip(names, map(to_stat, client.stat(names, False)), strict=True))
     return each(checked, lambda *item: plan_read([stats[name] for name in probes(*item)], *item))
 
 
@@ -108,7 +118,7 @@ def read(client: _native.Client, reads: Sequence[Any], buffers: Sequence[Buffer]
     return results
 
 
-def _paired(results: Sequence[Any], items: Sequence[tuple[Read, View | None]]) -> list[Any]:
+def _paired(results: Sequence[Any], items: Sequence[tuple[Any, ...]]) -> list[Any]:
     return [
         r if isinstance(r, ShardwellError) else (r, *item) for r, item in zip(results, items, strict=True)
     ]

@@ -1,14 +1,6 @@
-"""The plain classes of `mooncake.store`. Assigning an unsupported field raises, so none is ignored."""
+"""The classes that describe a parallel layout."""
 
 from dataclasses import dataclass, field
-
-
-@dataclass(slots=True)
-class ReplicateConfig:
-    replica_num: int = 1
-    preferred_segment: str = ""
-    preferred_segments: list[str] = field(default_factory=list)
-    with_hard_pin: bool = False
 
 
 @dataclass(slots=True)

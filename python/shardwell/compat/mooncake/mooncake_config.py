@@ -26,6 +26,7 @@ _VARIABLES = {
     "enable_client_http_server": "MOONCAKE_ENABLE_CLIENT_HTTP_SERVER",
     "client_http_port": "MOONCAKE_CLIENT_HTTP_PORT",
 }
+_ALIASES = {"master_server_addr": "master_server_address", "rdma_devices": "device_name"}
 _REQUIRED = ("local_hostname", "metadata_server", "master_server_address")
 _DEFAULTS = {
     "global_segment_size": 3355443200,
@@ -78,6 +79,20 @@ class MooncakeConfig:
             raise ValueError("set MOONCAKE_CONFIG_PATH or MOONCAKE_MASTER")
         given = {field: os.environ[name] for field, name in _VARIABLES.items() if name in os.environ}
         return _build({"local_hostname": "localhost", "metadata_server": "P2PHANDSHAKE"} | given)
+
+
+def setup_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The dictionary form of `setup` as its keyword arguments. Either name of a setting will do."""
+    renamed = [(_ALIASES.get(str(key).strip().lower(), str(key)), value) for key, value in config.items()]
+    given = {key: value for key, value in _tidy_keys(renamed).items() if str(value).strip()}
+    if "metadata_server" not in _tidy_keys(renamed):
+        raise ValueError("Missing required config field: metadata_server")
+    defaults = dict.fromkeys(["global_segment_size", "local_buffer_size"], 16 << 20)
+    settings = _build(
+        {"metadata_server": "-", "master_server_address": _native.DEFAULT_MASTER} | defaults | given
+    )
+    names = {field: argument for argument, field in _ALIASES.items()}
+    return {names.get(field, field): value for field, value in vars(settings).items()}
 
 
 def _tidy_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

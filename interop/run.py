@@ -1,0 +1,50 @@
+"""Runs other projects' own clients against the wheel in dist/, each in an environment under target/interop."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+SUITES = {
+    "mooncake": ["mooncake-transfer-engine-non-cuda==0.3.13.post1", "torch"],
+    "lmcache": ["lmcache==0.5.6"],
+    "sglang": ["sglang==1.0.1"],
+    "vllm": ["vllm==0.35.0"],
+}
+
+
+def run(suite: str, wheel: Path) -> bool:
+    home = ROOT / "target/interop" / suite
+    install = ["uv", "pip", "install", "--quiet", "--system-certs", "--python", str(home)]
+    subprocess.run(
+        ["uv", "venv", "--quiet", "--allow-existing", "--python", sys.executable, home], check=True
+    )
+    left_out = ["--excludes", str(ROOT / "interop/sglang-kernels.txt")] if suite == "sglang" else []
+    subprocess.run(
+        [*install, *left_out, "--prerelease=allow", *SUITES[suite], "pytest", "pytest-timeout"], check=True
+    )
+    subprocess.run([*install, "--reinstall", "--no-deps", wheel], check=True)
+    # The differential test needs the real `mooncake` beside our adapter.
+    launcher = [] if suite == "mooncake" else [home / "bin/shardwell", "run", "--"]
+    tests = [home / "bin/python", "-m", "pytest", "-q", "--timeout=900", ROOT / f"interop/test_{suite}.py"]
+    return subprocess.run([*launcher, *tests]).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; the default is all"
+    )
+    suites = parser.parse_args().suites or list(SUITES)
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"there is no suite called {', '.join(unknown)}")
+    wheels = sorted((ROOT / "dist").glob("shardwell-*.whl"), key=lambda wheel: wheel.stat().st_mtime)
+    if not wheels:
+        parser.error("dist/ has no wheel; run `make wheel`")
+    failed = [suite for suite in suites if not run(suite, wheels[-1])]
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+from shardwell.compat.memcache import *  # noqa: F403

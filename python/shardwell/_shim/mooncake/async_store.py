@@ -1,0 +1,1 @@
+from shardwell.compat.mooncake.async_store import *  # noqa: F403

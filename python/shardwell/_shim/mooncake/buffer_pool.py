@@ -1,0 +1,1 @@
+from shardwell.compat.mooncake.buffer_pool import *  # noqa: F403

@@ -1,0 +1,175 @@
+"""The native API for asyncio. Each call is the `Store` call of the same name, run on a worker thread.
+
+Cancelling a call ends it within a moment, and its buffers are not touched once the cancellation is delivered.
+A change that is cancelled may or may not take effect.
+"""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
+
+from . import _native, _store
+from ._batches import Key
+from ._lease import Lease
+from ._options import PutOptions
+from ._reader import Reader
+from ._staged import StagedWrite
+from ._store import Store
+
+__all__ = ["AsyncLease", "AsyncStagedWrite", "AsyncStore", "connect", "open"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_Wrapped = TypeVar("_Wrapped", bound=contextlib.AbstractContextManager[Any, None])
+_Opened = TypeVar("_Opened", bound="_Async[Any]")
+# As many as a store runs at once.
+_THREADS = 32
+
+
+async def _run(threads: ThreadPoolExecutor | None, call: Callable[[], _T]) -> _T:
+    cancellation = _native.Cancellation()
+    queued = threads.submit(cancellation.run, call) if threads else None
+    loop = asyncio.get_running_loop()
+    running = asyncio.wrap_future(queued) if queued else loop.run_in_executor(None, cancellation.run, call)
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        cancellation.cancel()
+        if queued:
+            queued.cancel()
+        while not running.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([running])
+        raise
+
+
+def _threaded(
+    method: Callable[Concatenate[Any, _P], _T],
+) -> Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]]:
+    @functools.wraps(method)
+    async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return await _run(self._threads, lambda: method(self.blocking, *args, **kwargs))
+
+    return call
+
+
+class _Opening(Generic[_Opened]):
+    """Works with `await` and with `async with`."""
+
+    def __init__(self, open: Callable[[], Awaitable[_Opened]]) -> None:
+        self._open = open
+
+    def __await__(self) -> Generator[Any, None, _Opened]:
+        return self._open().__await__()
+
+    async def __aenter__(self) -> _Opened:
+        self._opened = await self
+        return self._opened
+
+    async def __aexit__(self, *failure: Any) -> None:
+        await self._opened.__aexit__(*failure)
+
+
+class _Async(Generic[_Wrapped]):
+    def __init__(self, blocking: _Wrapped, threads: ThreadPoolExecutor | None = None) -> None:
+        self.blocking = blocking
+        """The same object, for ordinary threads."""
+        self._threads = threads or ThreadPoolExecutor(_THREADS, "shardwell-aio")
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *failure: Any) -> None:
+        await _run(self._threads, lambda: self.blocking.__exit__(*failure))
+
+    @classmethod
+    def _opening(cls, threads: ThreadPoolExecutor | None, open: Callable[[], _Wrapped]) -> _Opening[Self]:
+        async def opened() -> Self:
+            return cls(await _run(threads, open), threads)
+
+        return _Opening(opened)
+
+
+class _AsyncReader:
+    get = _threaded(Reader.get)
+    get_into = _threaded(Reader.get_into)
+    get_tensor = _threaded(Reader.get_tensor)
+    batch_get = _threaded(Reader.batch_get)
+    batch_get_into = _threaded(Reader.batch_get_into)
+    batch_get_tensor = _threaded(Reader.batch_get_tensor)
+
+
+class AsyncStagedWrite(_Async[StagedWrite]):
+    """A `StagedWrite` for asyncio."""
+
+    write = _threaded(StagedWrite.write)
+    batch_write = _threaded(StagedWrite.batch_write)
+    write_layer = _threaded(StagedWrite.write_layer)
+    commit = _threaded(StagedWrite.commit)
+    abort = _threaded(StagedWrite.abort)
+
+    @property
+    def needed(self) -> list[bool]:
+        return self.blocking.needed
+
+
+class AsyncLease(_Async[Lease], _AsyncReader):
+    """A `Lease` for asyncio."""
+
+    read_layer = _threaded(Lease.read_layer)
+    release = _threaded(Lease.release)
+
+    @property
+    def sizes(self) -> list[int | None]:
+        return self.blocking.sizes
+
+
+class AsyncStore(_Async[Store], _AsyncReader):
+    """A `Store` for asyncio, from `open`, `connect` or `AsyncStore(store)`."""
+
+    def stage(
+        self, sizes: Mapping[Key, int], *, replace: bool = False, **options: Unpack[PutOptions]
+    ) -> _Opening[AsyncStagedWrite]:
+        """`Store.stage`, for `await` or `async with`."""
+        stage = functools.partial(self.blocking.stage, sizes, replace=replace, **options)
+        return AsyncStagedWrite._opening(self._threads, stage)
+
+    def lease(self, keys: Iterable[Key], ttl: float | None = None) -> _Opening[AsyncLease]:
+        """`Store.lease`, for `await` or `async with`."""
+        return AsyncLease._opening(self._threads, lambda: self.blocking.lease(keys, ttl))
+
+    close = _threaded(Store.close)
+    put = _threaded(Store.put)
+    upsert = _threaded(Store.upsert)
+    exists = _threaded(Store.exists)
+    remove = _threaded(Store.remove)
+    put_tensor = _threaded(Store.put_tensor)
+    upsert_tensor = _threaded(Store.upsert_tensor)
+    batch_put = _threaded(Store.batch_put)
+    batch_upsert = _threaded(Store.batch_upsert)
+    batch_exists = _threaded(Store.batch_exists)
+    batch_remove = _threaded(Store.batch_remove)
+    batch_put_tensor = _threaded(Store.batch_put_tensor)
+    batch_upsert_tensor = _threaded(Store.batch_upsert_tensor)
+    copy = _threaded(Store.copy)
+    move = _threaded(Store.move)
+    list = _threaded(Store.list)
+    remove_prefix = _threaded(Store.remove_prefix)
+    stat = _threaded(Store.stat)
+    batch_stat = _threaded(Store.batch_stat)
+    status = _threaded(Store.status)
+
+
+def _opener(open: Callable[_P, Store]) -> Callable[_P, _Opening[AsyncStore]]:
+    @functools.wraps(open)
+    def opening(*args: _P.args, **kwargs: _P.kwargs) -> _Opening[AsyncStore]:
+        return AsyncStore._opening(None, lambda: open(*args, **kwargs))
+
+    return opening
+
+
+open = _opener(_store.open)
+connect = _opener(_store.connect)

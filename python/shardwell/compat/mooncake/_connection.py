@@ -1,0 +1,224 @@
+"""The store's life cycle, and the memory that it lends."""
+
+import contextlib
+import random
+import socket
+import threading
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+from ... import _native
+from ...errors import ClosedError, InvalidArgumentError, ShardwellError
+from .._results import log, warn_once
+from ._codes import INTERNAL, INVALID, UNSUPPORTED, code_of, status
+from ._memory import MooncakeHostMemAllocator
+from .mooncake_config import setup_arguments
+
+_TIMEOUT = 30.0
+_DEFAULT_SIZE = 16 << 20
+# Callers check that a segment's name has a port in this range.
+_PORTS = range(12300, 14301)
+
+
+class Connection:
+    def __init__(self) -> None:
+        self._connected: _native.Client | None = None
+        self._cleanup = contextlib.ExitStack()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._name = self._host = self._masters = ""
+        self._local_buffer_size = self._pool_left = 0
+        self._segments: dict[str, _native.Client] = {}
+        self._pool = MooncakeHostMemAllocator()
+
+    @property
+    def _client(self) -> _native.Client:
+        client = self._connected
+        if client is None:
+            raise ClosedError("the store is not set up")
+        return client
+
+    @overload
+    def setup(self, config: Mapping[str, Any]) -> int: ...
+
+    @overload
+    def setup(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        global_segment_size: int,
+        local_buffer_size: int,
+        protocol: str,
+        rdma_devices: str,
+        master_server_addr: str,
+        engine: object = None,
+        enable_ssd_offload: bool = False,
+        ssd_offload_path: str = "",
+        tenant_id: str = "default",
+        enable_client_http_server: bool = False,
+        client_http_port: int = 9300,
+    ) -> int: ...
+
+    def setup(self, *args: Any, **kwargs: Any) -> int:
+        """Joins the cluster and lends it memory. Shardwell needs no metadata server or engine."""
+        config = args[0] if args else kwargs.get("config")
+        if len(args) + len(kwargs) != 1 or not isinstance(config, Mapping):
+            return self._setup(*args, **kwargs)
+        try:
+            arguments = setup_arguments(config)
+        except ValueError as error:
+            return _refuse(error)
+        return self._setup(**arguments)
+
+    def _setup(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        global_segment_size: int,
+        local_buffer_size: int,
+        protocol: str,
+        rdma_devices: str,
+        master_server_addr: str,
+        engine: object = None,
+        enable_ssd_offload: bool = False,
+        ssd_offload_path: str = "",
+        tenant_id: str = "default",
+        enable_client_http_server: bool = False,
+        client_http_port: int = 9300,
+    ) -> int:
+        if enable_ssd_offload or enable_client_http_server:
+            name = "enable_ssd_offload" if enable_ssd_offload else "enable_client_http_server"
+            return _refuse(f"{name} is not supported")
+        if str.strip(protocol).lower() not in ("tcp", "rdma"):
+            return _refuse(f"protocol {protocol!r} is not tcp or rdma", INTERNAL)
+        if protocol.strip().lower() == "rdma":
+            warn_once("this build has no RDMA transport; using shared memory and TCP")
+        if str.strip(tenant_id) not in ("", "default"):
+            warn_once("tenant_id isolates nothing: all clients share one space of keys")
+        return self._join(
+            str.strip(local_hostname), master_server_addr, global_segment_size, local_buffer_size
+        )
+
+    def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
+        """Joins the cluster of the `shardwell node` at this address, and lends nothing."""
+        code = self._join("localhost", server_address, 0, local_buffer_size, through_node=True)
+        self._pool_left = self._pool_left if code else mem_pool_size
+        return code
+
+    def init_all(self, protocol: str, device_name: str, mount_segment_size: int, /) -> int:
+        master = _native.DEFAULT_MASTER
+        return self._setup("localhost", "", mount_segment_size, _DEFAULT_SIZE, protocol, device_name, master)
+
+    def _join(self, hostname: str, masters: str, memory: int, buffer: int, through_node: bool = False) -> int:
+        if self._connected is not None:
+            return _refuse("the store is already set up")
+        with contextlib.ExitStack() as cleanup:
+            try:
+                host, name = _split_hostname(hostname)
+                name = name or _claim_name(host, cleanup)
+                client = _native.Client(masters, memory, f"{host}:0", name, _TIMEOUT, None, through_node)
+            except ShardwellError as error:
+                return _refuse(error, code_of(error))
+            cleanup.callback(client.close)
+            self._cleanup = cleanup.pop_all()
+        weakref.finalize(self, self._cleanup.close)
+        self._name, self._host, self._local_buffer_size = name, host, buffer
+        self._connected, self._masters = client, "" if through_node else masters
+        return 0
+
+    def close(self) -> int:
+        self._connected = None
+        self._cleanup.close()
+        self._forget()
+        return 0
+
+    def get_hostname(self) -> str:
+        return self._name
+
+    def health_check(self) -> int:
+        try:
+            return 0 if self._client.is_reachable() else 2
+        except ShardwellError:
+            return 1
+
+    def register_buffer(self, buffer_ptr: int, size: int) -> int:
+        return status(lambda: self._client.register(buffer_ptr, size))
+
+    def unregister_buffer(self, buffer_ptr: int) -> int:
+        return status(lambda: self._client.unregister(buffer_ptr))
+
+    def alloc_from_mem_pool(self, size: int, /) -> int:
+        """An address in a thin client's pool, valid until `close`, or 0."""
+        if not 0 < size <= self._pool_left:
+            return 0
+        self._pool_left -= size
+        return self._pool.alloc(size)
+
+    def allocate_and_mount_segment(
+        self, size: int, protocol: str = "tcp", location: str = ""
+    ) -> dict[str, Any]:
+        def mount() -> None:
+            if not self._masters or size <= 0 or location.strip().lower().startswith("cuda"):
+                raise InvalidArgumentError("a store that was set up with a master can mount DRAM")
+            lender = _native.Client(self._masters, size, f"{self._host}:0", self._name, _TIMEOUT, None)
+            self._segments[name] = lender
+            self._cleanup.callback(lender.close)
+
+        name = str(uuid.uuid4())
+        code = status(mount)
+        return {"ret": code, "segment_ids": [] if code else [name], "allocated_size": 0 if code else size}
+
+    def unmount_and_free_segment(self, segment_ids: Sequence[str], grace_period_seconds: float = 0) -> int:
+        lenders = [self._segments.pop(name, None) for name in segment_ids]
+        for lender in filter(None, lenders):
+            if grace_period_seconds > 0:
+                timer = threading.Timer(grace_period_seconds, lender.close)
+                timer.daemon = True
+                timer.start()
+            else:
+                lender.close()
+        return 0 if all(lenders) else INTERNAL
+
+    def unmount_segment(self, segment_ids: Sequence[str], grace_period_seconds: float = 0) -> int:
+        return self.unmount_and_free_segment(segment_ids, grace_period_seconds)
+
+    def mount_segment(
+        self, path: str, size: int, offset: int = 0, protocol: str = "tcp", location: str = ""
+    ) -> dict[str, Any]:
+        log.error("mount_segment is not supported: use allocate_and_mount_segment, or `shardwell node`")
+        return {"ret": UNSUPPORTED, "segment_ids": []}
+
+    def unmount_local_disk_segment(self, grace_period_seconds: float = 0) -> int:
+        """There is never one to unmount."""
+        return 0 if self._connected else INVALID
+
+    def get_offload_rpc_read_count(self) -> int:
+        """Nothing is offloaded."""
+        return 0
+
+
+def _refuse(cause: object, code: int = INVALID) -> int:
+    log.error("setup failed: %s", cause)
+    return code
+
+
+def _split_hostname(hostname: str) -> tuple[str, str | None]:
+    """The host to listen on, and the segment's name if the caller has fixed it by giving a port."""
+    host, _, port = hostname.rpartition(":")
+    if port.isdigit() and host and (":" not in host or host.endswith("]")):
+        return host, hostname
+    return f"[{hostname}]" if ":" in hostname and not hostname.startswith("[") else hostname, None
+
+
+def _claim_name(host: str, cleanup: contextlib.ExitStack) -> str:
+    """A name that no other store on this host has. Nothing listens on its port."""
+    claim = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+    # A generator of its own leaves the caller's seeded one alone.
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with contextlib.suppress(OSError):
+            claim.bind(f"\0shardwell-segment-{port}")
+            return f"{host}:{port}"
+    raise ShardwellError(f"{len(_PORTS)} stores on this host have names already; give local_hostname a port")
