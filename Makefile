@@ -7,7 +7,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: demo test lint install wheel
+.PHONY: demo test lint install wheel interop
 
 demo: install .venv/demo
 	python examples/reshard_model.py "$(MODEL)"
@@ -30,12 +30,16 @@ install: .venv/build
 wheel: .venv/build
 	maturin build --locked --release --out dist
 
+# Other projects' own clients against the wheel. It downloads about 20 GB.
+interop: wheel .venv/interop
+	python interop/run.py $(SUITES)
+
 .venv/pyvenv.cfg:
 	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust from https://rustup.rs" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	pip install --quiet 'pip>=25.1'
 
 # Each stamp stands for a dependency group of pyproject.toml.
-.venv/build .venv/demo .venv/test: .venv/%: pyproject.toml | .venv/pyvenv.cfg
+.venv/build .venv/demo .venv/interop .venv/test: .venv/%: pyproject.toml | .venv/pyvenv.cfg
 	pip install --quiet --no-compile --group $*
 	touch $@

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import shardwell
+from shardwell.compat import memcache
 from shardwell.compat.mooncake.store import MooncakeDistributedStore
 from tensors import DTYPES, check_random_resharding, random_bits, same_bits
+from test_memcache import join as join_memcache
 from test_tensors import OnlyDLPack
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -122,3 +124,38 @@ assert torch.equal(store.get_tensor("key", slice(7, None), out=torch.empty_like(
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("GPU copies will be staged") == 1
+
+
+def test_layers_are_staged_and_leased_from_strided_pages(store):
+    pages, out = (
+        random_bits((8, 3, 16, 64), torch.bfloat16, "cuda"),
+        torch.zeros(3, 32, 16, dtype=torch.bfloat16, device="cuda"),
+    )
+    layers = pages[..., ::2].transpose(2, 3)
+    with store.stage(dict.fromkeys("abc", 8 * 1024)) as write:
+        for layer in layers:
+            write.write_layer(layer)
+    with store.lease(list("abc")) as lease:
+        assert all(lease.read_layer(out) == [True] * 3 and same_bits(out, layer) for layer in layers)
+
+
+def test_both_adapters_copy_ranges_of_gpu_memory(mooncake, shared_cluster):
+    source = random_bits((4096,), torch.uint8, "cuda")
+    target, swapped = torch.zeros_like(source), source.roll(2048)
+    at, to = source.data_ptr(), target.data_ptr()
+    assert mooncake.batch_put_session_start(["m"], [4096]) == [0]
+    assert mooncake.batch_put_from_multi_buffer_ranges(
+        ["m"], [[at, at + 2048]], [[2048] * 2], [[2048, 0]]
+    ) == [4096]
+    assert mooncake.batch_put_session_end(["m"]) == mooncake.batch_get_session_start(["m"]) == [0]
+    assert mooncake.batch_get_into_multi_buffer_ranges(["m"], [[to]], [[4096]], [[0]]) == [4096]
+    assert torch.equal(target, swapped) and mooncake.put_tensor("t", source) == 0
+    assert mooncake.get_tensor_into_cuda("t", target) == 0 and torch.equal(target, source)
+
+    with join_memcache(shared_cluster.masters) as store:
+        [address] = store.batch_alloc(["g"], [4096])
+        assert store.batch_copy_layers([address], [[at + 2048, at]], [[2048] * 2], memcache.L2G) == 0
+        assert store.batch_write_finish(["g"], [0]) == store.batch_add_lease(["g"]) == [0]
+        assert store.batch_copy([address], [to], [4096], memcache.G2L) == 0 and torch.equal(target, swapped)
+        assert store.get_into_layers("g", [to + 2048, to], [2048] * 2, memcache.G2L) == 0
+        assert torch.equal(target, source)
