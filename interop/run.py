@@ -1,4 +1,4 @@
-"""Runs other projects' own clients against the wheel in dist/, each in an environment under target/interop."""
+"""Runs other projects' own clients against the wheel in dist/, each installed under target/interop."""
 
 import argparse
 import subprocess

@@ -1,8 +1,8 @@
 """What every engine's back end must get through. An engine's test file imports all of it.
 
-That file supplies the fixture `connect`, a function of the masters' addresses and the bytes to lend. It gives an
-object with `save(prompt, kv)`, `cached(prompt)`, which counts the leading tokens that are stored, and
-`load(prompt, tokens)`, which gives their KV or None. KV has the shape (2, layers, tokens, heads, head size).
+That file supplies the fixture `connect`, a function of the masters' addresses and the bytes to lend.
+It gives an object with `save(prompt, kv)`, `cached(prompt)`, which counts the leading tokens that are stored,
+and `load(prompt, tokens)`, which gives their KV or None. KV is (2, layers, tokens, heads, head size).
 """
 
 import random

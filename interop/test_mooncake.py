@@ -231,6 +231,18 @@ INTENDED = {
     "a get session keeps the value that it started on": lambda c: (
         c.name == "batch_get_into_multi_buffer_ranges" and c.upserted and c.theirs == c.ours
     ),
+    "the header of a read lists the axes in the reader's order": lambda c: (
+        c.name == "get_tensor_with_parallelism_into"
+        and c.theirs == c.ours
+        and len({buffer[:176] + buffer[304:] for buffer in c.buffers}) == 1
+        and len(
+            {
+                frozenset(buffer[at : at + 4] + buffer[at + 8 : at + 32] for at in (176, 208))
+                for buffer in c.buffers
+            }
+        )
+        == 1
+    ),
     "a put without data is refused": lambda c: (
         c.name in ("put_from", "put_parts", "put_from_with_metadata", "upsert_from", "upsert_parts")
         and (c.theirs, c.ours) == (0, -600)
@@ -288,10 +300,11 @@ def test_only_intended_differences(sides):
             upserted |= keys_of(arguments) if "upsert" in name else set()
             if (theirs, their_bytes) != (ours, our_bytes):
                 call = SimpleNamespace(name=name, arguments=arguments, theirs=theirs, ours=ours)
-                call.upserted = upserted & keys_of(arguments)
+                call.upserted, call.buffers = upserted & keys_of(arguments), (their_bytes, our_bytes)
                 if not (reasons := [reason for reason, covers in INTENDED.items() if covers(call)]):
                     unexplained.append(
-                        f"seed {seed}, call {step}: {name}{show(arguments)}: {theirs!r:.150} against {ours!r:.150}"
+                        f"seed {seed}, call {step}: {name}{show(arguments)}: "
+                        f"{theirs!r:.150} against {ours!r:.150}"
                     )
                     break
                 explained.update(reasons[:1])

@@ -23,8 +23,8 @@ def one_each(keys: Sequence[Key], values: Iterable[T], what: str) -> list[T]:
     return values
 
 
-# A raised error refers to these frames. If they also kept it, the cycle would hold on to the caller's buffers,
-# staged writes and leases until the next garbage collection.
+# A raised error refers to these frames. If they also kept it, the cycle would hold on to the caller's
+# buffers, staged writes and leases until the next garbage collection.
 
 
 def only(results: list[Any]) -> Any:
