@@ -4,6 +4,8 @@ pub mod disk;
 mod log_store;
 mod machine;
 mod membership;
+#[cfg(test)]
+mod membership_tests;
 mod network;
 mod replica;
 mod snapshot;

@@ -29,16 +29,20 @@ impl Replica {
     pub(crate) async fn take_seat(self, network: Arc<dyn Network>, address: String, peers: Vec<String>) {
         let link = |peer: &str| PeerLink::new(network.clone(), peer, Service::Raft);
         let others: Vec<_> = peers.iter().filter(|peer| **peer != address).map(|peer| link(peer)).collect();
+        let mut newcomer = false;
         for round in 1.. {
             let seat = self.masters().into_iter().find(|master| master.id == self.id());
             let blank = !self.raft().is_initialized().await.unwrap_or(true);
             let notice = round % ROUNDS_PER_NOTICE == 0;
+            newcomer |= blank || seat.is_some();
             let leader = match seat {
                 Some(seat) if seat.voter => return,
-                Some(_) => self.leader(),
-                None if blank => self.found_or_find_leader(&others, &address, &peers, notice).await,
-                // Still catching up, or removed. A removed master must not come back by itself.
-                None => None,
+                // The leader that it knows may have fallen before its admission was committed.
+                _ if newcomer => {
+                    self.found_or_find_leader(&others, &address, &peers, notice).await.max(self.leader())
+                }
+                // Still catching up after a restart, or removed. A removed master must not come back by itself.
+                _ => None,
             };
             if let Some((_, leader)) = leader {
                 let ask =

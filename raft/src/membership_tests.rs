@@ -1,0 +1,66 @@
+use std::{sync::Arc, time::Duration};
+
+use openraft::BasicNode;
+use shardwell_transport::net::{self, InProcess, Network, Service};
+use tokio::task::JoinSet;
+
+use crate::{Replica, ReplicaConfig, SyncMode, disk::MemoryDisk};
+
+const FOUNDERS: [&str; 3] = ["a:1", "b:1", "c:1"];
+
+async fn start(network: &Arc<InProcess>, address: &str, disk: &MemoryDisk) -> (Replica, JoinSet<()>) {
+    let config = ReplicaConfig {
+        address: address.into(),
+        peers: FOUNDERS.map(String::from).into(),
+        sync: SyncMode::Always,
+        snapshot_after: u64::MAX,
+        disk: Arc::new(disk.clone()),
+        network: network.clone(),
+        seed: address.as_bytes()[0].into(),
+        on_freed: Box::new(drop),
+    };
+    let mut tasks = JoinSet::new();
+    let replica = Replica::start(config, &mut tasks).await.unwrap();
+    let (listener, served) = (network.listen(address).await.unwrap(), replica.clone());
+    tasks.spawn(net::serve(listener, &[Service::Raft], move |_, stream| served.clone().serve_peer(stream)));
+    (replica, tasks)
+}
+
+async fn until(what: &str, condition: impl Fn() -> bool) {
+    let wait = async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), wait).await.expect(what);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_newcomer_joins_although_the_leader_that_added_it_fell_before_committing_that() {
+    let (network, disks) = (Arc::new(InProcess::default()), [(); 4].map(|()| MemoryDisk::default()));
+    let mut founders = Vec::new();
+    for (address, disk) in FOUNDERS.iter().zip(&disks) {
+        founders.push((start(&network, address, disk).await, address, disk));
+    }
+    let leads = |((replica, _), ..): &((Replica, _), _, _)| replica.leading_term().is_some();
+    until("a leader", || founders.iter().any(leads)).await;
+    let ((leader, leaders_tasks), ..) = founders.remove(founders.iter().position(leads).unwrap());
+    leader.barrier().await.unwrap();
+    for ((follower, _), ..) in &founders {
+        follower.shut_down().await;
+    }
+
+    let (newcomer, _tasks) = start(&network, "d:1", &disks[3]).await;
+    let seat = || newcomer.masters().into_iter().find(|master| master.id == newcomer.id());
+    tokio::select! {
+        added = leader.raft().add_learner(newcomer.id(), BasicNode::new("d:1"), false) => panic!("{added:?}"),
+        () = until("the newcomer hears that it was added", || seat().is_some()) => {}
+    }
+    leader.shut_down().await;
+    drop(leaders_tasks);
+    for (running, address, disk) in &mut founders {
+        running.1.shutdown().await;
+        *running = start(&network, address, disk).await;
+    }
+    until("the newcomer votes", || seat().is_some_and(|seat| seat.voter)).await;
+}
