@@ -88,6 +88,8 @@ def main() -> None:
     caught = 0
     for number, name in enumerate(BUGS):
         failures = simulate("1", "--count", str(SEEDS), "--fail-fast", bug=number)
+        # A cluster that hangs may have another cause; only a wrong answer shows this bug.
+        failures = [failure for failure in failures if "no convergence" not in failure]
         # It counts only if the same seed passes without the bug.
         if failures and not simulate(failures[0].split()[1], bug=None):
             caught += 1

@@ -15,10 +15,17 @@ pub enum Error {
     /// The key lacks shards that the read needs, or its staged write is not committed yet.
     #[error("{0}")]
     Incomplete(String),
+    /// The model has no such version, or the version no such tensor.
+    #[error("{0}")]
+    NoVersion(String),
+    /// A version was not published, because another rank failed, died or did not come.
+    #[error("{0}")]
+    Aborted(String),
     /// The call itself is wrong, and repeating it cannot help.
     #[error("{0}")]
     InvalidArgument(String),
-    /// The key holds something that a shard cannot join, or is being staged with another size.
+    /// The key holds something that a shard cannot join or is being staged with another size, or the step
+    /// is already published.
     #[error("{0}")]
     Conflict(String),
     /// The key was looked up recently, and the removal asked to spare such keys.
@@ -56,7 +63,7 @@ pub enum Error {
 impl From<GeometryError> for Error {
     fn from(error: GeometryError) -> Self {
         match error {
-            GeometryError::Invalid(cause) => Self::InvalidArgument(cause),
+            GeometryError::Invalid(cause) | GeometryError::NotABox(cause) => Self::InvalidArgument(cause),
             GeometryError::Incomplete(cause) => Self::Incomplete(cause),
         }
     }

@@ -42,8 +42,9 @@ pub const DEFAULT_MASTER: &str = "127.0.0.1:50051";
 
 pub use admin::Admin;
 pub use client::{
-    Blocking, Client, Config, Fill, Get, Got, Lease, Part, Put, PutOptions, Removal, Shard, Staged, Stat,
-    Tensor, TensorInfo, TensorSource, TensorTarget, TensorView, Traffic, Transport,
+    Blocking, Client, Config, Draft, Fill, Get, Got, Lease, Part, PublishOptions, Pull, Put, PutOptions,
+    Removal, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource, TensorSpec, TensorTarget, TensorView,
+    Traffic, Transport, Version, VersionInfo,
 };
 #[doc(hidden)]
 pub use env::Env;
@@ -51,10 +52,11 @@ pub use error::{Error, Result};
 pub use masters::parse_addresses;
 pub use shardwell_store::{
     Key, Pin,
+    models::Which,
     size::{format_size, parse_size},
 };
 pub use shardwell_tensor::{
-    Axis, AxisKind, DType, Element, Layout, Origin, Region, Selection, Slice, TensorMeta,
+    Axis, AxisKind, DType, Element, Index, Layout, Origin, Region, Selection, Slice, TensorMeta, ViewOp,
 };
 pub use shardwell_transport::{After, Buffer, Place, Source, Target};
 pub use status::{MasterStatus, NodeStatus, Status};

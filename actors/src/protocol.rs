@@ -5,15 +5,16 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use shardwell_raft::{MasterInfo, NotLeader};
 use shardwell_store::{
-    Extents, Found, Key, Millis, NodeId, NodeInfo, SessionId, Ticket, Touch, WriterId,
+    Extents, Found, Key, Millis, NodeId, NodeInfo, Object, SessionId, Ticket, Touch, WriterId,
     catalog::{Mode, Outcome, Put, Reply, RequestId, Reserved},
     eviction::Need,
     ledger::{Claim, Verdict},
+    models,
     repair::{Copied, Drain, Job},
     roster::{Cursor, Frees, Progress},
 };
 
-/// How long the leader holds a node's heartbeat when it has nothing to say.
+/// How long the leader holds a heartbeat, or a question about versions, when it has nothing to say.
 pub(crate) const BEAT_HOLD: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -47,9 +48,14 @@ pub(crate) trait MasterRpc {
     async fn put(request: RequestId, puts: Arc<Vec<Put>>) -> Answer<Reply>;
     async fn remove(request: RequestId, keys: Arc<[Key]>, spared: Spared) -> Answer<Reply>;
     async fn reserve(holder: Ticket, keys: Vec<(Key, u64)>, mode: Mode) -> Answer<Vec<Reserved>>;
-    async fn unreserve(keys: Vec<(Ticket, Key)>) -> Answer<()>;
+    async fn unreserve(keys: Vec<(Ticket, Option<Key>)>) -> Answer<()>;
     /// Ends the leases that these tickets have on these versions.
     async fn release(leases: Vec<(Ticket, u64)>) -> Answer<()>;
+
+    async fn change_model(change: models::Change) -> Answer<models::Answer>;
+    /// With the revision. If that is the one `seen`, the answer waits a moment for the next.
+    async fn versions(model: Option<String>, seen: Option<u64>) -> Answer<(u64, Vec<models::Summary>)>;
+    async fn shards(version: u64, after: Option<Key>) -> Answer<ShardPage>;
 
     async fn join(nonce: u32, info: NodeInfo) -> Answer<NodeId>;
     /// `None` if the incarnation has ended.
@@ -149,6 +155,13 @@ pub(crate) struct Orders {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Page {
     pub keys: Vec<Key>,
+    /// Where the next page begins, unless this is the last.
+    pub after: Option<Key>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ShardPage {
+    pub shards: Vec<(Key, Object)>,
     /// Where the next page begins, unless this is the last.
     pub after: Option<Key>,
 }

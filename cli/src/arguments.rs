@@ -21,6 +21,12 @@ pub enum Command {
     Node(Node),
     /// Show the masters, the nodes and their fill.
     Status(Status),
+    /// List the versions of all models, or the tensors of one.
+    Ls(Ls),
+    /// Publish a safetensors file, or a folder of them, as a version of a model.
+    Import(Import),
+    /// Write a version of a model to a safetensors file, or a folder of them.
+    Export(Export),
     /// Move a node's objects to other nodes, and stop it.
     Drain(Drain),
     /// Change the set of masters. A new one adds itself with `master --join`.
@@ -144,6 +150,56 @@ pub struct Status {
     /// Print JSON instead of tables.
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Ls {
+    /// The model whose tensors to list.
+    pub model: Option<String>,
+    /// Its step [default: the latest]
+    #[arg(long, requires = "model")]
+    pub step: Option<u64>,
+    #[command(flatten)]
+    pub leader: Leader,
+    /// Print JSON instead of a table.
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// The file or folder.
+    pub path: PathBuf,
+    /// The model's name [default: the file's or folder's]
+    #[arg(long)]
+    pub model: Option<String>,
+    /// The version's step [default: one more than the model's highest, or 0]
+    #[arg(long)]
+    pub step: Option<u64>,
+    /// How many of the model's versions stay, the new one included.
+    #[arg(long, default_value_t = 2, value_name = "N")]
+    pub keep: u32,
+    /// Copies of each tensor, on different nodes.
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    pub replicas: u8,
+    #[command(flatten)]
+    pub leader: Leader,
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// The model's name.
+    pub model: String,
+    /// A new file that ends in .safetensors, or else a new or empty folder.
+    pub path: PathBuf,
+    /// The version's step [default: the latest]
+    #[arg(long)]
+    pub step: Option<u64>,
+    /// The size at which a folder gets another file.
+    #[arg(long, default_value = "5GiB", value_name = "SIZE", value_parser = parse_size)]
+    pub max_file_size: u64,
+    #[command(flatten)]
+    pub leader: Leader,
 }
 
 #[derive(Args)]

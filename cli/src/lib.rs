@@ -2,18 +2,20 @@
 
 mod arguments;
 mod http;
+mod models;
 mod mooncake_flags;
 mod run;
 mod serve;
-mod status;
+mod show;
 mod up;
 
 use std::{ffi::OsString, io::IsTerminal, path::PathBuf};
 
 use clap::Parser;
+use shardwell::{Client, Config};
 use tracing_subscriber::EnvFilter;
 
-use self::arguments::{Arguments, Command, Members};
+use self::arguments::{Arguments, Command, Leader, Members};
 
 /// It serves the Python module too. glibc's returns a large batch's plans to the kernel after every call,
 /// and faulting them in again costs as much as making them.
@@ -47,7 +49,16 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>
         Command::Master(arguments) => block_on(serve::master(arguments)),
         Command::Node(arguments) => block_on(serve::node(arguments)),
         Command::Up(arguments) => block_on(up::up(arguments)),
-        Command::Status(arguments) => block_on(status::show(arguments)),
+        Command::Status(arguments) => block_on(show::status(arguments)),
+        Command::Ls(arguments) => {
+            with_client(&arguments.leader, async |client| show::ls(client, &arguments).await)
+        }
+        Command::Import(arguments) => {
+            with_client(&arguments.leader, async |client| models::import(client, &arguments).await)
+        }
+        Command::Export(arguments) => {
+            with_client(&arguments.leader, async |client| models::export(client, &arguments).await)
+        }
         Command::Drain(arguments) => {
             block_on(async { Ok(arguments.leader.admin()?.drain(&arguments.node).await?) })
         }
@@ -75,6 +86,21 @@ fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()
     // A snapshot that is still being written is not worth waiting for.
     runtime.shutdown_background();
     outcome
+}
+
+/// A signal drops the work, and so its temporary files and whatever it holds in the cluster.
+fn with_client(leader: &Leader, work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    block_on(async {
+        // The flag limits the search for the leader, and not the copies.
+        leader.admin()?.status().await?;
+        let client = Client::start(Config::cluster(&leader.cluster.masters)).await?;
+        let outcome = tokio::select! {
+            outcome = work(&client) => outcome,
+            () = serve::stop_request()? => Err(anyhow::anyhow!("interrupted")),
+        };
+        client.close().await;
+        outcome
+    })
 }
 
 fn fail(error: &anyhow::Error, status: u8) -> u8 {

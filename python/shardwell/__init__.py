@@ -5,12 +5,15 @@ asyncio.
 """
 
 from . import _native
+from ._capture import LoadPlan, capture
 from ._lease import Lease
 from ._parallel import Axis, Shard, dp, ep, pp, tp
-from ._reports import PartStat, ShardStat, Stat, Traffic
+from ._reports import PartStat, ShardStat, Stat, TensorSpec, Traffic, VersionInfo
 from ._staged import StagedWrite
 from ._store import Store, connect, open
+from ._weights import Version
 from .errors import (
+    AbortedError,
     ClosedError,
     ConflictError,
     IncompatibleError,
@@ -23,11 +26,13 @@ from .errors import (
     OutcomeUnknownError,
     ShardwellError,
     UnavailableError,
+    UnsupportedViewError,
 )
 
 __version__ = _native.VERSION
 
 __all__ = [
+    "AbortedError",
     "Axis",
     "ClosedError",
     "ConflictError",
@@ -37,6 +42,7 @@ __all__ = [
     "Lease",
     "LeaseExpiredError",
     "LeasedError",
+    "LoadPlan",
     "NoSpaceError",
     "NotFoundError",
     "OutcomeUnknownError",
@@ -47,8 +53,13 @@ __all__ = [
     "StagedWrite",
     "Stat",
     "Store",
+    "TensorSpec",
     "Traffic",
     "UnavailableError",
+    "UnsupportedViewError",
+    "Version",
+    "VersionInfo",
+    "capture",
     "connect",
     "dp",
     "ep",

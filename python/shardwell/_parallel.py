@@ -43,7 +43,7 @@ def pp(rank: int, size: int, dim: int | None = None) -> Axis:
 
 
 class Shard:
-    """One rank's part of a tensor, for `Store.put_tensor`.
+    """One rank's part of a tensor, to put, to publish, or to pull into.
 
     `full_shape` is needed when the split is uneven. `offset`, the index of the part's first element, is
     needed when the split does not follow the axes.
@@ -79,9 +79,9 @@ def split_selection(select: Selection) -> tuple[list[Axis], list[tuple[int | Non
         elif part.step not in (None, 1):
             raise InvalidArgumentError(f"a slice cannot have a step of {part.step}")
         else:
-            bounds.append((_clamp(part.start), _clamp(part.stop)))
+            bounds.append((clamp_index(part.start), clamp_index(part.stop)))
     return axes, bounds
 
 
-def _clamp(index: int | None) -> int | None:
+def clamp_index(index: int | None) -> int | None:
     return None if index is None else max(-_LARGEST_INDEX, min(operator.index(index), _LARGEST_INDEX))

@@ -97,19 +97,27 @@ class Reader:
         outs: Sequence[Any],
         framework: Framework | None,
     ) -> list[Any]:
-        if framework not in (None, "torch", "numpy"):
-            raise InvalidArgumentError(f"framework is 'torch', 'numpy' or None, not {framework!r}")
+        check_framework(framework)
         items = [
             ([key], split_selection(select), None if out is None else view_of(out, writable=True), False)
             for key, select, out in zip(keys, selects, outs, strict=True)
         ]
         return [
-            report if isinstance(report, ShardwellError) else _wrap(report, framework) if out is None else out
+            report
+            if isinstance(report, ShardwellError)
+            else to_tensor(report, framework)
+            if out is None
+            else out
             for report, out in zip(self._read_tensors(items), outs, strict=True)
         ]
 
 
-def _wrap(report: Any, framework: Framework | None) -> Any:
+def check_framework(framework: Framework | None) -> None:
+    if framework not in (None, "torch", "numpy"):
+        raise InvalidArgumentError(f"framework is 'torch', 'numpy' or None, not {framework!r}")
+
+
+def to_tensor(report: Any, framework: Framework | None) -> Any:
     buffer, dtype, shape, _, origin = report
     # What NumPy cannot hold by itself goes to torch too, unless NumPy wrote it.
     suits_torch = origin == "torch" or (not origin and dtype.startswith(("bfloat", "float8")))

@@ -1,4 +1,4 @@
-"""What `Store.stat` and `Store.traffic` return."""
+"""What a store says about its keys, versions and traffic."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -49,6 +49,24 @@ class Traffic:
     shm_written: int
     tcp_read: int
     tcp_written: int
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    """One published version of a model. `bytes` counts each element once."""
+
+    model: str
+    step: int
+    tensors: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One whole tensor of a version."""
+
+    dtype: str
+    shape: tuple[int, ...]
 
 
 def to_stat(report: Any) -> Stat | None:

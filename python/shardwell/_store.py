@@ -15,10 +15,11 @@ from ._lease import Lease
 from ._options import PutOptions, to_options
 from ._parallel import Shard
 from ._reader import Reader
-from ._reports import Stat, Traffic, to_stat
+from ._reports import Stat, Traffic, VersionInfo, to_stat
 from ._staged import StagedWrite
 from ._views import bytes_of, view_of
-from .errors import ShardwellError
+from ._weights import Targets, Version, place_in_world, to_publish
+from .errors import InvalidArgumentError, ShardwellError
 
 
 def open(memory: int | str = "1GiB", *, timeout: float = 30.0) -> Store:
@@ -161,6 +162,69 @@ class Store(Reader):
     def lease(self, keys: Iterable[Key], ttl: float | None = None) -> Lease:
         """Holds what the keys have now, for `ttl` seconds or else the master's lease time."""
         return Lease(self._client, key_list(keys), ttl)
+
+    def publish(
+        self,
+        model: str,
+        step: int,
+        state: Mapping[str, Any],
+        *,
+        rank: int | None = None,
+        ranks: int | None = None,
+        keep: int = 2,
+        replicas: int = 1,
+        prefer: str | Sequence[str] | None = None,
+        wait: float = 600.0,
+    ) -> None:
+        """Publishes this rank's part of one training step. It returns once the whole version is visible.
+
+        Args:
+            state: Maps names to whole tensors, `Shard`s, torch DTensors, or lists of them.
+            rank: This rank among `ranks`, all of which must call this at once. The default is the place in
+                `torch.distributed` if `state` has DTensors, and else a lone publisher.
+            keep: How many of the model's versions stay, this one included.
+            replicas: Copies of each shard, on different nodes.
+            prefer: Nodes to try first. Without any, shards are spread over all nodes.
+            wait: Seconds to wait for the other ranks: to begin, and again to finish.
+        """
+        items, preferred = to_publish(state), to_options(False, prefer=prefer).preferred
+        options = (*place_in_world(state, rank, ranks), keep, replicas, preferred, wait)
+        _native.publish(self._client, model, step, items, options)
+
+    def version(
+        self, model: str, step: int | None = None, *, after: int | None = None, wait: float | None = None
+    ) -> Version:
+        """Opens the latest version of a model, the one with `step`, or the latest once it is `after` a step.
+
+        If there is none, it waits for `wait` seconds, and then raises `NotFoundError`. The default is no
+        wait, or with `after` ten minutes.
+        """
+        if step is not None and after is not None:
+            raise InvalidArgumentError("give a step, or a step to come after, but not both")
+        seconds = wait if wait is not None else 0 if after is None else 600
+        return Version(self._client, _native.open_version(self._client, model, step, after, seconds))
+
+    def pull(
+        self,
+        model: str,
+        targets: Targets,
+        step: int | None = None,
+        *,
+        after: int | None = None,
+        wait: float | None = None,
+    ) -> int:
+        """Opens a `version`, fills `targets` from it as `Version.pull` does, and returns its step."""
+        with self.version(model, step, after=after, wait=wait) as version:
+            version.pull(targets)
+            return version.step
+
+    def versions(self, model: str | None = None) -> builtins.list[VersionInfo]:
+        """The versions of every model or of one: by model, and then in the order of publication."""
+        return [VersionInfo(*info) for info in _native.versions(self._client, model)]
+
+    def remove_versions(self, model: str, step: int | None = None) -> int:
+        """Removes one step of a model or all of them, and returns how many. Open ones stay readable."""
+        return _native.remove_versions(self._client, model, step)
 
     def copy(self, key: Key, node: str) -> None:
         """Gives a key one more replica, on the node with this name, unless it has one there."""

@@ -16,10 +16,12 @@ from ._batches import Key
 from ._lease import Lease
 from ._options import PutOptions
 from ._reader import Reader
+from ._reports import TensorSpec
 from ._staged import StagedWrite
 from ._store import Store
+from ._weights import Version
 
-__all__ = ["AsyncLease", "AsyncStagedWrite", "AsyncStore", "connect", "open"]
+__all__ = ["AsyncLease", "AsyncStagedWrite", "AsyncStore", "AsyncVersion", "connect", "open"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -127,6 +129,26 @@ class AsyncLease(_Async[Lease], _AsyncReader):
         return self.blocking.sizes
 
 
+class AsyncVersion(_Async[Version]):
+    """A `Version` for asyncio."""
+
+    pull = _threaded(Version.pull)
+    get = _threaded(Version.get)
+    release = _threaded(Version.release)
+
+    @property
+    def model(self) -> str:
+        return self.blocking.model
+
+    @property
+    def step(self) -> int:
+        return self.blocking.step
+
+    @property
+    def tensors(self) -> Mapping[str, TensorSpec]:
+        return self.blocking.tensors
+
+
 class AsyncStore(_Async[Store], _AsyncReader):
     """A `Store` for asyncio, from `open`, `connect` or `AsyncStore(store)`."""
 
@@ -141,7 +163,19 @@ class AsyncStore(_Async[Store], _AsyncReader):
         """`Store.lease`, for `await` or `async with`."""
         return AsyncLease._opening(self._threads, lambda: self.blocking.lease(keys, ttl))
 
+    def version(
+        self, model: str, step: int | None = None, *, after: int | None = None, wait: float | None = None
+    ) -> _Opening[AsyncVersion]:
+        """`Store.version`, for `await` or `async with`."""
+        return AsyncVersion._opening(
+            self._threads, lambda: self.blocking.version(model, step, after=after, wait=wait)
+        )
+
     close = _threaded(Store.close)
+    publish = _threaded(Store.publish)
+    pull = _threaded(Store.pull)
+    versions = _threaded(Store.versions)
+    remove_versions = _threaded(Store.remove_versions)
     put = _threaded(Store.put)
     upsert = _threaded(Store.upsert)
     exists = _threaded(Store.exists)

@@ -6,7 +6,7 @@ class ShardwellError(Exception):
 
 
 class NotFoundError(ShardwellError, KeyError):
-    """Nothing is stored under the key."""
+    """Nothing is stored under the key, or there is no such version or tensor."""
 
     # KeyError would put quotes round the message.
     __str__ = Exception.__str__
@@ -20,8 +20,17 @@ class InvalidArgumentError(ShardwellError, ValueError):
     """The call itself is wrong, and repeating it cannot help."""
 
 
+class UnsupportedViewError(InvalidArgumentError):
+    """A weight loader needs a tensor's values, or takes a part of it that is not one box."""
+
+
+class AbortedError(ShardwellError):
+    """A version was not published, because another rank failed, died or did not come."""
+
+
 class ConflictError(ShardwellError):
-    """The key holds something that a shard cannot join, or is being staged with another size."""
+    """The key holds something that a shard cannot join, or is being staged with another size; or the
+    step is already published."""
 
 
 class LeasedError(ShardwellError):

@@ -213,7 +213,9 @@ impl Client {
                 (None, _) => get,
             })
         });
-        per_item(py, self.read(py, under(&leases, gets)?)?, |got| Ok(reports::tensor(got)))
+        per_item(py, self.read(py, under(&leases, gets)?)?, |got| {
+            Ok(got.tensor.map(|info| reports::tensor(info, got.buffer.map(Buffer::from))))
+        })
     }
 
     /// Each item is `(key, addresses, sizes)`. A result is a count of bytes.

@@ -4,9 +4,9 @@ use pyo3::{IntoPyObjectExt, prelude::*, sync::PyOnceLock};
 use shardwell::Error;
 
 pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
-    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     let name = match error {
-        Error::NotFound(_) => "NotFoundError",
+        Error::Aborted(_) => "AbortedError",
+        Error::NotFound(_) | Error::NoVersion(_) => "NotFoundError",
         Error::Incomplete(_) => "IncompleteError",
         Error::InvalidArgument(_) => "InvalidArgumentError",
         Error::Conflict(_) => "ConflictError",
@@ -19,8 +19,13 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Closed | Error::Forked => "ClosedError",
         _ => "ShardwellError",
     };
+    named(py, name, error.to_string())
+}
+
+pub fn named(py: Python<'_>, name: &str, message: String) -> PyErr {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     let module = MODULE.get_or_try_init(py, || py.import("shardwell.errors").map(Bound::unbind));
-    let built = module.and_then(|module| module.bind(py).getattr(name)?.call1((error.to_string(),)));
+    let built = module.and_then(|module| module.bind(py).getattr(name)?.call1((message,)));
     built.map_or_else(|failure| failure, PyErr::from_value)
 }
 

@@ -9,6 +9,8 @@ mod handles;
 mod interrupt;
 mod memory;
 mod reports;
+mod views;
+mod weights;
 
 use std::{ffi::OsString, path::PathBuf};
 
@@ -31,6 +33,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<client::Client>()?;
     handles::add_to(module)?;
+    views::add_to(module)?;
+    weights::add_to(module)?;
     module.add_class::<interrupt::Cancellation>()?;
     module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;

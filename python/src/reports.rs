@@ -1,21 +1,14 @@
 //! Results as tuples, which `shardwell._reports` gives names to.
 
-use shardwell::{Got, Origin, Pin, Stat, Status};
+use shardwell::{Origin, Pin, Stat, Status, TensorInfo};
 
 use crate::buffer::Buffer;
 
 /// `(buffer, dtype, shape, full shape, library)`
 pub type TensorReport = (Option<Buffer>, &'static str, Vec<u64>, Vec<u64>, &'static str);
 
-pub fn tensor(got: Got) -> Option<TensorReport> {
-    let info = got.tensor?;
-    Some((
-        got.buffer.map(Buffer::from),
-        info.dtype.name(),
-        info.region.shape,
-        info.full_shape,
-        library(info.origin),
-    ))
+pub fn tensor(info: TensorInfo, buffer: Option<Buffer>) -> TensorReport {
+    (buffer, info.dtype.name(), info.region.shape, info.full_shape, library(info.origin))
 }
 
 fn library(origin: Origin) -> &'static str {

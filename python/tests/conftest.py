@@ -45,6 +45,8 @@ def store(request):
         )
         assert unused == (0, 0), "bytes took the wrong path"
         opened.remove_prefix("")
+        for model in {version.model for version in opened.versions()}:
+            opened.remove_versions(model)
 
 
 @pytest.fixture

@@ -73,3 +73,23 @@ def check_random_resharding(store, rng, key, device, largest=9):
         after = store.traffic()
         assert after.shm_read + after.tcp_read - before.shm_read - before.tcp_read == expected.nbytes
     assert same_bits(store.get_tensor(key), full)
+
+
+def check_conversions(store, device):
+    """Every 16-bit value, and enough float32 ones to need several buffers, ties among them."""
+    halves = torch.arange(1 << 16, dtype=torch.int32)
+    ties = torch.cat([(halves << 16) + 0x8000, (halves << 16) + 0x1000, (halves << 16) + 0x3000])
+    state = {
+        "float32": torch.cat([ties.view(torch.float32), random_bits([10_000_000])]).view(2, -1).t(),
+        "bfloat16": halves.short().view(torch.bfloat16),
+        "float16": halves.short().view(torch.float16),
+    }
+    store.publish("values", 0, state)
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        targets = {
+            name: torch.zeros_like(tensor, dtype=dtype, device=device) for name, tensor in state.items()
+        }
+        store.pull("values", targets)
+        for name, tensor in state.items():
+            got, numbers = targets[name].cpu(), ~tensor.isnan()
+            assert same_bits(got[numbers], tensor.to(dtype)[numbers]) and got[~numbers].isnan().all(), name

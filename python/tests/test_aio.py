@@ -12,6 +12,7 @@ from shardwell import aio
 def test_every_call_that_can_wait_has_an_async_form():
     pairs = {
         shardwell.Store: aio.AsyncStore,
+        shardwell.Version: aio.AsyncVersion,
         shardwell.Lease: aio.AsyncLease,
         shardwell.StagedWrite: aio.AsyncStagedWrite,
     }
@@ -21,6 +22,8 @@ def test_every_call_that_can_wait_has_an_async_form():
             "traffic",
             "stage",
             "lease",
+            "version",
+            "tensors",
         }
         assert [
             name for name in names if not inspect.iscoroutinefunction(getattr(asynchronous, name, None))

@@ -24,7 +24,21 @@ def test_the_demo_reshards_a_folder(tmp_path):
     assert result.stdout.endswith("Every byte matches the file.\n"), result.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_an_engine_follows_a_trainer(tmp_path, monkeypatch):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    sizes = {"hidden_size": 32, "intermediate_size": 45, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(vocab_size=255, num_hidden_layers=2, pad_token_id=0, **sizes)
+    LlamaForCausalLM(config).save_pretrained(tmp_path)
+    result = subprocess.run(
+        [sys.executable, ROOT / "examples/train_and_refit.py", tmp_path], capture_output=True, text=True
+    )
+    assert result.stdout.endswith("match the trainer's at every step.\n"), result.stderr
+    assert len(set(re.findall(r"loss (\S+)", result.stdout))) == 3
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/weights.md"])
 def test_the_manuals_python_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -3,10 +3,16 @@
 use std::{rc::Rc, time::Duration};
 
 use shardwell::server::Master;
-use shardwell_store::{Touch, allocator::ALIGNMENT, catalog::NodeState};
+use shardwell_store::{
+    Key, Touch,
+    allocator::ALIGNMENT,
+    catalog::NodeState,
+    models::{self, State},
+};
 
 use crate::{
     Failure,
+    training::KEEP,
     workload::Mode,
     world::{World, address},
 };
@@ -87,7 +93,7 @@ pub fn converge(world: &mut World) -> Result<(), Failure> {
 fn nothing_leaks(world: &World) -> Result<(), String> {
     let leader = leader(world)?;
     let catalog = leader.replica().catalog();
-    let keys: Vec<_> = catalog.list(b"", None).map(|(key, _)| key.into()).collect();
+    let keys: Vec<Key> = catalog.list(b"", None).map(|(key, _)| key.into()).collect();
     let found: Vec<_> = catalog.lookup(&keys, Touch::Peek, 0, 0).flatten().flatten().collect();
     for (id, info, _) in catalog.nodes() {
         let extents = found.iter().flat_map(|found| found.extents()).filter(|extent| extent.node == id);
@@ -95,7 +101,16 @@ fn nothing_leaks(world: &World) -> Result<(), String> {
         let used = world.node(&info.name).map_or(0, |node| node.used_bytes());
         require!(used == referenced, "{} uses {used} bytes, and keys refer to {referenced}", info.name);
     }
-    require!(catalog.reservers().next().is_none(), "a key is still reserved");
+    require!(catalog.holders().next().is_none(), "a key is still reserved, or a version held");
+    let (versions, shards) =
+        (catalog.models().summaries(None), keys.iter().filter_map(|key| models::parse_key(key.as_bytes())));
+    let is_published = |id| {
+        versions.iter().any(|version| version.id == id && matches!(version.state, State::Published { .. }))
+    };
+    require!(
+        versions.len() <= KEEP as usize && shards.map(|(id, _)| id).all(is_published),
+        "versions were left behind: {versions:?}"
+    );
     // A node that has repaired something has a session too.
     let sessions = catalog.sessions().count();
     require!(sessions <= world.clients.len() + world.nodes.len(), "{sessions} sessions are open");

@@ -83,6 +83,8 @@ struct State {
     values: Value,
     /// By key, and then by when they were made.
     calls: BTreeMap<String, BTreeMap<i64, Operation<Register>>>,
+    /// What pulls have shown of each step.
+    steps: BTreeMap<u64, [u64; 2]>,
     faults: Vec<String>,
     violation: Option<String>,
     trace: DefaultHasher,
@@ -121,6 +123,13 @@ impl Record {
         self.0.lock().set(key, began, ended, event);
     }
 
+    /// Every pull of a step must give the same.
+    pub fn pulled(&self, step: u64, rows: [u64; 2]) {
+        if self.0.lock().steps.insert(step, rows).is_some_and(|earlier| earlier != rows) {
+            self.violation(format!("two pulls of step {step} differ"));
+        }
+    }
+
     pub fn fault(&self, name: String) {
         self.0.lock().faults.push(name);
     }
@@ -134,9 +143,10 @@ impl Record {
         let calls = || state.calls.values().flat_map(BTreeMap::values);
         let hits = calls().filter(|call| matches!(call.op.call, Call::Get(Some(_)))).count();
         format!(
-            "{}; {} calls, {hits} hits; trace {:016x}",
+            "{}; {} calls, {hits} hits, {} steps pulled; trace {:016x}",
             state.faults.join(" "),
             calls().count(),
+            state.steps.len(),
             state.trace.finish()
         )
     }

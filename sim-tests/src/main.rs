@@ -8,6 +8,7 @@ mod history;
 mod network;
 mod plan;
 mod sharing;
+mod training;
 mod workload;
 mod world;
 

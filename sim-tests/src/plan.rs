@@ -16,6 +16,8 @@ pub struct Plan {
     /// Faults overlap freely and may take any number of nodes, so even pinned keys may be lost. Otherwise each
     /// episode takes at most one node, repair finishes before the next, and pinned keys must survive.
     pub reckless: bool,
+    /// Whether the clients also publish and pull a model.
+    pub training: bool,
     pub episodes: usize,
     pub node_memory: u64,
     pub node_ttl: Duration,
@@ -50,6 +52,7 @@ impl Plan {
             sync_time: millis(pick(random, &[1, 8])),
             snapshot_after: pick(random, &[8 << 10, 32 << 20]),
             latency: millis(pick(random, &[1, 12])),
+            training: random.bool(),
         }
     }
 }

@@ -373,7 +373,7 @@ async fn write_in_halves(
 
 /// Runs a call. If its client is paused when it wakes for the `stop_at`th time, it stays there until the pause
 /// ends, so that pauses fall inside calls and not between them. Says whether that happened.
-async fn pausable(mut mode: watch::Receiver<Mode>, stop_at: u32, call: impl Future<Output = ()>) -> bool {
+pub async fn pausable(mut mode: watch::Receiver<Mode>, stop_at: u32, call: impl Future<Output = ()>) -> bool {
     let (mut call, mut polls) = (pin!(call), 0..);
     let step = |cx: &mut std::task::Context<'_>| match polls.next() == Some(stop_at)
         && *mode.borrow() == Mode::Pause

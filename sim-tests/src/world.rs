@@ -9,7 +9,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
 use shardwell::{
     Admin, Client, Config, Env,
     server::{Master, MasterConfig, Node, NodeConfig},
@@ -25,6 +25,7 @@ use crate::{
     network::{PORT, SimNetwork},
     plan::Plan,
     sharing::Machine,
+    training::{RANKS, Trainee},
     workload::{Mode, Worker},
 };
 
@@ -260,7 +261,16 @@ impl Stage {
             mode: self.modes.borrow()[&host].subscribe(),
             random: self.seeds.borrow_mut().fork(),
         };
-        join_all((0..WORKERS).map(|_| worker().run())).await;
+        let trainee = || {
+            let Worker { client, record, mode, random, .. } = worker();
+            Trainee { client, record, mode, random, reckless: self.plan.reckless }
+        };
+        let rank = (0..RANKS).find(|rank| self.plan.training && host == format!("client{rank}"));
+        futures::join!(
+            join_all((0..WORKERS).map(|_| worker().run())),
+            OptionFuture::from(rank.map(|rank| trainee().publish_forever(rank))),
+            OptionFuture::from(self.plan.training.then(|| trainee().pull_forever())),
+        );
         if !worker().read_everything().await {
             return Err("a read failed after the cluster had settled".into());
         }

@@ -30,5 +30,7 @@ fn random_faults_replay_exactly() {
 
 #[test]
 fn fifty_seeds_of_random_faults_pass() {
-    assert!(simulate(&["1", "--count", "50"]).ends_with("seeds: 50 passed, 0 failed\n"));
+    let output = simulate(&["1", "--count", "50"]);
+    assert!(output.ends_with("seeds: 50 passed, 0 failed\n"));
+    assert!(output.matches(" steps pulled").count() - output.matches(" 0 steps pulled").count() > 10);
 }

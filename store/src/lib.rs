@@ -11,6 +11,7 @@ pub mod holds;
 mod ids;
 pub mod ledger;
 pub mod limits;
+pub mod models;
 mod object;
 pub mod placement;
 pub mod repair;

@@ -24,7 +24,7 @@ pub const MAX_KEY_EXTENTS: usize = 1 << 18;
 pub const MAX_SLOTS: u32 = 1 << 28;
 /// Changes that one client may have in flight.
 pub const MAX_LANES: usize = 256;
-/// Bytes in a node's name, address, host or failure domain.
+/// Bytes in a model's name, and in a node's name, address, host or failure domain.
 pub const MAX_NAME_BYTES: usize = 1024;
 /// Keys in one group.
 pub const MAX_GROUP_KEYS: usize = 1 << 16;
@@ -36,3 +36,7 @@ pub const MAX_STAGERS: usize = 1024;
 pub const MAX_HELD_EXTENTS: usize = 1 << 22;
 /// How long a lease or a soft pin can be asked to last.
 pub const MAX_TTL: std::time::Duration = std::time::Duration::from_secs(24 * 3600);
+/// Ranks that publish one version, and readers that have it open.
+pub const MAX_RANKS: usize = 1 << 16;
+/// Versions of all models.
+pub const MAX_VERSIONS: usize = 1 << 14;

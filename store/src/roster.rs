@@ -9,13 +9,14 @@ use serde::{Deserialize, Serialize};
 use crate::{
     AllocationId, Millis, NodeId, SessionId, Ticket, WriterId,
     catalog::{Catalog, Command, NodeState},
+    models::Change,
 };
 
 /// Frees kept for one node. Beyond this the node is told to compare its whole inventory instead.
 const MAX_QUEUED_FREES: usize = 1 << 20;
 const MAX_FREES_PER_REPLY: usize = 1 << 16;
-/// Tickets whose reservations one tick ends.
-const MAX_RELEASES: usize = 256;
+/// Tickets that one tick releases.
+const MAX_RELEASES: usize = 1024;
 /// A gap between ticks that shows the leader itself was stalled.
 const STALL: Millis = 1000;
 
@@ -169,9 +170,10 @@ impl Roster {
             self.silence(heard, now) > self.patience.client
         });
         commands.extend((!silent.is_empty()).then_some(Command::CloseSessions(silent)));
-        let over = catalog.reservers().filter(|ticket| self.write_state(*ticket, now) != WriteState::Running);
+        let over = catalog.holders().filter(|ticket| self.write_state(*ticket, now) != WriteState::Running);
         let releases: Vec<_> = over.take(MAX_RELEASES).map(|ticket| (ticket, None)).collect();
         commands.extend((!releases.is_empty()).then_some(Command::Release(releases)));
+        commands.extend(catalog.is_untidy().then_some(Command::Model(Change::Tidy)));
         commands
     }
 

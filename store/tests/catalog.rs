@@ -398,7 +398,7 @@ fn a_reservation_fixes_the_version_and_lasts_while_any_holder_does() {
     let puts =
         [Mode::Defer, Mode::Create].map(|mode| Put { mode, ..fixture.new_put("key", &[0], Pin::None) });
     assert_eq!(fixture.commit(puts.to_vec()), [Outcome::Exists, Outcome::Done]);
-    assert_eq!((fixture.found("key").unwrap().version, fixture.catalog.reservers().count()), (version, 0));
+    assert_eq!((fixture.found("key").unwrap().version, fixture.catalog.holders().count()), (version, 0));
     assert_eq!(reserve(&mut fixture, alice, 1, Mode::Create), (Outcome::Exists, version));
 }
 

@@ -17,6 +17,18 @@ pub struct Slice {
     pub stop: Option<i64>,
 }
 
+impl Slice {
+    /// Its start and length along a dimension of this extent.
+    pub(crate) fn within(self, extent: u64) -> (u64, u64) {
+        let resolve = |index: i64| match u64::try_from(index) {
+            Ok(index) => index.min(extent),
+            Err(_) => extent.saturating_sub(index.unsigned_abs()),
+        };
+        let start = self.start.map_or(0, resolve);
+        (start, self.stop.map_or(extent, resolve).saturating_sub(start))
+    }
+}
+
 /// The part of a tensor that a reader wants. The default is all of it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Selection {
@@ -37,6 +49,16 @@ impl Selection {
         Self { axes: Vec::new(), slices: slices.to_vec() }
     }
 
+    /// Exactly one box.
+    pub fn of(region: &Region) -> Self {
+        let bound = |index: u64| Some(index.min(i64::MAX as u64) as i64);
+        let slice = |(start, length): (&u64, &u64)| Slice {
+            start: bound(*start),
+            stop: bound(start.saturating_add(*length)),
+        };
+        Self { axes: Vec::new(), slices: region.offset.iter().zip(&region.shape).map(slice).collect() }
+    }
+
     /// The selected box of a tensor of this shape.
     pub fn region(&self, shape: &[u64]) -> Result<Region, GeometryError> {
         if self.slices.len() > shape.len() {
@@ -44,14 +66,8 @@ impl Selection {
         }
         let mut region = shard_region(shape, &normalize(&self.axes, shape.len())?);
         for (dim, slice) in self.slices.iter().enumerate() {
-            let extent = region.shape[dim];
-            let resolve = |index: i64| match u64::try_from(index) {
-                Ok(index) => index.min(extent),
-                Err(_) => extent.saturating_sub(index.unsigned_abs()),
-            };
-            let start = slice.start.map_or(0, resolve);
-            region.offset[dim] += start;
-            region.shape[dim] = slice.stop.map_or(extent, resolve).saturating_sub(start);
+            let (start, length) = slice.within(region.shape[dim]);
+            (region.offset[dim], region.shape[dim]) = (region.offset[dim] + start, length);
         }
         Ok(region)
     }

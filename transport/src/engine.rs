@@ -8,10 +8,11 @@ use std::{
     time::Instant,
 };
 
-use shardwell_tensor::StridedCopy;
+use parking_lot::Mutex;
+use shardwell_tensor::{Converter, StridedCopy};
 
 use crate::{
-    Access, Buffer, Place, Plan, Segment, TransferError, cuda,
+    Access, Buffer, Place, Plan, Segment, TransferError, Writable, cuda,
     mapping::Mapping,
     memory::Step,
     pool::{Pool, Pooled},
@@ -59,6 +60,26 @@ impl Engine {
         // SAFETY: as above.
         unsafe { staged.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
+    }
+
+    /// Fills a plan's memory with the converted elements of `source`, which are as many as the plan's.
+    pub fn convert(
+        &self,
+        source: &Buffer,
+        converter: Converter,
+        plan: &Plan<'_, Writable>,
+        deadline: tokio::time::Instant,
+    ) -> Result<(), TransferError> {
+        const SHARE: usize = 128 << 10;
+        let (len, staging) = (plan.len() as usize, self.pool.mapping(plan.len().max(1))?);
+        // SAFETY: the staging buffer is ours alone and at least this long, and was zeroed when made.
+        let converted = unsafe { std::slice::from_raw_parts_mut(staging.start() as *mut u8, len) };
+        // One type's size is the other's, or twice it.
+        let source_share = SHARE * source.len().max(1) / len.max(1);
+        let shares = Mutex::new(source.chunks(source_share).zip(converted.chunks_mut(SHARE)));
+        let next = || shares.lock().next();
+        self.host.share(plan.len(), || std::iter::from_fn(next).for_each(|(from, to)| converter(from, to)));
+        self.run_on(&staging, &[plan], deadline)
     }
 
     pub(crate) fn run_on<A: Access>(
@@ -122,7 +143,7 @@ impl Engine {
                     queue.run::<A>(base, &on_gpu)?;
                 } else {
                     queue.run::<A>(base, &on_gpu)?;
-                    self.host.run::<crate::Writable>(staging.start(), &on_host, deadline)?;
+                    self.host.run::<Writable>(staging.start(), &on_host, deadline)?;
                 }
             }
         }

@@ -93,6 +93,12 @@ impl<A> Memory<'_, A> {
         Self { start, len, place, borrow: PhantomData }
     }
 
+    /// The same memory, for another copy. Copies that run at once must keep to different bytes of a [`Target`].
+    #[doc(hidden)]
+    pub fn reborrow(&self) -> Memory<'_, A> {
+        Memory { start: self.start, len: self.len, place: self.place, borrow: PhantomData }
+    }
+
     /// The number of bytes.
     pub fn len(&self) -> u64 {
         self.len

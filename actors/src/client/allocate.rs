@@ -61,9 +61,9 @@ enum Refusal {
 }
 
 impl Client {
-    pub(super) async fn allocate(
+    pub(super) async fn allocate<'p>(
         &self,
-        peers: &Peers,
+        peers: &'p Peers,
         sizes: Vec<u64>,
         options: &PutOptions,
         hold: &Hold,
@@ -77,7 +77,9 @@ impl Client {
             .collect();
         let wanted = usize::from(options.replicas);
         while nodes.len() >= options.fewest_replicas() {
-            let mut candidates: Vec<_> = nodes.iter().map(|peer| peer.candidate()).collect();
+            let candidate =
+                |peer: &&'p Peer| Candidate { near: peer.is_near() && !options.spread, ..peer.candidate() };
+            let mut candidates: Vec<_> = nodes.iter().map(candidate).collect();
             let mut wishes: BTreeMap<(usize, bool), Vec<usize>> = BTreeMap::new();
             for (position, search) in searches.iter_mut().enumerate().filter(|(_, search)| !search.exhausted)
             {

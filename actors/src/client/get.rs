@@ -17,6 +17,8 @@ pub struct Get<'a> {
     want: Want,
     target: Destination<'a>,
     pub(super) lease: Option<&'a Lease>,
+    /// Takes the place of every lookup.
+    pub(super) located: Option<&'a [Option<Found>]>,
 }
 
 #[derive(Debug)]
@@ -79,6 +81,7 @@ impl<'a> Get<'a> {
             want: Want::Bytes { start, end },
             target: Destination::NewBuffer,
             lease: None,
+            located: None,
         }
     }
 
@@ -101,7 +104,13 @@ impl<'a> Get<'a> {
     /// A tensor whose shards have keys of their own. The first key that exists decides the layout.
     #[doc(hidden)]
     pub fn joined(keys: Vec<Key>, selection: Selection) -> Self {
-        Self { keys: keys.into(), want: Want::Tensor(selection), target: Destination::NewBuffer, lease: None }
+        Self {
+            keys: keys.into(),
+            want: Want::Tensor(selection),
+            target: Destination::NewBuffer,
+            lease: None,
+            located: None,
+        }
     }
 
     /// Scatters the bytes over pieces of memory, in order. They may have room to spare. A tensor needs one
@@ -113,6 +122,10 @@ impl<'a> Get<'a> {
     /// Fills a tensor, which must have the type and shape of what was selected.
     pub fn into_tensor(self, tensor: TensorTarget<'a>) -> Self {
         Self { target: Destination::Tensor(tensor), ..self }
+    }
+
+    pub(super) fn located(self, found: &'a [Option<Found>]) -> Self {
+        Self { located: Some(found), ..self }
     }
 
     pub(super) fn check(&self) -> Result<()> {

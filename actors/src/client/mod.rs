@@ -19,6 +19,7 @@ mod stage;
 mod tensor;
 mod tickets;
 mod transfer;
+mod weights;
 mod write;
 
 use std::{
@@ -51,6 +52,7 @@ pub use stage::{Fill, Staged};
 pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
 use tokio::time::Instant;
 pub use transfer::Traffic;
+pub use weights::{Draft, PublishOptions, Pull, TensorSpec, Version, VersionInfo};
 
 use self::{cluster::Cluster, lanes::Lanes, links::Links, session::Session, transfer::Counters};
 use crate::{

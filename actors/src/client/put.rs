@@ -38,6 +38,9 @@ pub struct PutOptions {
     /// Whether a replaced value's pin stays, if it is firmer.
     #[doc(hidden)]
     pub keep_pin: bool,
+    /// Whether nodes on this host are no better than others.
+    #[doc(hidden)]
+    pub spread: bool,
 }
 
 impl Default for PutOptions {
@@ -52,6 +55,7 @@ impl Default for PutOptions {
             groups: Vec::new(),
             defer_to_staged: false,
             keep_pin: false,
+            spread: false,
         }
     }
 }
@@ -188,11 +192,25 @@ impl<'a> Put<'a> {
         Self { joins: false, ..self }
     }
 
+    pub(super) fn element_bytes(&self) -> u64 {
+        self.elements.as_ref().map_or(0, |view| view.layout.data_len())
+    }
+
+    /// The same content as an ordinary object under another key.
+    pub(super) fn standalone_as(&self, key: Key) -> Put<'_> {
+        let elements = self.elements.as_ref().map(|view| TensorSource {
+            memory: view.memory.reborrow(),
+            first: view.first,
+            layout: view.layout.clone(),
+        });
+        let pieces = self.pieces.iter().map(Source::reborrow).collect();
+        Put { key, pieces, elements, shard: self.shard.clone(), origin: self.origin, joins: false }
+    }
+
     pub(super) fn content(&self) -> Result<Content<'a>> {
         self.key.check().map_err(Error::InvalidArgument)?;
         let data_offset = self.pieces.iter().map(Source::len).fold(0, u64::saturating_add);
-        let size =
-            data_offset.saturating_add(self.elements.as_ref().map_or(0, |view| view.layout.data_len()));
+        let size = data_offset.saturating_add(self.element_bytes());
         check_size(size)?;
         let mut content = Content { size, tensor: None, plan: Plan::default() };
         content.plan.push_pieces(&self.pieces, 0..data_offset)?;

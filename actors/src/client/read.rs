@@ -66,7 +66,7 @@ impl Client {
     ) -> Result<()> {
         // A lease stands in for the first lookup.
         let wanted = |read: &Unfinished| match &gets[read.position] {
-            get if get.lease.is_some() && read.tries == 0 => &[],
+            get if get.located.is_some() || (get.lease.is_some() && read.tries == 0) => &[],
             get => &get.keys[..],
         };
         let keys = unfinished.iter().flat_map(wanted).cloned().collect();
@@ -75,7 +75,8 @@ impl Client {
         let mut rest = &found[..];
         let source = |read: &Unfinished| {
             let found = rest.split_off(..wanted(read).len())?;
-            Some(gets[read.position].lease.map_or(found, |lease| lease.source(found)))
+            let get = &gets[read.position];
+            get.located.or(get.lease.map(|lease| lease.source(found))).or(Some(found))
         };
         let found: Vec<&[Option<Found>]> = unfinished.iter().filter_map(source).collect();
 

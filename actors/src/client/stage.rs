@@ -42,11 +42,11 @@ pub struct Staged {
 enum State {
     /// The key exists, so there is nothing to write.
     Needless,
-    Open(Draft),
+    Open(Progress),
     Ended,
 }
 
-struct Draft {
+struct Progress {
     room: Arc<Room>,
     /// Ascending, and apart.
     filled: Vec<Range<u64>>,
@@ -90,9 +90,9 @@ impl Staged {
         invalid!("the staged write of key {:?} has ended", self.key)
     }
 
-    fn gaps(&self, draft: &Draft) -> Vec<Range<u64>> {
-        let starts = [0].into_iter().chain(draft.filled.iter().map(|range| range.end));
-        let ends = draft.filled.iter().map(|range| range.start).chain([self.size]);
+    fn gaps(&self, progress: &Progress) -> Vec<Range<u64>> {
+        let starts = [0].into_iter().chain(progress.filled.iter().map(|range| range.end));
+        let ends = progress.filled.iter().map(|range| range.start).chain([self.size]);
         starts.zip(ends).filter(|(start, end)| start < end).map(|(start, end)| start..end).collect()
     }
 
@@ -102,14 +102,14 @@ impl Staged {
         match state {
             State::Ended => Err(self.ended()),
             State::Needless => Ok(None),
-            State::Open(Draft { unconfirmed: 1.., .. }) => {
+            State::Open(Progress { unconfirmed: 1.., .. }) => {
                 Err(Error::Unavailable(format!("a fill of key {key:?} failed or is still running")))
             }
-            State::Open(draft) => match self.gaps(&draft).first() {
+            State::Open(progress) => match self.gaps(&progress).first() {
                 Some(gap) => {
                     Err(invalid!("bytes {} to {} of key {key:?} were never written", gap.start, gap.end))
                 }
-                None => Ok(Some(draft.room)),
+                None => Ok(Some(progress.room)),
             },
         }
     }
@@ -121,7 +121,7 @@ impl fmt::Debug for Staged {
     }
 }
 
-impl Draft {
+impl Progress {
     fn confirm(&mut self, ranges: &[Range<u64>]) {
         self.unconfirmed -= 1;
         self.filled.extend(ranges.iter().filter(|range| !range.is_empty()).cloned());
@@ -179,9 +179,9 @@ impl<'a> Fill<'a> {
         match &mut *state.lock() {
             State::Ended => Err(self.staged.ended()),
             State::Needless => Ok(None),
-            State::Open(draft) => {
-                draft.unconfirmed += 1;
-                Ok(Some((draft.room.clone(), plan)))
+            State::Open(progress) => {
+                progress.unconfirmed += 1;
+                Ok(Some((progress.room.clone(), plan)))
             }
         }
     }
@@ -225,7 +225,7 @@ impl Client {
                         _reservation: ticket.clone(),
                     };
                     *staged.state.lock() =
-                        State::Open(Draft { room: Arc::new(room), filled: Vec::new(), unconfirmed: 0 });
+                        State::Open(Progress { room: Arc::new(room), filled: Vec::new(), unconfirmed: 0 });
                     false
                 }
                 (room, _) => {
@@ -278,8 +278,8 @@ impl Client {
                 Some(Fault::Stale) => return conclude(&fill.staged.key, Outcome::StaleExtent).map(|_| 0),
                 None => {}
             }
-            if let State::Open(draft) = &mut *fill.staged.state.lock() {
-                draft.confirm(&fill.ranges);
+            if let State::Open(progress) = &mut *fill.staged.state.lock() {
+                progress.confirm(&fill.ranges);
             }
             Ok(fill.ranges.iter().map(|range| range.end - range.start).sum())
         };
@@ -290,7 +290,9 @@ impl Client {
     #[doc(hidden)]
     pub async fn pad(&self, staged: &[&Staged]) {
         let gaps = staged.iter().filter_map(|staged| match &*staged.state.lock() {
-            State::Open(draft) => Some((*staged, staged.gaps(draft))).filter(|(_, gaps)| !gaps.is_empty()),
+            State::Open(progress) => {
+                Some((*staged, staged.gaps(progress))).filter(|(_, gaps)| !gaps.is_empty())
+            }
             _ => None,
         });
         let gaps: Vec<_> = gaps.collect();
@@ -326,7 +328,7 @@ impl Client {
             let object = Object { size: staged.size, policy: room.policy, tensor: None, extents };
             Some(catalog::Put { key: staged.key.clone(), object, mode: room.mode })
         });
-        let mut outcomes = self.publish(records.collect(), deadline).await.into_iter();
+        let mut outcomes = self.commit_records(records.collect(), deadline).await.into_iter();
         let finish = |(staged, room): (&&Staged, &Result<Option<Arc<Room>>>)| match room
             .as_ref()
             .map_err(Error::clone)?
@@ -406,8 +408,9 @@ impl Client {
             self.shared.session.heartbeat.offer(BeatNow);
         }
         for range in request_ranges(staged.iter().map(|staged| staged.key.as_bytes().len())) {
-            let keys =
-                || staged[range.clone()].iter().map(|staged| (staged.holder, staged.key.clone())).collect();
+            let keys = || {
+                staged[range.clone()].iter().map(|staged| (staged.holder, Some(staged.key.clone()))).collect()
+            };
             ask!(self.links.masters, deadline, unreserve(keys()))?;
         }
         Ok(())

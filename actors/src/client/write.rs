@@ -155,7 +155,7 @@ impl Client {
                 Some(Fault::Stale) => write.state = write.after(Outcome::StaleExtent),
             }
         }
-        for (write, outcome) in copied.into_iter().zip(self.publish(records, deadline).await) {
+        for (write, outcome) in copied.into_iter().zip(self.commit_records(records, deadline).await) {
             write.state =
                 outcome.map_or_else(|error| State::Finished(Err(error)), |outcome| write.after(outcome));
         }
@@ -166,7 +166,7 @@ impl Client {
     }
 
     /// Commits objects whose bytes are in place.
-    pub(super) async fn publish(
+    pub(super) async fn commit_records(
         &self,
         records: Vec<catalog::Put>,
         deadline: Instant,
@@ -234,8 +234,9 @@ pub(super) fn conclude(key: &Key, outcome: Outcome) -> Result<bool> {
         Outcome::TooManyParts => Err(invalid!(
             "key {key:?} would exceed {MAX_SHARDS} shards or {MAX_KEY_EXTENTS} extents, or its group {MAX_GROUP_KEYS} keys"
         )),
-        Outcome::Malformed | Outcome::Missing | Outcome::Leased => {
-            Err(invalid!("the master refused key {key:?}: {outcome:?}"))
+        Outcome::Missing => {
+            Err(invalid!("key {key:?} belongs to a version of a model, which takes no more shards"))
         }
+        Outcome::Malformed | Outcome::Leased => Err(invalid!("the master refused key {key:?}: {outcome:?}")),
     }
 }

@@ -15,12 +15,18 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwell_raft::{
-    Replica, ReplicaConfig, SyncMode,
+    NotLeader, Replica, ReplicaConfig, SyncMode,
     disk::{Disk, FileDisk},
 };
-use shardwell_store::{Millis, holds::Holds, limits::MAX_TTL, roster::Patience};
+use shardwell_store::{
+    Millis,
+    catalog::{Command, Reply},
+    holds::Holds,
+    limits::MAX_TTL,
+    roster::Patience,
+};
 use shardwell_transport::net::{self, Service};
-use tokio::{task::JoinSet, time::Instant};
+use tokio::{sync::watch, task::JoinSet, time::Instant};
 
 use self::{evictor::Evictor, warden::Warden};
 use crate::{
@@ -135,6 +141,8 @@ struct Core {
     frees_lost: Arc<AtomicBool>,
     /// Locked after the catalog, where both are needed.
     holds: Mutex<Holds>,
+    /// Wakes those who wait for a version.
+    model_revision: watch::Sender<u64>,
     started: Instant,
     leading_since: AtomicU64,
     lease_ttl: Millis,
@@ -147,6 +155,14 @@ struct Core {
 impl Core {
     fn master_addresses(&self) -> Vec<String> {
         self.replica.masters().into_iter().map(|master| master.address).collect()
+    }
+
+    /// Proposes a command that may change a version.
+    async fn propose_for_models(&self, command: &Command) -> Result<Reply, NotLeader> {
+        let reply = self.replica.propose(command).await;
+        let revision = self.replica.catalog().models().revision();
+        self.model_revision.send_if_modified(|known| std::mem::replace(known, revision) != revision);
+        reply
     }
 
     fn now(&self) -> Millis {
@@ -193,6 +209,7 @@ impl Master {
             evictor: Mailbox::new(MAILBOX),
             frees_lost,
             holds: Mutex::default(),
+            model_revision: watch::Sender::new(0),
             started: Instant::now(),
             leading_since: AtomicU64::new(0),
             soft_pin_ttl: config.soft_pin_ttl.as_millis() as Millis,

@@ -3,22 +3,27 @@
 use std::{io, sync::Arc, time::Duration};
 
 use shardwell_store::{
-    Found, Key, Millis, NodeId, NodeInfo, SessionId, Ticket, Touch,
+    Found, Key, Millis, NodeId, NodeInfo, Object, SessionId, Ticket, Touch,
     catalog::{
         Catalog, Command, EvictionInFlight, Mode, Outcome, Put, Removal, Reply, RequestId, Reserved, Standing,
     },
     eviction::Need,
     ledger::{Claim, Verdict},
     limits::{MAX_HELD_EXTENTS, MAX_KEY_BYTES, MAX_REQUEST_KEYS, MAX_TTL, REQUEST_BYTES_TARGET},
+    models,
     repair::{Copied, Job},
     roster::{Frees, WriteState},
 };
-use shardwell_transport::net::{BoxStream, rpc};
+use shardwell_transport::{
+    codec,
+    net::{BoxStream, rpc},
+};
 use tarpc::context::Context;
 
 use super::{Core, evictor::MakeRoom, warden::Message};
 use crate::protocol::{
-    Answer, ClientBeat, ClusterMap, MasterRpc, NodeBeat, Orders, Page, Refusal, Room, Spared, Whereabouts,
+    Answer, BEAT_HOLD, ClientBeat, ClusterMap, MasterRpc, NodeBeat, Orders, Page, Refusal, Room, ShardPage,
+    Spared, Whereabouts,
 };
 
 /// What one command may weigh, so that a few of them always fit in a frame between masters.
@@ -179,8 +184,8 @@ impl MasterRpc for Server {
         }
         self.read(|catalog| {
             let (mut keys, mut bytes) = (Vec::new(), 0);
-            for (visited, (key, survives)) in (1..).zip(catalog.list(prefix.as_bytes(), after.as_ref())) {
-                keys.extend(survives.then(|| key.into()));
+            for (visited, (key, shown)) in (1..).zip(catalog.list(prefix.as_bytes(), after.as_ref())) {
+                keys.extend(shown.then(|| key.into()));
                 bytes += key.len();
                 if visited == MAX_REQUEST_KEYS || bytes >= REQUEST_BYTES_TARGET {
                     return Ok(Page { keys, after: Some(key.into()) });
@@ -229,10 +234,51 @@ impl MasterRpc for Server {
         }
     }
 
-    async fn unreserve(self, _: Context, keys: Vec<(Ticket, Key)>) -> Answer<()> {
-        check_request(keys.iter().map(|(_, key)| key.as_bytes().len()))?;
-        let releases = keys.into_iter().map(|(holder, key)| (holder, Some(key))).collect();
-        Ok(self.0.replica.propose(&Command::Release(releases)).await.map(drop)?)
+    async fn unreserve(self, _: Context, keys: Vec<(Ticket, Option<Key>)>) -> Answer<()> {
+        check_request(keys.iter().map(|(_, key)| key.as_ref().map_or(0, |key| key.as_bytes().len())))?;
+        Ok(self.0.propose_for_models(&Command::Release(keys)).await.map(drop)?)
+    }
+
+    async fn change_model(self, _: Context, change: models::Change) -> Answer<models::Answer> {
+        check_request([codec::encode(&change).map_or(usize::MAX, |bytes| bytes.len())].into_iter())?;
+        // An id that a power cut took back would be given to another version, whose keys it names.
+        let issues = matches!(change, models::Change::Enlist { .. });
+        let Reply::Model(answer) = self.0.propose_for_models(&Command::Model(change)).await? else {
+            return Err(Refusal::NotLeader);
+        };
+        if issues {
+            self.0.replica.durable().await?;
+        }
+        Ok(answer)
+    }
+
+    async fn versions(
+        self,
+        _: Context,
+        model: Option<String>,
+        seen: Option<u64>,
+    ) -> Answer<(u64, Vec<models::Summary>)> {
+        let mut revision = self.0.model_revision.subscribe();
+        if seen == Some(self.0.replica.catalog().models().revision()) {
+            tokio::time::timeout(BEAT_HOLD, revision.changed()).await.ok();
+        }
+        self.read(|catalog| Ok((catalog.models().revision(), catalog.models().summaries(model.as_deref()))))
+            .await
+    }
+
+    async fn shards(self, _: Context, version: u64, after: Option<Key>) -> Answer<ShardPage> {
+        self.read(|catalog| {
+            let (mut shards, mut bytes) = (Vec::new(), 0);
+            for (visited, (key, object)) in (1..).zip(catalog.shards(version, after.as_ref())) {
+                bytes += key.len() + object.as_ref().map_or(0, Object::encoded_len);
+                shards.extend(object.map(|object| (key.into(), object)));
+                if visited == MAX_REQUEST_KEYS || bytes >= REQUEST_BYTES_TARGET {
+                    return Ok(ShardPage { shards, after: Some(key.into()) });
+                }
+            }
+            Ok(ShardPage { shards, after: None })
+        })
+        .await
     }
 
     async fn release(self, _: Context, leases: Vec<(Ticket, u64)>) -> Answer<()> {

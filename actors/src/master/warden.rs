@@ -205,7 +205,7 @@ async fn expire(core: Arc<Core>, commands: Vec<Command>) -> bool {
         if let Command::Expire(node) = command {
             tracing::warn!("node {node:?} has been silent for too long; its replicas are lost");
         }
-        if core.replica.propose(&command).await.is_err() {
+        if core.propose_for_models(&command).await.is_err() {
             return false;
         }
     }

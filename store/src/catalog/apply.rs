@@ -12,6 +12,7 @@ use crate::{
         MAX_GROUP_KEYS, MAX_KEY_EXTENTS, MAX_OBJECT_BYTES, MAX_RESERVATIONS, MAX_SHARDS, MAX_SLOTS,
         MAX_STAGERS,
     },
+    models,
     object::ADDRESS_PAGE,
     usage::Usage,
 };
@@ -76,7 +77,15 @@ impl Catalog {
                 );
             }
             Command::Release(releases) => {
+                let ended = releases.iter().filter(|(_, key)| key.is_none()).map(|(holder, _)| *holder);
+                self.models.release(&ended.collect());
                 releases.into_iter().for_each(|(holder, key)| self.reservations.release(holder, key));
+                self.tidy(freed);
+            }
+            Command::Model(change) => {
+                let answer = self.models.apply(change);
+                self.tidy(freed);
+                return Reply::Model(answer);
             }
         }
         Reply::Done
@@ -137,6 +146,11 @@ impl Catalog {
             (policy.pin, policy.soft_pin_ttl) = (kept.pin, kept.soft_pin_ttl);
         }
         let admit = |catalog: &Self| {
+            if models::parse_key(put.key.as_bytes())
+                .is_some_and(|(id, _)| put.mode.replaces() || !catalog.models.takes_shards(id))
+            {
+                return Err(Outcome::Missing);
+            }
             if put.mode == Mode::Defer && catalog.reservations.by_key.contains_key(&put.key) {
                 return Err(Outcome::Exists);
             }
@@ -217,7 +231,11 @@ impl Catalog {
     }
 
     fn remove(&mut self, removal: &Removal, freed: &mut Freed) -> Outcome {
-        let entry = self.index.get(removal.key.as_bytes()).filter(|entry| self.survives(entry)).cloned();
+        let entry = self
+            .index
+            .get(removal.key.as_bytes())
+            .filter(|entry| self.survives(entry) && models::parse_key(entry.key()).is_none())
+            .cloned();
         match (entry, removal.only_on) {
             (None, _) => Outcome::Missing,
             (Some(_), _) if removal.spare => Outcome::Leased,

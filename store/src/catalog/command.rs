@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AllocationId, Key, NodeId, NodeInfo, Object, SessionId, Ticket, repair::Copied};
+use crate::{AllocationId, Key, NodeId, NodeInfo, Object, SessionId, Ticket, models, repair::Copied};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Command {
@@ -48,8 +48,9 @@ pub enum Command {
         keys: Vec<(Key, u64)>,
         mode: Mode,
     },
-    /// Ends each ticket's reservation of one key, or of all that it has.
+    /// Ends each ticket's reservation of one key, or else everything that it holds.
     Release(Vec<(Ticket, Option<Key>)>),
+    Model(models::Change),
 }
 
 /// Makes a retry harmless. A lane carries one request at a time, so the catalog remembers one answer for it.
@@ -136,4 +137,5 @@ pub enum Reply {
     /// The lane has moved on, so nobody waits for this answer.
     Superseded,
     Reserved(Vec<Reserved>),
+    Model(models::Answer),
 }

@@ -5,6 +5,7 @@ mod command;
 mod index;
 mod replicas;
 mod reservations;
+mod shards;
 mod slots;
 mod snapshot;
 
@@ -20,7 +21,10 @@ pub use slots::Standing;
 pub use snapshot::{Image, Record};
 
 use self::{index::Index, reservations::Reservations, slots::Slots};
-use crate::{AllocationId, Entry, Found, Key, Millis, NodeId, NodeInfo, SessionId, Ticket, Touch};
+use crate::{
+    AllocationId, Entry, Found, Key, Millis, NodeId, NodeInfo, SessionId, Ticket, Touch,
+    models::{self, Models},
+};
 
 /// Extents that no object refers to any more, and that their nodes should free.
 pub type Freed = Vec<(NodeId, AllocationId)>;
@@ -60,6 +64,7 @@ pub struct Catalog {
     nodes: BTreeMap<NodeId, Node>,
     sessions: imbl::OrdMap<SessionId, Session>,
     reservations: Reservations,
+    models: Models,
     counters: Counters,
     /// Orders accesses for eviction. Like `clock`, it is not replicated.
     ticks: AtomicU64,
@@ -79,6 +84,7 @@ impl Catalog {
             sessions: imbl::OrdMap::new(),
             counters: Counters::default(),
             reservations: Reservations::default(),
+            models: Models::default(),
             ticks: AtomicU64::new(0),
             clock: AtomicU64::new(0),
         }
@@ -89,9 +95,13 @@ impl Catalog {
         self.clock.store(now, Relaxed);
     }
 
-    /// The tickets that have reserved keys.
-    pub fn reservers(&self) -> impl Iterator<Item = Ticket> {
-        self.reservations.holders()
+    /// The tickets that have reserved keys, or are publishing or reading a version.
+    pub fn holders(&self) -> impl Iterator<Item = Ticket> {
+        self.reservations.holders().chain(self.models.holders())
+    }
+
+    pub fn models(&self) -> &Models {
+        &self.models
     }
 
     /// Keys, counting those of an expired node until it is swept.
@@ -177,7 +187,8 @@ impl Catalog {
         self.index.get(key.as_bytes()).is_some_and(|entry| entry.usage.is_by(author))
     }
 
-    /// The keys with this prefix that come after `after`, in order, each with whether any of it survives.
+    /// The keys with this prefix that come after `after`, in order, each with whether to show it: a key is
+    /// hidden if nothing of it survives, or if it belongs to a version.
     pub fn list<'a>(
         &'a self,
         prefix: &'a [u8],
@@ -187,7 +198,7 @@ impl Catalog {
         self.index
             .starting_at(after.map_or(Bound::Included(prefix), Bound::Excluded))
             .take_while(move |entry| entry.key().starts_with(prefix))
-            .map(|entry| (entry.key(), self.survives(entry)))
+            .map(|entry| (entry.key(), self.survives(entry) && models::parse_key(entry.key()).is_none()))
     }
 
     /// Checks that the index and the nodes' slots describe the same extents.

@@ -10,7 +10,12 @@ use super::{
     reservations::Reservation,
     slots::{PAGE, Slots},
 };
-use crate::{Entry, Found, Key, NodeId, NodeInfo, SessionId, limits::MAX_SLOTS, usage::Usage};
+use crate::{
+    Entry, Found, Key, NodeId, NodeInfo, SessionId,
+    limits::MAX_SLOTS,
+    models::{Models, Version},
+    usage::Usage,
+};
 
 /// A stored format: only append variants. A node comes before its generations, and those before entries.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +31,8 @@ pub enum Record<'a> {
     },
     Entry(#[serde(borrow)] &'a Bytes, Cow<'a, Found>),
     Reservation(Cow<'a, Key>, Cow<'a, Reservation>),
+    ModelRevision(u64),
+    Version(u64, Cow<'a, Version>),
 }
 
 /// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
@@ -36,6 +43,7 @@ pub struct Image {
     nodes: BTreeMap<NodeId, Node>,
     entries: imbl::OrdSet<Entry>,
     reservations: imbl::OrdMap<Key, Reservation>,
+    models: Models,
 }
 
 impl Image {
@@ -62,6 +70,10 @@ impl Image {
             .chain(nodes)
             .chain(entries)
             .chain(reservations)
+            .chain([Record::ModelRevision(self.models.revision)])
+            .chain(
+                self.models.versions.iter().map(|(id, version)| Record::Version(*id, Cow::Borrowed(version))),
+            )
     }
 }
 
@@ -73,6 +85,7 @@ impl Catalog {
             nodes: self.nodes.clone(),
             entries: self.index.ordered.clone(),
             reservations: self.reservations.by_key.clone(),
+            models: self.models.clone(),
         }
     }
 
@@ -104,6 +117,8 @@ impl Catalog {
                 let usage = Usage::used_at(found.version);
                 self.install(Entry::new(key, found.into_owned(), usage), &mut Vec::new());
             }
+            Record::ModelRevision(revision) => self.models.revision = revision,
+            Record::Version(id, version) => drop(self.models.versions.insert(id, version.into_owned())),
             Record::Reservation(key, reserved) => {
                 self.reservations.insert(key.into_owned(), reserved.into_owned())
             }

@@ -68,7 +68,13 @@ impl HostCopier {
             }
             runs::finish(stores);
         };
-        let helpers = ((total / BYTES_PER_THREAD) as usize).clamp(1, copy_threads()) - 1;
+        self.share(total, work);
+        if next.into_inner() < total { Err(TransferError::Deadline) } else { Ok(()) }
+    }
+
+    /// Runs `work` on as many threads as are worth it for so many bytes.
+    pub fn share(&self, bytes: u64, work: impl Fn() + Sync) {
+        let helpers = ((bytes / BYTES_PER_THREAD) as usize).clamp(1, copy_threads()) - 1;
         match (helpers > 0).then(|| self.helpers()).flatten() {
             Some(pool) => pool.in_place_scope(|scope| {
                 (0..helpers).for_each(|_| scope.spawn(|_| work()));
@@ -76,7 +82,6 @@ impl HostCopier {
             }),
             None => work(),
         }
-        if next.into_inner() < total { Err(TransferError::Deadline) } else { Ok(()) }
     }
 
     fn helpers(&self) -> Option<&ThreadPool> {

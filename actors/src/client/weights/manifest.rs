@@ -1,0 +1,104 @@
+//! The tensors of a version, put together from its shards.
+
+use std::collections::BTreeMap;
+
+use shardwell_store::{Found, Key, Object, limits::MAX_REPLICAS, models};
+use shardwell_tensor::{DType, GeometryError, Origin, check_tiling};
+
+use crate::{Client, Error, Result, client::keys::short_answer, error::invalid, masters::ask};
+
+/// One tensor of a version.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TensorSpec {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The shape of the whole tensor.
+    pub shape: Vec<u64>,
+    /// The library that it was published from.
+    pub origin: Origin,
+}
+
+impl TensorSpec {
+    /// Bytes in the whole tensor.
+    pub fn size(&self) -> u64 {
+        self.shape.iter().fold(self.dtype.size(), |size, extent| size.saturating_mul(*extent))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Manifest {
+    /// Each tensor's shards tile it.
+    pub tensors: BTreeMap<String, (TensorSpec, Option<Found>)>,
+    pub shards: u64,
+}
+
+impl Manifest {
+    pub async fn fetch(client: &Client, id: u64) -> Result<Self> {
+        let (mut by_name, mut shards, mut after) = (BTreeMap::<String, Vec<Object>>::new(), 0, None::<Key>);
+        loop {
+            let page = ask!(client.links.masters, client.begin(0)?, shards(id, after.clone()))?;
+            for (key, object) in page.shards {
+                let (_, name) = models::parse_key(key.as_bytes())
+                    .filter(|_| object.is_well_formed())
+                    .ok_or_else(short_answer)?;
+                by_name.entry(String::from_utf8_lossy(name).into()).or_default().push(object);
+                shards += 1;
+            }
+            after = page.after;
+            if after.is_none() {
+                break;
+            }
+        }
+        let peers = client.shared.cluster.peers();
+        if !by_name
+            .values()
+            .flatten()
+            .flat_map(|object| &object.extents)
+            .all(|extent| peers.contains_key(&extent.node))
+        {
+            client.refresh_map(client.begin(0)?).await?;
+        }
+        let tensor = |(name, objects): (String, _)| match join(id, objects) {
+            Ok(tensor) => Ok((name, tensor)),
+            Err(GeometryError::Incomplete(cause)) => {
+                Err(Error::Incomplete(format!("tensor {name:?}: {cause}")))
+            }
+            Err(cause) => Err(invalid!("tensor {name:?}: {cause}")),
+        };
+        Ok(Self { tensors: by_name.into_iter().map(tensor).collect::<Result<_>>()?, shards })
+    }
+}
+
+/// Shards that several ranks published become replicas of one, so that a reader takes each once, from any.
+fn join(id: u64, objects: Vec<Object>) -> Result<(TensorSpec, Option<Found>), GeometryError> {
+    let (mut spec, mut by_box) = (None, BTreeMap::<_, Object>::new());
+    for mut object in objects {
+        let meta =
+            object.tensor.as_mut().ok_or_else(|| GeometryError::Invalid("it is not a tensor".into()))?;
+        let first = spec.get_or_insert_with(|| TensorSpec {
+            dtype: meta.dtype,
+            shape: meta.shape.clone(),
+            origin: meta.origin,
+        });
+        if (first.dtype, &first.shape) != (meta.dtype, &meta.shape) {
+            let (one, other) =
+                (format!("{} {:?}", first.dtype, first.shape), format!("{} {:?}", meta.dtype, meta.shape));
+            return Err(GeometryError::Invalid(format!("its ranks give it as {one} and as {other}")));
+        }
+        // Only the boxes matter, whatever axes they were described by.
+        meta.axes.clear();
+        let place = (meta.region.offset.clone(), meta.region.shape.clone());
+        match by_box.get_mut(&place) {
+            Some(same) if same.replicas().count() < MAX_REPLICAS.into() => {
+                same.extents.extend(object.extents)
+            }
+            Some(_) => {}
+            None => drop(by_box.insert(place, object)),
+        }
+    }
+    let spec = spec.ok_or_else(|| GeometryError::Incomplete("it has no shard".into()))?;
+    let boxes: Vec<_> = by_box.values().filter_map(|object| Some(&object.tensor.as_ref()?.region)).collect();
+    check_tiling(&spec.shape, &boxes)?;
+    Ok((spec, Some(Found { version: id, parts: by_box.into_values().collect() })))
+}

@@ -1,0 +1,283 @@
+//! A reader's hold on one version, and its reads.
+
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use shardwell_store::models::{self, Change, Which};
+use shardwell_tensor::{Converter, Layout, Region, Selection, ViewOp, Window, converter};
+use shardwell_transport::{Plan, Target};
+
+use super::{TensorSpec, VersionInfo, WAVE_BYTES, manifest::Manifest, waves};
+use crate::{
+    Client, Error, Get, Got, Result, Tensor, TensorTarget,
+    client::{keys::short_answer, tickets::OpenTicket},
+    env::deadline_after,
+    error::invalid,
+};
+
+/// Elements that change type pass through a buffer, this many bytes at a time.
+const CONVERSION_BYTES: u64 = 32 << 20;
+
+/// One version of a model. It stays in the cluster until this is released or dropped, and everything that is
+/// read through it comes from that one step.
+pub struct Version {
+    info: VersionInfo,
+    id: u64,
+    manifest: Manifest,
+    ticket: Arc<OpenTicket>,
+    released: AtomicBool,
+}
+
+/// One item of [`Client::pull`]: a part of a named tensor, and where it goes.
+#[derive(Debug)]
+pub struct Pull<'a> {
+    name: String,
+    selection: Selection,
+    view: &'a [ViewOp],
+    target: TensorTarget<'a>,
+}
+
+impl<'a> Pull<'a> {
+    /// A whole tensor. Between float32, bfloat16 and float16 it is converted to the target's type.
+    pub fn new(name: impl Into<String>, target: TensorTarget<'a>) -> Self {
+        Self { name: name.into(), selection: Selection::default(), view: &[], target }
+    }
+
+    /// Takes only a rank's shard, or slices.
+    pub fn select(self, selection: Selection) -> Self {
+        Self { selection, ..self }
+    }
+
+    /// Takes only what a chain of view operations shows of the selection. That must be a box of the tensor.
+    pub fn view(self, view: &'a [ViewOp]) -> Self {
+        Self { view, ..self }
+    }
+}
+
+/// A box of a tensor, and memory that is arranged like it.
+struct Piece<'p> {
+    name: &'p str,
+    region: Region,
+    memory: &'p Target<'p>,
+    first: u64,
+    layout: Layout,
+    stored_bytes: u64,
+    converter: Option<Converter>,
+}
+
+impl Version {
+    /// Its model, step and size.
+    pub fn info(&self) -> &VersionInfo {
+        &self.info
+    }
+
+    /// Its tensors, by name.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &TensorSpec)> {
+        self.manifest.tensors.iter().map(|(name, (spec, _))| (name.as_str(), spec))
+    }
+
+    fn spec(&self, name: &str) -> Result<&TensorSpec> {
+        if self.released.load(Relaxed) {
+            return Err(invalid!("{self:?} has been released"));
+        }
+        let known = self.manifest.tensors.get(name).map(|(spec, _)| spec);
+        known.ok_or_else(|| Error::NoVersion(format!("{self:?} has no tensor {name:?}")))
+    }
+
+    fn resolve<'p>(&self, pull: &'p Pull<'_>) -> Result<Piece<'p>> {
+        let (spec, Pull { name, target, .. }) = (self.spec(&pull.name)?, pull);
+        let place = || {
+            let selected = pull.selection.region(&spec.shape)?;
+            let mut window = Window::of(&selected.shape, pull.view)?;
+            window.region.offset.iter_mut().zip(selected.offset).for_each(|(start, base)| *start += base);
+            window.arrange(&target.layout).map(|layout| (window.region, layout))
+        };
+        let (region, layout) = place().map_err(|cause| invalid!("tensor {name:?}: {cause}"))?;
+        let (from, to) = (spec.dtype, layout.dtype());
+        if from != to && converter(from, to).is_none() {
+            return Err(invalid!("tensor {name:?} is {from}, which cannot be converted to {to}"));
+        }
+        if layout.may_overlap() {
+            return Err(invalid!(
+                "tensor {name:?}: the target's elements share memory, as in a broadcast view"
+            ));
+        }
+        let (memory, stored_bytes) = (&target.memory, region.volume() * from.size());
+        Ok(Piece {
+            name,
+            region,
+            memory,
+            first: target.first,
+            layout,
+            stored_bytes,
+            converter: converter(from, to),
+        })
+    }
+
+    async fn manifest(client: &Client, id: u64, info: &VersionInfo) -> Result<Manifest> {
+        let lost = |cause: &str| {
+            Error::Incomplete(format!(
+                "step {} of model {:?} has lost shards: {cause}",
+                info.step, info.model
+            ))
+        };
+        match Manifest::fetch(client, id).await {
+            Ok(manifest) if manifest.tensors.len() as u64 == info.tensors => Ok(manifest),
+            Ok(manifest) => {
+                Err(lost(&format!("{} of its {} tensors are left", manifest.tensors.len(), info.tensors)))
+            }
+            Err(Error::Incomplete(cause)) => Err(lost(&cause)),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl fmt::Debug for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "step {} of model {:?}", self.info.step, self.info.model)
+    }
+}
+
+impl<'p> Piece<'p> {
+    /// Halves it along its outer dimensions until each part is small enough to convert at once.
+    fn cut(self, parts: &mut Vec<Self>) -> Result<()> {
+        let dim = self.region.shape.iter().position(|extent| *extent > 1);
+        let Some(dim) = dim.filter(|_| self.stored_bytes > CONVERSION_BYTES) else {
+            parts.push(self);
+            return Ok(());
+        };
+        let extent = self.region.shape[dim];
+        [(0, extent / 2), (extent / 2, extent - extent / 2)].into_iter().try_for_each(|(start, length)| {
+            let (mut region, strides) = (self.region.clone(), self.layout.strides());
+            (region.offset[dim], region.shape[dim]) = (region.offset[dim] + start, length);
+            let layout = Layout::strided(self.layout.dtype(), &region.shape, strides)?;
+            let first = self.first.wrapping_add_signed(start as i64 * strides[dim]);
+            Self { region, first, layout, stored_bytes: self.stored_bytes / extent * length, ..self }
+                .cut(parts)
+        })
+    }
+
+    fn get(&self) -> Get<'p> {
+        let get = Get::tensor(self.name, Selection::of(&self.region));
+        match self.converter {
+            Some(_) => get,
+            None => get.into_tensor(TensorTarget {
+                memory: self.memory.reborrow(),
+                first: self.first,
+                layout: self.layout.clone(),
+            }),
+        }
+    }
+}
+
+impl Client {
+    /// Opens a version of a model. If there is none yet, it waits for at most `wait` until one is published.
+    pub async fn open_version(&self, model: &str, which: Which, wait: Duration) -> Result<Version> {
+        let (ticket, deadline) = (self.shared.session.tickets.open(), deadline_after(wait));
+        let summary = loop {
+            if let Some(summary) =
+                self.change_model(Change::Open { model: model.into(), which, holder: ticket.ticket }).await?
+            {
+                break summary;
+            }
+            let is_there = |summaries: Vec<models::Summary>| {
+                models::choose(
+                    summaries.iter().map(|summary| (summary.id, &summary.terms, &summary.state)),
+                    which,
+                )
+            };
+            if wait.is_zero() || self.watch(model, deadline, is_there).await?.is_none() {
+                return Err(Error::NoVersion(match which {
+                    Which::Step(step) => format!("model {model:?} has no step {step}"),
+                    Which::After(step) => format!("model {model:?} has no step after {step}"),
+                    _ => format!("model {model:?} has no version"),
+                }));
+            }
+        };
+        let (_, info) = VersionInfo::of(&summary).ok_or_else(short_answer)?;
+        let manifest = Version::manifest(self, summary.id, &info).await?;
+        Ok(Version { info, id: summary.id, manifest, ticket, released: AtomicBool::new(false) })
+    }
+
+    /// Fills every target, and moves only the bytes that they need. All items are checked before any byte
+    /// moves; after any later failure the targets' contents are undefined.
+    pub async fn pull(&self, version: &Version, pulls: &[Pull<'_>]) -> Result<()> {
+        let (mut direct, mut converted, mut newer) = (Vec::with_capacity(pulls.len()), Vec::new(), None);
+        for pull in pulls {
+            match version.resolve(pull)? {
+                Piece { stored_bytes: 0, .. } => {}
+                piece if piece.converter.is_some() => piece.cut(&mut converted)?,
+                piece => direct.push(piece),
+            }
+        }
+        // Readers of one version begin at different tensors, and so on different nodes.
+        let turn = self.shared.env.random() as usize % direct.len().max(1);
+        direct.rotate_left(turn);
+
+        let size = |piece: &Piece<'_>| piece.stored_bytes;
+        let all: Vec<_> =
+            waves(&direct, WAVE_BYTES, size).chain(waves(&converted, CONVERSION_BYTES, size)).collect();
+        for wave in all {
+            let gots =
+                self.read_shards(version, &mut newer, || wave.iter().map(Piece::get).collect()).await?;
+            for (piece, got) in wave.iter().zip(gots) {
+                if let (Some(converter), Some(buffer)) = (piece.converter, got.buffer) {
+                    let mut plan = Plan::default();
+                    plan.push(piece.memory, piece.layout.plan_whole(0, piece.first))?;
+                    self.shared.engine.convert(&buffer, converter, &plan, self.begin(0)?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads part or all of one of a version's tensors into new memory.
+    pub async fn pull_tensor(&self, version: &Version, name: &str, selection: Selection) -> Result<Tensor> {
+        version.spec(name)?;
+        let mut gots =
+            self.read_shards(version, &mut None, || vec![Get::tensor(name, selection.clone())]).await?;
+        gots.pop().and_then(Got::into_tensor).ok_or_else(short_answer)
+    }
+
+    /// Lets a version go now. Dropping it does the same, a moment later.
+    pub async fn release_version(&self, version: &Version) {
+        if !version.released.swap(true, Relaxed) {
+            self.release_ticket(&version.ticket).await;
+        }
+    }
+
+    /// Reads by the version's manifest. If shards have moved since, it goes on with a `newer` one.
+    async fn read_shards<'g>(
+        &self,
+        version: &Version,
+        newer: &mut Option<Manifest>,
+        gets: impl Fn() -> Vec<Get<'g>>,
+    ) -> Result<Vec<Got>> {
+        let mut retries = 0..1;
+        loop {
+            let tensors = &newer.as_ref().unwrap_or(&version.manifest).tensors;
+            let shards = |name: &[u8]| {
+                tensors.get(str::from_utf8(name).ok()?).map(|(_, found)| std::slice::from_ref(found))
+            };
+            let locate = |get: Get<'g>| {
+                let found = shards(get.keys[0].as_bytes()).unwrap_or_default();
+                get.located(found)
+            };
+            let mut gets: Vec<_> = gets().into_iter().map(locate).collect();
+            let gots = self.read(&mut gets).await.into_iter().collect();
+            drop(gets);
+            match gots {
+                Err(Error::Unavailable(_)) if retries.next().is_some() => {
+                    *newer = Some(Version::manifest(self, version.id, &version.info).await?);
+                }
+                gots => return gots,
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The headers of safetensors files, and the index of a folder of them.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+use safetensors::{Dtype, tensor::Metadata};
+use serde::Deserialize;
+use shardwell::{DType, Layout};
+
+pub const INDEX: &str = "model.safetensors.index.json";
+/// The format's own limit for a header. It serves for an index too.
+const MAX_JSON_BYTES: u64 = 100_000_000;
+
+const DTYPES: [(Dtype, DType); 16] = [
+    (Dtype::BOOL, DType::Bool),
+    (Dtype::U8, DType::U8),
+    (Dtype::I8, DType::I8),
+    (Dtype::F8_E5M2, DType::F8E5M2),
+    (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::I16, DType::I16),
+    (Dtype::U16, DType::U16),
+    (Dtype::F16, DType::F16),
+    (Dtype::BF16, DType::BF16),
+    (Dtype::I32, DType::I32),
+    (Dtype::U32, DType::U32),
+    (Dtype::F32, DType::F32),
+    (Dtype::C64, DType::C64),
+    (Dtype::F64, DType::F64),
+    (Dtype::I64, DType::I64),
+    (Dtype::U64, DType::U64),
+];
+
+pub fn file_dtype(dtype: DType) -> Option<Dtype> {
+    DTYPES.iter().find(|(_, ours)| *ours == dtype).map(|(theirs, _)| *theirs)
+}
+
+/// A file whose header is sound and matches its length.
+pub struct Source {
+    pub path: PathBuf,
+    pub data_start: u64,
+    /// In the order of their bytes, which have no gaps.
+    pub tensors: Vec<(String, Layout)>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+/// A file, the files that a folder's index names, or else all safetensors files in a folder.
+pub fn survey(path: &Path) -> anyhow::Result<Vec<Source>> {
+    let index = Some(path.join(INDEX)).filter(|index| index.exists());
+    let index = index
+        .map(|index| read_index(&index).with_context(|| format!("cannot read {index:?}")))
+        .transpose()?;
+    let mut paths: Vec<PathBuf> = match &index {
+        Some(index) => index.weight_map.values().map(|file| path.join(file)).collect(),
+        None if path.is_dir() => {
+            let entries =
+                fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+            entries
+                .into_iter()
+                .filter(|file| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("safetensors")))
+                .collect()
+        }
+        None => vec![path.into()],
+    };
+    paths.sort();
+    paths.dedup();
+    let sources = paths.iter().map(|path| read_header(path).with_context(|| format!("cannot read {path:?}")));
+    let (sources, mut homes) = (sources.collect::<anyhow::Result<Vec<_>>>()?, BTreeMap::new());
+    for source in &sources {
+        for (name, _) in &source.tensors {
+            if let Some(other) = homes.insert(name, &source.path) {
+                bail!("tensor {name:?} is in both {other:?} and {:?}", source.path);
+            }
+        }
+    }
+    for (name, file) in index.iter().flat_map(|index| &index.weight_map) {
+        ensure!(
+            homes.get(name) == Some(&&path.join(file)),
+            "{INDEX} puts tensor {name:?} in {file:?}, which lacks it"
+        );
+    }
+    ensure!(!homes.is_empty(), "{path:?} has no safetensors file with a tensor in it");
+    Ok(sources)
+}
+
+fn read_index(path: &Path) -> anyhow::Result<Index> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_JSON_BYTES, "it is larger than {MAX_JSON_BYTES} bytes");
+    let index: Index = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))?;
+    for file in index.weight_map.values() {
+        ensure!(
+            Path::new(file).file_name() == Some(file.as_ref()),
+            "it names {file:?}, which is not a file in its folder"
+        );
+    }
+    Ok(index)
+}
+
+fn read_header(path: &Path) -> anyhow::Result<Source> {
+    let (mut file, mut length) = (File::open(path)?, [0; 8]);
+    let size = file.metadata()?.len();
+    ensure!(size >= 8, "it has only {size} bytes");
+    file.read_exact(&mut length)?;
+    ensure!(length != *b"version ", "it is a Git LFS pointer; fetch the real file with `git lfs pull`");
+    let length = u64::from_le_bytes(length);
+    ensure!(length <= MAX_JSON_BYTES, "it is not a safetensors file: its header would have {length} bytes");
+    ensure!(
+        8 + length <= size,
+        "it is cut short: it has {size} bytes, and its header alone needs {}",
+        8 + length
+    );
+    let mut header = vec![0; length as usize];
+    file.read_exact(&mut header)?;
+    let header: Metadata = serde_json::from_slice(&header).context("its header is malformed")?;
+    let needed = (8 + length).saturating_add(header.data_len() as u64);
+    ensure!(size >= needed, "it is cut short: it has {size} of {needed} bytes");
+    ensure!(size == needed, "it has {} bytes after its last tensor", size - needed);
+
+    let mut tensors = Vec::new();
+    for name in header.offset_keys() {
+        let info = header.info(&name).context("its header is malformed")?;
+        let dtype = DTYPES.iter().find(|(theirs, _)| *theirs == info.dtype);
+        let (_, dtype) = dtype
+            .with_context(|| format!("tensor {name:?} has type {:?}, which is not supported", info.dtype))?;
+        let shape: Vec<_> = info.shape.iter().map(|extent| *extent as u64).collect();
+        let layout = Layout::contiguous(*dtype, &shape).with_context(|| format!("tensor {name:?}"))?;
+        tensors.push((name, layout));
+    }
+    Ok(Source { path: path.into(), data_start: 8 + length, tensors })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damaged_headers_describe_exactly_their_file_or_are_refused() {
+        let header = br#"{"a":{"dtype":"F32","shape":[2,1],"data_offsets":[0,8]},"b":{"dtype":"U8","shape":[],"data_offsets":[8,9]}}"#;
+        let (file, rng) = (tempfile::NamedTempFile::new().unwrap(), &mut fastrand::Rng::with_seed(0));
+        let accepted = (0..3000).filter(|_| {
+            let mut header = header.to_vec();
+            let pieces =
+                ["", "0", "9", "-", ",", "[", "\"", "18446744073709551615", "4294967296,4294967296,"];
+            let at = rng.usize(..header.len());
+            header.splice(at..at + rng.usize(..2), rng.choice(pieces).unwrap().bytes());
+            fs::write(&file, [&(header.len() as u64).to_le_bytes()[..], &header, &[0; 9]].concat()).unwrap();
+            let bytes =
+                |source: Source| source.tensors.iter().map(|(_, layout)| layout.data_len()).sum::<u64>();
+            read_header(file.path()).is_ok_and(|source| (bytes(source) == 9).then_some(true).unwrap())
+        });
+        assert!((1..3000).contains(&accepted.count()));
+    }
+}

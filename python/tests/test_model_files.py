@@ -1,0 +1,82 @@
+"""`shardwell import`, `export` and `ls`."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from cluster import PROGRAM
+from tensors import DTYPES, random_bits, same_bits
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def cli(shared_cluster):
+    def run(*arguments, fails=False):
+        command = [PROGRAM, *arguments, "--masters", shared_cluster.masters]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == fails and "panic" not in result.stderr, result.stderr
+        return result.stderr if fails else result.stdout
+
+    yield run
+    for version in shared_cluster.observer.versions():
+        shared_cluster.observer.remove_versions(version.model)
+
+
+def assert_same(got, expected):
+    assert got.keys() == expected.keys() and all(same_bits(got[name], expected[name]) for name in got)
+
+
+def test_a_file_becomes_a_folder_and_then_a_file_again(cli, tmp_path):
+    tensors = {f"{dtype}/{s}": random_bits(s, dtype) for dtype in DTYPES for s in [(), (3, 0), (5, 7)]}
+    tensors["larger than one piece"] = random_bits((3, 6 << 20))
+    save_file(tensors, tmp_path / "first.safetensors")
+    cli("import", tmp_path / "first.safetensors")
+    cli("export", "first", tmp_path / "folder", "--max-file-size", "1kb")
+    homes = json.loads((tmp_path / "folder" / INDEX).read_text())["weight_map"]
+    assert len(set(homes.values())) > 2
+    assert_same({name: load_file(tmp_path / "folder" / file)[name] for name, file in homes.items()}, tensors)
+
+    cli("import", tmp_path / "folder", "--model", "first")
+    cli("export", "first", tmp_path / "again.safetensors", "--step", "1")
+    assert_same(load_file(tmp_path / "again.safetensors"), tensors)
+    assert "already exists" in cli("export", "first", tmp_path / "folder", fails=True)
+    assert "no step 5" in cli("export", "first", tmp_path / "none", "--step", "5", fails=True)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["again", "first", "folder"]
+
+
+def test_ls_shows_versions_and_tensors_as_text(cli, shared_cluster):
+    shared_cluster.observer.publish("m\x1b[2J", 4, {"a\nb": torch.ones(2, 3)})
+    assert json.loads(cli("ls", "--json")) == [{"model": "m\x1b[2J", "step": 4, "tensors": 1, "bytes": 24}]
+    assert cli("ls").splitlines()[1].split()[:3] == ["m\\u{1b}[2J", "4", "1"]
+    assert cli("ls", "m\x1b[2J").splitlines()[1].split()[:4] == ["a\\nb", "float32", "[2,", "3]"]
+    assert "no version" in cli("ls", "unknown", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "cause"),
+    [
+        ("b.safetensors", lambda data: data[:-1], "cut short"),
+        ("b.safetensors", lambda data: data[:20], "cut short"),
+        ("b.safetensors", lambda data: b"", "only 0 bytes"),
+        ("b.safetensors", lambda data: data + b"x", "after its last tensor"),
+        ("b.safetensors", lambda data: data.replace(b"[4]", b"[5]"), "malformed"),
+        ("b.safetensors", lambda data: data.replace(b'"b"', b'"a"'), "in both"),
+        ("b.safetensors", lambda data: b"version https://git-lfs", "Git LFS"),
+        ("b.safetensors", lambda data: b"<html>" * 9, "not a safetensors file"),
+        (INDEX, lambda data: data[:-3], INDEX),
+        (INDEX, lambda data: data.replace(b"b.safe", b"c.safe"), "c.safetensors"),
+        (INDEX, lambda data: data.replace(b"b.safe", b"../b.safe"), "not a file in its folder"),
+        (INDEX, lambda data: data.replace(b'"b"', b'"c"'), "lacks it"),
+    ],
+)
+def test_a_damaged_folder_is_named_and_publishes_nothing(cli, tmp_path, file, damage, cause):
+    for name in "ab":
+        save_file({name: torch.ones(4)}, tmp_path / f"{name}.safetensors")
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {name: f"{name}.safetensors" for name in "ab"}}))
+    (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
+    assert cause in cli("import", tmp_path, fails=True)
+    assert cli("ls", "--json").strip() == "[]"

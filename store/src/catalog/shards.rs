@@ -1,0 +1,48 @@
+//! The keys that hold the shards of models' versions.
+
+use std::ops::Bound;
+
+use super::{Catalog, Freed};
+use crate::{Entry, Key, Object, models};
+
+/// Shards that one command clears out. Replaying a log depends on it, so it is part of the stored format.
+const TIDY_KEYS: usize = 2048;
+
+impl Catalog {
+    /// The keys of a version that come after `after`, each with what survives of its shard.
+    pub fn shards<'a>(
+        &'a self,
+        id: u64,
+        after: Option<&Key>,
+    ) -> impl Iterator<Item = (&'a [u8], Option<Object>)> + use<'a> {
+        self.entries_of(id, after)
+            .map(|entry| (entry.key(), self.surviving(entry).and_then(|mut found| found.parts.pop())))
+    }
+
+    /// Whether shards of versions that have ended are waiting for a `Tidy`.
+    pub fn is_untidy(&self) -> bool {
+        self.models.garbage().any(|id| self.entries_of(id, None).next().is_some())
+    }
+
+    pub(super) fn tidy(&mut self, freed: &mut Freed) {
+        let mut budget = TIDY_KEYS;
+        for id in Vec::from_iter(self.models.garbage()) {
+            let doomed: Vec<_> = self.entries_of(id, None).take(budget).cloned().collect();
+            doomed.iter().for_each(|entry| self.discard(entry.key(), freed));
+            budget -= doomed.len();
+            if self.entries_of(id, None).next().is_none() {
+                self.models.emptied(id);
+            }
+        }
+    }
+
+    fn entries_of<'a>(&'a self, id: u64, after: Option<&Key>) -> impl Iterator<Item = &'a Entry> + use<'a> {
+        let prefix = models::key_prefix(id);
+        let after = after.map(Key::as_bytes).filter(|after| **after >= *prefix);
+        let entries = self.index.ordered.range::<_, [u8]>((
+            after.map_or(Bound::Included(&prefix[..]), Bound::Excluded),
+            Bound::Unbounded,
+        ));
+        entries.take_while(move |entry| models::parse_key(entry.key()).is_some_and(|(owner, _)| owner == id))
+    }
+}
