@@ -42,9 +42,9 @@ pub const DEFAULT_MASTER: &str = "127.0.0.1:50051";
 
 pub use admin::Admin;
 pub use client::{
-    Blocking, Client, Config, Draft, Fill, Get, Got, Lease, Part, PublishOptions, Pull, Put, PutOptions,
-    Removal, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource, TensorSpec, TensorTarget, TensorView,
-    Traffic, Transport, Version, VersionInfo,
+    Blocking, Client, Config, Draft, Fill, Get, Got, KvCache, KvOptions, KvPrefix, Lease, Part, Prompt,
+    PublishOptions, Pull, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource,
+    TensorSpec, TensorTarget, TensorView, Tier, Traffic, Transport, Version, VersionInfo,
 };
 #[doc(hidden)]
 pub use env::Env;
@@ -57,6 +57,7 @@ pub use shardwell_store::{
 };
 pub use shardwell_tensor::{
     Axis, AxisKind, DType, Element, Index, Layout, Origin, Region, Selection, Slice, TensorMeta, ViewOp,
+    kv::{EngineGroup, KvFormat},
 };
 pub use shardwell_transport::{After, Buffer, Place, Source, Target};
 pub use status::{MasterStatus, NodeStatus, Status};

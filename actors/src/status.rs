@@ -42,6 +42,8 @@ pub struct NodeStatus {
     pub address: String,
     /// Its failure domain.
     pub domain: String,
+    /// `dram` or `gpu`.
+    pub tier: &'static str,
     /// Bytes that it lends.
     pub capacity: u64,
     /// Bytes in use at its last heartbeat.
@@ -65,6 +67,7 @@ impl Status {
             name: node.info.name,
             address: node.info.address,
             domain: node.info.domain,
+            tier: if node.info.gpu_of.is_some() { "gpu" } else { "dram" },
             capacity: node.info.capacity,
             used: node.used,
             state: match (node.suspect, node.drain) {

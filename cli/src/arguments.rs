@@ -111,6 +111,13 @@ pub struct Node {
     /// How much DRAM to lend, like 2GiB.
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory: u64,
+    /// How much of each GPU's memory to lend as well.
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub gpu_memory: Option<u64>,
+    /// The numbers of those GPUs, separated by commas.
+    #[arg(long, default_value = "0", value_name = "N", value_delimiter = ',', requires = "gpu_memory",
+          value_parser = |text: &str| text.trim().parse::<u32>())]
+    pub gpus: Vec<u32>,
     /// Where to listen. Clients must be able to reach it; port 0 picks a free one.
     #[arg(long, default_value = "127.0.0.1:0", value_name = "HOST:PORT")]
     pub listen: String,

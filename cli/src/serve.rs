@@ -1,6 +1,6 @@
 //! `shardwell master` and `shardwell node`.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use shardwell::{
@@ -82,15 +82,34 @@ pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
         () = &mut stop => return Ok(()),
     };
     tracing::info!("node lending {} on {}", format_size(arguments.memory), node.address());
-    tokio::select! {
-        () = node.drained() => tracing::info!("drained"),
-        () = stop => {
-            tracing::info!("draining; a second signal stops the node at once");
-            tokio::select! {
-                () = node.leave(arguments.grace) => {}
-                () = stop_request()? => {}
-            }
+    let mut nodes = vec![node];
+    for (ordinal, memory) in
+        BTreeSet::from_iter(arguments.gpus).into_iter().zip(arguments.gpu_memory.into_iter().cycle())
+    {
+        let lent = tokio::select! {
+            lent = nodes[0].lend_gpu(ordinal, memory) => lent,
+            () = &mut stop => return leave(nodes, arguments.grace).await,
+        };
+        match lent {
+            Ok(node) => nodes.push(node),
+            Err(error) => return leave(nodes, arguments.grace).await.and(Err(error.into())),
         }
+        tracing::info!("lending {} of GPU {ordinal}", format_size(memory));
+    }
+    tokio::select! {
+        () = nodes[0].drained() => {
+            tracing::info!("drained");
+            nodes.remove(0);
+        }
+        () = stop => tracing::info!("draining; a second signal stops the node at once"),
+    }
+    leave(nodes, arguments.grace).await
+}
+
+async fn leave(nodes: Vec<Node>, grace: Duration) -> anyhow::Result<()> {
+    tokio::select! {
+        _ = JoinSet::from_iter(nodes.into_iter().map(|node| node.leave(grace))).join_all() => {}
+        () = stop_request()? => {}
     }
     Ok(())
 }

@@ -6,6 +6,7 @@ asyncio.
 
 from . import _native
 from ._capture import LoadPlan, capture
+from ._kv import KVCache, KVGroup, KVLoad
 from ._lease import Lease
 from ._parallel import Axis, Shard, dp, ep, pp, tp
 from ._reports import PartStat, ShardStat, Stat, TensorSpec, Traffic, VersionInfo
@@ -39,6 +40,9 @@ __all__ = [
     "IncompatibleError",
     "IncompleteError",
     "InvalidArgumentError",
+    "KVCache",
+    "KVGroup",
+    "KVLoad",
     "Lease",
     "LeaseExpiredError",
     "LeasedError",

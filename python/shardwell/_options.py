@@ -14,6 +14,8 @@ class PutOptions(TypedDict, total=False):
     """Copies to keep, each on a node of its own. The default is 1."""
     prefer: str | Sequence[str] | None
     """The name of a node to try first, or several in order."""
+    tier: Literal["dram", "gpu"]
+    """The kind of memory to use, if a node lends it. The default is DRAM."""
     pin: Literal["soft", "hard"] | None
     """A soft pin is evicted last, and a hard pin never."""
     pin_ttl: float | None
@@ -33,6 +35,7 @@ class Options(NamedTuple):
     pin_ttl: float | None = None
     groups: Sequence[str] = ()
     """One for all items, or one for each."""
+    tier: str = "dram"
 
 
 def to_options(
@@ -43,7 +46,8 @@ def to_options(
     pin: str | None = None,
     pin_ttl: float | None = None,
     group: str | None = None,
+    tier: str = "dram",
 ) -> Options:
     preferred = [prefer] if isinstance(prefer, str) else prefer or ()
     mode: Mode = "replace" if replace else "create"
-    return Options(mode, replicas, None, preferred, pin, pin_ttl, [group] if group else ())
+    return Options(mode, replicas, None, preferred, pin, pin_ttl, [group] if group else (), tier)

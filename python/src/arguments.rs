@@ -8,7 +8,7 @@ use pyo3::{
     pybacked::PyBackedStr,
     types::{PyBytes, PyString},
 };
-use shardwell::{Axis, Key, Pin, PutOptions, Selection, Shard, Slice};
+use shardwell::{Axis, Key, Pin, PutOptions, Selection, Shard, Slice, Tier};
 
 use crate::errors::invalid;
 
@@ -48,17 +48,18 @@ pub fn key_text<'py>(py: Python<'py>, key: &Key) -> PyResult<Bound<'py, PyAny>> 
     }
 }
 
-/// A `shardwell._options.Options`: `(mode, replicas, min_replicas, preferred nodes, pin, its seconds, groups)`.
+/// A `shardwell._options.Options`: `(mode, replicas, min_replicas, preferred nodes, pin, its seconds, groups, tier)`.
 pub struct PyOptions(pub PutOptions);
 
 type RawOptions =
-    (PyBackedStr, i128, Option<i128>, Vec<String>, Option<PyBackedStr>, Option<f64>, Vec<PyKey>);
+    (PyBackedStr, i128, Option<i128>, Vec<String>, Option<PyBackedStr>, Option<f64>, Vec<PyKey>, PyBackedStr);
 
 impl FromPyObject<'_, '_> for PyOptions {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (mode, replicas, fewest, preferred, pin, pin_seconds, groups): RawOptions = object.extract()?;
+        let (mode, replicas, fewest, preferred, pin, pin_seconds, groups, tier): RawOptions =
+            object.extract()?;
         // Out of range stays out of range, and the client then names the limit.
         let count = |count: i128| count.clamp(0, u8::MAX.into()) as u8;
         let mut options = PutOptions::default();
@@ -69,6 +70,11 @@ impl FromPyObject<'_, '_> for PyOptions {
             pin_seconds.map(|seconds| duration(object.py(), "a pin's time", seconds)).transpose()?;
         options.groups = groups.into_iter().map(Into::into).collect();
         options.preferred_nodes = preferred;
+        options.tier = match &*tier {
+            "dram" => Tier::Dram,
+            "gpu" => Tier::Gpu,
+            other => return Err(invalid(object.py(), format!("tier is 'dram' or 'gpu', not {other:?}"))),
+        };
         options.pin = match pin.as_deref() {
             None => Pin::None,
             Some("soft") => Pin::Soft,

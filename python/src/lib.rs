@@ -7,10 +7,13 @@ mod dlpack;
 mod errors;
 mod handles;
 mod interrupt;
+mod kv;
+mod kv_layout;
 mod memory;
 mod reports;
 mod views;
 mod weights;
+mod windows;
 
 use std::{ffi::OsString, path::PathBuf};
 
@@ -33,6 +36,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<buffer::Buffer>()?;
     module.add_class::<client::Client>()?;
     handles::add_to(module)?;
+    kv::add_to(module)?;
+    kv_layout::add_to(module)?;
+    windows::add_to(module)?;
     views::add_to(module)?;
     weights::add_to(module)?;
     module.add_class::<interrupt::Cancellation>()?;

@@ -46,14 +46,28 @@ impl View {
         }
     }
 
+    pub fn layout(&self, py: Python<'_>) -> PyResult<Layout> {
+        to_layout(py, &self.2, &self.3, &self.4)
+    }
+
     pub fn tensor<A>(&self, py: Python<'_>, classifier: &mut Classifier<'_>) -> PyResult<TensorView<'_, A>> {
-        let (memory, first, layout) = self.borrow(py, classifier)?;
+        self.tensor_after(py, classifier, None)
+    }
+
+    /// Ordered after another stream than the one that was current when the view was made.
+    pub fn tensor_after<A>(
+        &self,
+        py: Python<'_>,
+        classifier: &mut Classifier<'_>,
+        stream: Option<u64>,
+    ) -> PyResult<TensorView<'_, A>> {
+        let (memory, first, layout) = self.borrow(py, classifier, stream)?;
         TensorView::new(memory, first, layout).map_err(|error| exception(py, &error))
     }
 
     /// The view's bytes, which must have no gaps.
     pub fn bytes<A>(&self, py: Python<'_>, classifier: &mut Classifier<'_>) -> PyResult<Memory<'_, A>> {
-        let (memory, _, layout) = self.borrow(py, classifier)?;
+        let (memory, _, layout) = self.borrow(py, classifier, None)?;
         if layout.plan_whole(0, 0).dims.is_empty() {
             Ok(memory)
         } else {
@@ -65,12 +79,9 @@ impl View {
         &self,
         py: Python<'_>,
         classifier: &mut Classifier<'_>,
+        stream: Option<u64>,
     ) -> PyResult<(Memory<'_, A>, u64, Layout)> {
-        let Self(_, address, dtype, shape, strides, device, stream, _) = self;
-        let layout = dtype
-            .parse()
-            .and_then(|dtype| Layout::strided(dtype, shape, strides))
-            .map_err(|cause| invalid(py, cause))?;
+        let (Self(_, address, _, _, _, device, current, _), layout) = (self, self.layout(py)?);
         let (before, after) = layout.reach();
         if after > 0 && *address <= before {
             return Err(invalid(py, "the tensor has no memory"));
@@ -78,13 +89,19 @@ impl View {
         let place = match *device {
             HOST => Place::Host,
             UNKNOWN => classifier.place(*address),
-            ordinal => Place::Cuda { ordinal: ordinal as u32, after: After::Stream(*stream) },
+            ordinal => {
+                Place::Cuda { ordinal: ordinal as u32, after: After::Stream(stream.unwrap_or(*current)) }
+            }
         };
         // SAFETY: the package builds a view from its owner's own description of its memory, and checks that a
         // target is writable; the borrow of `self` keeps the owner alive. For a bare address, the API's caller
         // vouches for it.
         Ok((unsafe { Memory::from_raw(address - before, before + after, place) }, before, layout))
     }
+}
+
+pub fn to_layout(py: Python<'_>, dtype: &str, shape: &[u64], strides: &[i64]) -> PyResult<Layout> {
+    dtype.parse().and_then(|dtype| Layout::strided(dtype, shape, strides)).map_err(|cause| invalid(py, cause))
 }
 
 /// Pairs a list of addresses with a list of sizes. `Err` inside says why this one item is unusable.

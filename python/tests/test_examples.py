@@ -38,7 +38,7 @@ def test_an_engine_follows_a_trainer(tmp_path, monkeypatch):
     assert len(set(re.findall(r"loss (\S+)", result.stdout))) == 3
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/weights.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/weights.md", "docs/kv-cache.md"])
 def test_the_manuals_python_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

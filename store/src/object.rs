@@ -22,11 +22,16 @@ pub struct NodeInfo {
     /// The abstract Unix socket that hands out the node's memory.
     pub socket: Option<String>,
     pub capacity: u64,
+    /// Present if its memory is a GPU's: the name of the DRAM node in the same process.
+    pub gpu_of: Option<String>,
 }
 
 impl NodeInfo {
     pub fn check(&self) -> Result<(), String> {
-        let mut texts = [&self.name, &self.address, &self.host, &self.domain].into_iter().chain(&self.socket);
+        let mut texts = [&self.name, &self.address, &self.host, &self.domain]
+            .into_iter()
+            .chain(&self.socket)
+            .chain(&self.gpu_of);
         if texts.any(|text| text.len() > MAX_NAME_BYTES) {
             return Err(format!("a node's name, address and domain are limited to {MAX_NAME_BYTES} bytes"));
         }

@@ -1,6 +1,6 @@
 //! Chooses the nodes for a new replica.
 
-use crate::{allocator::ALIGNMENT, eviction::headroom};
+use crate::{NodeInfo, allocator::ALIGNMENT, eviction::headroom};
 
 /// A node as one writer sees it.
 #[derive(Debug, Clone, Copy)]
@@ -13,6 +13,21 @@ pub struct Candidate<'a> {
     /// Whether the writer can map its memory.
     pub near: bool,
     pub suspect: bool,
+    /// As in [`NodeInfo`].
+    pub gpu_of: Option<&'a str>,
+}
+
+impl<'a> Candidate<'a> {
+    /// One that is not near.
+    pub fn new(info: &'a NodeInfo, free: u64, suspect: bool) -> Self {
+        let NodeInfo { name, domain, capacity, gpu_of, .. } = info;
+        Self { name, domain, capacity: *capacity, free, near: false, suspect, gpu_of: gpu_of.as_deref() }
+    }
+
+    fn dies_with(&self, other: &Self) -> bool {
+        self.gpu_of.or(other.gpu_of).is_some()
+            && self.gpu_of.unwrap_or(self.name) == other.gpu_of.unwrap_or(other.name)
+    }
 }
 
 /// The replica to be placed. Nodes are named by their position among the candidates.
@@ -24,6 +39,17 @@ pub struct Wish<'a> {
     pub holders: &'a [usize],
     /// Nodes that have refused it.
     pub refused: &'a [usize],
+    /// Whether it belongs in GPU memory. It goes to the other kind only if no node of its own will do.
+    pub gpu: bool,
+}
+
+impl Wish<'_> {
+    fn admits(&self, candidates: &[Candidate<'_>], position: usize) -> bool {
+        !self
+            .holders
+            .iter()
+            .any(|holder| *holder == position || candidates[*holder].dies_with(&candidates[position]))
+    }
 }
 
 /// The best node that is large enough, or `None`. `seed` spreads objects over equally good ones.
@@ -37,6 +63,7 @@ pub fn choose(candidates: &[Candidate<'_>], wish: &Wish<'_>, seed: u64) -> Optio
         (
             node.suspect,
             preference.unwrap_or(usize::MAX),
+            node.gpu_of.is_some() != wish.gpu,
             shares_domain,
             !roomy,
             !(roomy && node.near),
@@ -44,14 +71,14 @@ pub fn choose(candidates: &[Candidate<'_>], wish: &Wish<'_>, seed: u64) -> Optio
         )
     };
     let eligible = || {
-        let open = |position: &usize| !wish.holders.contains(position) && !wish.refused.contains(position);
+        let open = |position: &usize| wish.admits(candidates, *position) && !wish.refused.contains(position);
         candidates
             .iter()
             .enumerate()
             .filter(move |(position, node)| open(position) && node.capacity >= wish.size)
     };
     let best = eligible().map(|(_, node)| rank(node)).min()?;
-    let full = best.3;
+    let full = best.4;
     let weighted = || {
         let tied = eligible().filter(|(_, node)| rank(node) == best);
         tied.map(|(position, node)| (position, if full { node.capacity } else { node.free }.max(1)))
@@ -65,7 +92,9 @@ pub fn choose(candidates: &[Candidate<'_>], wish: &Wish<'_>, seed: u64) -> Optio
 pub fn spread(candidates: &[Candidate<'_>], wish: &Wish<'_>) -> Option<Vec<(usize, u64)>> {
     let cut = |room: fn(&Candidate<'_>) -> u64| {
         let nodes = candidates.iter().enumerate();
-        let nodes = nodes.filter(|(position, node)| !node.suspect && !wish.holders.contains(position));
+        let nodes = nodes.filter(|(position, node)| {
+            !node.suspect && node.gpu_of.is_none() && wish.admits(candidates, *position)
+        });
         let mut rooms: Vec<_> =
             nodes.map(|(position, node)| (position, room(node) / ALIGNMENT * ALIGNMENT)).collect();
         rooms.sort_by_key(|(_, room)| std::cmp::Reverse(*room));
@@ -84,9 +113,16 @@ pub fn spread(candidates: &[Candidate<'_>], wish: &Wish<'_>) -> Option<Vec<(usiz
 mod tests {
     use super::*;
 
-    const EMPTY: Candidate<'static> =
-        Candidate { name: "", domain: "", capacity: 6400, free: 6400, near: false, suspect: false };
-    const WISH: Wish<'static> = Wish { size: 640, preferred: &[], holders: &[], refused: &[] };
+    const EMPTY: Candidate<'static> = Candidate {
+        name: "",
+        domain: "",
+        capacity: 6400,
+        free: 6400,
+        near: false,
+        suspect: false,
+        gpu_of: None,
+    };
+    const WISH: Wish<'static> = Wish { size: 640, preferred: &[], holders: &[], refused: &[], gpu: false };
 
     /// How often each node is chosen, out of 1000.
     fn shares<const N: usize>(nodes: [Candidate<'_>; N], wish: Wish<'_>) -> [u32; N] {
@@ -120,6 +156,17 @@ mod tests {
         assert_eq!(shares(nodes, Wish { holders: &[0], refused: &[2], ..WISH }), [0, 1000, 0]);
         assert_eq!(shares(nodes, Wish { preferred: &["unknown".into(), "b".into()], ..WISH }), [0, 1000, 0]);
         assert_eq!(shares(nodes, Wish { holders: &[0, 1, 2], ..WISH }), [0, 0, 0]);
+    }
+
+    #[test]
+    fn gpu_memory_is_for_those_who_ask_and_never_backs_up_its_own_process() {
+        let full = Candidate { name: "a", free: 0, ..EMPTY };
+        let nodes = [full, Candidate { name: "a/gpu0", gpu_of: Some("a"), ..EMPTY }];
+        assert_eq!(shares(nodes, WISH), [1000, 0]);
+        assert_eq!(shares(nodes, Wish { gpu: true, ..WISH }), [0, 1000]);
+        assert_eq!(shares(nodes, Wish { gpu: true, refused: &[1], ..WISH }), [1000, 0]);
+        assert_eq!(shares(nodes, Wish { holders: &[0], ..WISH }), [0, 0]);
+        assert_eq!(shares(nodes, Wish { holders: &[1], ..WISH }), [0, 0]);
     }
 
     #[test]

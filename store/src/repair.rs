@@ -110,17 +110,7 @@ impl Repairs {
                 let ((used, suspect), queued) =
                     (health(id), self.queues.get(&id).map_or(0, |queue| queue.payload));
                 let free = info.capacity.saturating_sub(used.saturating_add(queued));
-                (
-                    id,
-                    Candidate {
-                        name: &info.name,
-                        domain: &info.domain,
-                        capacity: info.capacity,
-                        free,
-                        near: false,
-                        suspect,
-                    },
-                )
+                (id, Candidate::new(info, free, suspect))
             });
         let (ids, candidates) = serving.unzip();
         let mut targets = Targets { catalog, ids, candidates, seed };
@@ -207,7 +197,7 @@ impl Repairs {
         }
 
         let holders: Vec<usize> = object.extents.iter().filter_map(position).collect();
-        let wish = Wish { size: object.size, preferred: &[], holders: &holders, refused: &[] };
+        let wish = Wish { size: object.size, preferred: &[], holders: &holders, refused: &[], gpu: false };
         let seed =
             (targets.seed ^ object.extents[0].id.0).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
         let evict = must_keep(&object);

@@ -56,7 +56,7 @@ impl Fixture {
     fn join(&mut self) {
         self.counter += 1;
         let (name, address, host, domain) = Default::default();
-        let info = NodeInfo { name, address, host, domain, socket: None, capacity: 1 << 20 };
+        let info = NodeInfo { name, address, host, domain, socket: None, capacity: 1 << 20, gpu_of: None };
         let Reply::Node(node) = self.apply(Command::Join { nonce: self.counter, info }) else { panic!() };
         self.nodes.push(node);
     }

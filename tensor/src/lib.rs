@@ -6,6 +6,7 @@ mod assemble;
 mod convert;
 mod copy;
 mod dtype;
+pub mod kv;
 mod layout;
 mod meta;
 mod parallel;

@@ -1,22 +1,13 @@
 //! Runs a plan against memory that this process has mapped.
 
-use std::{
-    collections::BTreeMap,
-    io,
-    num::NonZero,
-    sync::{Arc, OnceLock},
-    time::Instant,
-};
+use std::{collections::BTreeMap, io, num::NonZero, sync::OnceLock, time::Instant};
 
 use parking_lot::Mutex;
 use shardwell_tensor::{Converter, StridedCopy};
 
 use crate::{
-    Access, Buffer, Place, Plan, Segment, TransferError, Writable, cuda,
-    mapping::Mapping,
-    memory::Step,
-    pool::{Pool, Pooled},
-    shm::HostCopier,
+    Access, Buffer, Place, Plan, Segment, TransferError, Writable, buffer::Buffers, cuda, mapping::Mapping,
+    memory::Step, segment::Payload, shm::HostCopier,
 };
 
 /// Bytes that go through a pinned buffer at a time when a GPU cannot reach the other side.
@@ -26,7 +17,7 @@ pub(crate) const GPU_STAGING_BYTES: u64 = 4 << 20;
 #[derive(Debug, Default)]
 pub struct Engine {
     host: HostCopier,
-    pub(crate) pool: Arc<Pool>,
+    pub(crate) pool: Buffers,
 }
 
 impl Engine {
@@ -35,14 +26,26 @@ impl Engine {
         self.pool.buffer(len)
     }
 
-    /// Runs plans whose object offsets are offsets in `segment`. The copy is over when this returns.
+    /// Runs plans whose object offsets are offsets in `segment`, which [reaches](Segment::reaches) them. The copy is over when this returns.
     pub fn run<A: Access>(
         &self,
         segment: &Segment,
         plans: &[&Plan<'_, A>],
         deadline: tokio::time::Instant,
     ) -> Result<(), TransferError> {
-        self.run_on(&segment.payload, plans, deadline)
+        let memory = match &segment.payload {
+            Payload::Host(mapping) => return self.run_on(mapping, plans, deadline),
+            Payload::Gpu { memory, .. } => memory,
+        };
+        let deadline = in_real_time(deadline);
+        for (place, copies) in by_place(plans, segment.capacity())? {
+            let unreachable = || TransferError::Device("a node's GPU memory is out of reach".into());
+            let Place::Cuda { ordinal, after } = place else { return Err(unreachable()) };
+            let base = memory.address(ordinal).ok_or_else(unreachable)?;
+            // SAFETY: a plan's memory is borrowed for its lifetime, and its offsets are within the segment.
+            unsafe { cuda::Queue::open(ordinal, after, deadline)?.within_gpus().run::<A>(base, &copies) }?;
+        }
+        Ok(())
     }
 
     /// Runs a plan against a small slice: fills the plan's memory from `bytes`, or `bytes` from its memory.
@@ -88,18 +91,10 @@ impl Engine {
         plans: &[&Plan<'_, A>],
         deadline: tokio::time::Instant,
     ) -> Result<(), TransferError> {
-        // The copy threads and the GPU run in real time, whatever clock the caller is on.
-        let deadline = Instant::now() + deadline.saturating_duration_since(tokio::time::Instant::now());
-        let mut by_place: BTreeMap<Place, Vec<&StridedCopy>> = BTreeMap::new();
-        for steps in plans.iter().flat_map(|plan| plan.steps.chunk_by(|a, b| a.place == b.place)) {
-            if steps.iter().any(|step| step.copy.object_end() > mapping.len()) {
-                return Err(TransferError::OutOfBounds);
-            }
-            by_place.entry(steps[0].place).or_default().extend(steps.iter().map(|step| &step.copy));
-        }
-        for (place, copies) in by_place {
+        let deadline = in_real_time(deadline);
+        for (place, copies) in by_place(plans, mapping.len())? {
             let Place::Cuda { ordinal, after } = place else {
-                // SAFETY: a plan's memory is borrowed for its lifetime, and its offsets were checked above.
+                // SAFETY: a plan's memory is borrowed for its lifetime, and its offsets are within the mapping.
                 unsafe { self.host.run::<A>(mapping.start(), &copies, deadline) }?;
                 continue;
             };
@@ -121,7 +116,7 @@ impl Engine {
         copies: &[&StridedCopy],
         deadline: Instant,
     ) -> Result<(), TransferError> {
-        let staging: Pooled = self.pool.mapping(GPU_STAGING_BYTES)?;
+        let staging = self.pool.mapping(GPU_STAGING_BYTES)?;
         let base = queue
             .address_of(&staging)
             .ok_or_else(|| TransferError::Device("CUDA cannot pin host memory".into()))?;
@@ -149,6 +144,26 @@ impl Engine {
         }
         Ok(())
     }
+}
+
+/// The copy threads and the GPU run in real time, whatever clock the caller is on.
+fn in_real_time(deadline: tokio::time::Instant) -> Instant {
+    Instant::now() + deadline.saturating_duration_since(tokio::time::Instant::now())
+}
+
+/// Sorts copies by where their memory is, and checks that their objects end by `len`.
+fn by_place<'p, A>(
+    plans: &[&'p Plan<'_, A>],
+    len: u64,
+) -> Result<BTreeMap<Place, Vec<&'p StridedCopy>>, TransferError> {
+    let mut sorted = BTreeMap::<_, Vec<_>>::new();
+    for steps in plans.iter().flat_map(|plan| plan.steps.chunk_by(|a, b| a.place == b.place)) {
+        if steps.iter().any(|step| step.copy.object_end() > len) {
+            return Err(TransferError::OutOfBounds);
+        }
+        sorted.entry(steps[0].place).or_default().extend(steps.iter().map(|step| &step.copy));
+    }
+    Ok(sorted)
 }
 
 /// Threads that one large copy may use. More would only queue for the memory bus.

@@ -3,6 +3,7 @@
 //! All of Shardwell's `unsafe` code is here, apart from the Python binding's pointer boundary.
 #![allow(unsafe_code)]
 
+mod buffer;
 pub mod codec;
 mod cuda;
 mod engine;
@@ -14,11 +15,12 @@ mod pool;
 mod segment;
 pub mod shm;
 pub mod tcp;
+pub mod window;
 
+pub use buffer::Buffer;
 pub use engine::Engine;
-pub use memory::{Access, After, Memory, Place, Plan, ReadOnly, Source, Target, Writable};
+pub use memory::{Access, After, Comb, Memory, Place, Plan, ReadOnly, Source, Target, Writable};
 pub use pointers::{Classifier, Registry};
-pub use pool::Buffer;
 pub use segment::Segment;
 
 /// Why bytes could not be moved.

@@ -2,7 +2,7 @@
 
 use std::{marker::PhantomData, ops::Range};
 
-use shardwell_tensor::StridedCopy;
+use shardwell_tensor::{Dim, StridedCopy};
 
 use crate::TransferError;
 
@@ -99,6 +99,14 @@ impl<A> Memory<'_, A> {
         Memory { start: self.start, len: self.len, place: self.place, borrow: PhantomData }
     }
 
+    /// Like `reborrow`, for `len` bytes from `start`.
+    #[doc(hidden)]
+    pub fn part(&self, start: u64, len: u64) -> Result<Memory<'_, A>, TransferError> {
+        let end = start.checked_add(len).filter(|end| *end <= self.len);
+        end.and_then(|end| self.start.checked_add(end)).ok_or(TransferError::OutOfBounds)?;
+        Ok(Memory { start: self.start + start, len, ..self.reborrow() })
+    }
+
     /// The number of bytes.
     pub fn len(&self) -> u64 {
         self.len
@@ -121,6 +129,34 @@ impl<'a> From<&'a mut [u8]> for Target<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
         // SAFETY: the exclusive borrow keeps the bytes alive and every other reference away.
         unsafe { Self::from_raw(bytes.as_mut_ptr() as u64, bytes.len() as u64, Place::Host) }
+    }
+}
+
+/// Borrowed ranges of one length that are evenly spaced. What lies between them is not borrowed.
+#[derive(Debug)]
+pub struct Comb<'a, A> {
+    first: Memory<'a, A>,
+    count: u64,
+    stride: i64,
+}
+
+impl<'a, A> From<Memory<'a, A>> for Comb<'a, A> {
+    fn from(first: Memory<'a, A>) -> Self {
+        Self { first, count: 1, stride: 0 }
+    }
+}
+
+impl<'a, A> Comb<'a, A> {
+    /// Adds a range if it continues the pattern.
+    pub fn extend(&mut self, next: &Memory<'a, A>) -> bool {
+        let distance = i128::from(next.start) - i128::from(self.first.start);
+        let stride = if self.count == 1 { distance as i64 } else { self.stride };
+        let fits = (next.len, next.place) == (self.first.len, self.first.place)
+            && distance == i128::from(stride) * i128::from(self.count);
+        if fits {
+            (self.count, self.stride) = (self.count + 1, stride);
+        }
+        fits
     }
 }
 
@@ -160,6 +196,26 @@ impl<'a, A> Plan<'a, A> {
         }
         copy.memory += memory.start;
         self.steps.push(Step { copy, place: memory.place });
+        Ok(())
+    }
+
+    /// Adds a copy for each of a comb's ranges. In the object the first is moved by `shift`, and each further one
+    /// by another `stride`.
+    pub fn push_comb(
+        &mut self,
+        comb: &Comb<'a, A>,
+        shift: u64,
+        stride: u64,
+        copy: &StridedCopy,
+    ) -> Result<(), TransferError> {
+        let outer = (comb.count > 1).then_some(Dim {
+            count: comb.count,
+            object_stride: stride,
+            memory_stride: comb.stride,
+        });
+        let before = self.steps.len();
+        self.push(&comb.first, StridedCopy { object: copy.object + shift, ..copy.clone() })?;
+        self.steps[before..].iter_mut().for_each(|step| drop(step.copy.dims.splice(..0, outer)));
         Ok(())
     }
 

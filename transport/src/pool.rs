@@ -1,128 +1,115 @@
-//! Reusable host buffers. Faulting in fresh pages costs more than copying into them.
+//! Reuses memory that is slow to make: pages to fault in, to pin, or to register with a communicator.
 
 use std::{
-    collections::VecDeque,
-    fmt, io,
-    ops::{Deref, DerefMut},
+    collections::BTreeMap,
+    ops::{Deref, RangeInclusive},
     sync::{Arc, Weak},
 };
 
 use parking_lot::Mutex;
 
-use crate::mapping::Mapping;
-
-/// Smaller buffers come from the heap, which does its own pooling.
-const SMALLEST_POOLED: u64 = 128 << 10;
-const MAX_IDLE_BYTES: u64 = 1 << 30;
-
-#[derive(Debug, Default)]
-pub(crate) struct Pool {
-    /// Oldest first.
-    idle: Mutex<VecDeque<Mapping>>,
-}
-
-impl Pool {
-    pub fn buffer(self: &Arc<Self>, len: u64) -> io::Result<Buffer> {
-        let storage = if len < SMALLEST_POOLED {
-            Storage::Heap(vec![0; len.div_ceil(16) as usize])
-        } else {
-            Storage::Pooled(self.mapping(len)?)
-        };
-        Ok(Buffer { storage, len: len as usize })
-    }
-
-    pub fn mapping(self: &Arc<Self>, len: u64) -> io::Result<Pooled> {
-        // Eight sizes to each doubling, so that similar requests share buffers.
-        let class = len.checked_next_multiple_of(1 << (len.max(SMALLEST_POOLED).ilog2() - 3));
-        let class = class.ok_or(io::ErrorKind::OutOfMemory)?;
-        let reused = {
-            let mut idle = self.idle.lock();
-            idle.iter().rposition(|mapping| mapping.len() == class).and_then(|position| idle.remove(position))
-        };
-        let mapping = reused.map_or_else(|| Mapping::anonymous(class), Ok)?;
-        Ok(Pooled { mapping: Some(mapping), pool: Arc::downgrade(self), process: std::process::id() })
-    }
-
-    fn give_back(&self, mapping: Mapping) {
-        let mut idle = self.idle.lock();
-        idle.push_back(mapping);
-        let mut bytes: u64 = idle.iter().map(Mapping::len).sum();
-        let mut surplus = Vec::new();
-        while bytes > MAX_IDLE_BYTES
-            && let Some(oldest) = idle.pop_front()
-        {
-            bytes -= oldest.len();
-            surplus.push(oldest);
-        }
-        // Unmapping is slow, so it happens after the lock is released.
-        drop(idle);
-    }
-}
-
-/// A mapping that returns to its pool when dropped.
+/// Blocks are never split or merged. One that is in use belongs to its user, and may outlive the pool.
 #[derive(Debug)]
-pub(crate) struct Pooled {
-    mapping: Option<Mapping>,
-    pool: Weak<Pool>,
+pub(crate) struct Pool<T> {
+    max_idle_bytes: u64,
+    state: Mutex<State<T>>,
+}
+
+#[derive(Debug)]
+struct State<T> {
+    /// By length and age. Each has the moment of its return.
+    idle: BTreeMap<(u64, u64), (u64, T)>,
+    idle_bytes: u64,
+    clock: u64,
+}
+
+impl<T> Pool<T> {
+    pub fn new(max_idle_bytes: u64) -> Arc<Self> {
+        Arc::new(Self {
+            max_idle_bytes,
+            state: Mutex::new(State { idle: BTreeMap::new(), idle_bytes: 0, clock: 0 }),
+        })
+    }
+
+    /// The shortest idle block with one of these lengths, and of equals the oldest.
+    pub fn reuse(self: &Arc<Self>, lens: RangeInclusive<u64>) -> Option<Pooled<T>> {
+        let state = &mut *self.state.lock();
+        let key = *state.idle.range((*lens.start(), 0)..).next().filter(|((len, _), _)| len <= lens.end())?.0;
+        state.idle_bytes -= key.0;
+        state.idle.remove(&key).map(|(_, block)| self.lend(key, block))
+    }
+
+    /// Makes a new block one of the pool's.
+    pub fn adopt(self: &Arc<Self>, len: u64, block: T) -> Pooled<T> {
+        self.lend((len, self.state.lock().tick()), block)
+    }
+
+    /// How many blocks are idle, and their bytes.
+    pub fn idle(&self) -> (usize, u64) {
+        let state = self.state.lock();
+        (state.idle.len(), state.idle_bytes)
+    }
+
+    /// Frees the blocks that have been idle longest, until at most `bytes` are.
+    pub fn trim(&self, bytes: u64) {
+        // Freeing is slow, so it happens outside the lock.
+        while let Some(block) = self.take_surplus(bytes) {
+            drop(block);
+        }
+    }
+
+    fn take_surplus(&self, bytes: u64) -> Option<T> {
+        let mut state = Some(self.state.lock()).filter(|state| state.idle_bytes > bytes)?;
+        let key = *state.idle.iter().min_by_key(|(_, (returned, _))| returned)?.0;
+        state.idle_bytes -= key.0;
+        state.idle.remove(&key).map(|(_, block)| block)
+    }
+
+    fn lend(self: &Arc<Self>, key: (u64, u64), block: T) -> Pooled<T> {
+        Pooled { block: Some(block), key, pool: Arc::downgrade(self), process: std::process::id() }
+    }
+
+    fn give_back(&self, key: (u64, u64), block: T) {
+        let mut state = self.state.lock();
+        let now = state.tick();
+        state.idle.insert(key, (now, block));
+        state.idle_bytes += key.0;
+        drop(state);
+        self.trim(self.max_idle_bytes);
+    }
+}
+
+impl<T> State<T> {
+    fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+}
+
+/// A block that returns to its pool when dropped.
+#[derive(Debug)]
+pub(crate) struct Pooled<T> {
+    block: Option<T>,
+    key: (u64, u64),
+    pool: Weak<Pool<T>>,
     process: u32,
 }
 
-impl Deref for Pooled {
-    type Target = Mapping;
+impl<T> Deref for Pooled<T> {
+    type Target = T;
 
-    fn deref(&self) -> &Mapping {
-        self.mapping.as_ref().expect("the mapping is only taken on drop")
+    fn deref(&self) -> &T {
+        self.block.as_ref().expect("the block is only taken on drop")
     }
 }
 
-impl Drop for Pooled {
+impl<T> Drop for Pooled<T> {
     fn drop(&mut self) {
         // In a forked child the pool's lock may be held by a thread that no longer exists.
         if self.process == std::process::id()
-            && let (Some(pool), Some(mapping)) = (self.pool.upgrade(), self.mapping.take())
+            && let (Some(pool), Some(block)) = (self.pool.upgrade(), self.block.take())
         {
-            pool.give_back(mapping);
+            pool.give_back(self.key, block);
         }
-    }
-}
-
-enum Storage {
-    Heap(Vec<u128>),
-    Pooled(Pooled),
-}
-
-/// Bytes that a read returned, aligned for any element type. Dropping it recycles the memory.
-pub struct Buffer {
-    storage: Storage,
-    len: usize,
-}
-
-impl Deref for Buffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        let start = match &self.storage {
-            Storage::Heap(words) => words.as_ptr().cast(),
-            Storage::Pooled(mapping) => mapping.start() as *const u8,
-        };
-        // SAFETY: the storage is this buffer's alone, holds at least `len` bytes, and was zeroed when made.
-        unsafe { std::slice::from_raw_parts(start, self.len) }
-    }
-}
-
-impl DerefMut for Buffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        let start = match &mut self.storage {
-            Storage::Heap(words) => words.as_mut_ptr().cast(),
-            Storage::Pooled(mapping) => mapping.start() as *mut u8,
-        };
-        // SAFETY: as in `deref`, and `self` is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(start, self.len) }
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Buffer of {} bytes", self.len)
     }
 }

@@ -15,58 +15,86 @@ use rustix::{
 use shardwell_store::{AllocationId, ledger::Ledger, limits::MAX_OBJECT_BYTES, size::format_size};
 
 use crate::{
-    Memory, Place,
+    After, Memory, Place, Plan,
     codec::malformed,
+    cuda::SharedMemory,
     mapping::{HUGE_PAGE, Mapping, PAGE},
 };
 
 /// The unit in which threads share the work of faulting pages in.
 const PREFAULT_CHUNK: u64 = 32 * HUGE_PAGE;
 
-/// A node's DRAM: one memfd that holds the payload and, after it, the allocation id in each slot.
+/// A node's memory. One memfd holds the payload, unless that is on a GPU, and after it the allocation id in each slot.
 ///
 /// Readers take no lock. They copy, and then check that the extent's id is still in its slot; the node
 /// clears the slot before it reuses the bytes.
 #[derive(Debug)]
 pub struct Segment {
     file: OwnedFd,
-    pub(crate) payload: Mapping,
+    capacity: u64,
+    pub(crate) payload: Payload,
     table: Mapping,
     owned: bool,
 }
 
+#[derive(Debug)]
+pub(crate) enum Payload {
+    Host(Mapping),
+    Gpu {
+        memory: SharedMemory,
+        /// In its owner's process: the GPU, and the address there.
+        home: Option<(u32, u64)>,
+    },
+}
+
 impl Segment {
-    /// Creates a segment and backs all of it with memory, so that no later write faults or fails.
-    pub fn create(capacity: u64) -> io::Result<Self> {
+    /// Creates a segment and backs all of it with memory, so that no later write faults or fails. That is DRAM, or
+    /// the memory of a GPU.
+    pub fn create(capacity: u64, gpu: Option<u32>) -> io::Result<Self> {
         let explain = |error: io::Error| {
             io::Error::new(
                 error.kind(),
                 format!("cannot set aside {} of memory: {error}", format_size(capacity)),
             )
         };
-        check_available(capacity).map_err(explain)?;
         let file = fs::memfd_create("shardwell", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         let (table_offset, table_len) = table_place(capacity)?;
         fs::ftruncate(&file, table_offset + table_len)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let segment = Self::map(file, capacity, true).map_err(explain)?;
-        segment.populate().map_err(explain)?;
-        Ok(segment)
+        let payload = || match gpu {
+            Some(ordinal) => match SharedMemory::create(ordinal, capacity) {
+                Ok((memory, address)) => Ok(Payload::Gpu { memory, home: Some((ordinal, address)) }),
+                Err(error) => Err(io::Error::other(format!("on GPU {ordinal}: {error}"))),
+            },
+            None => {
+                check_available(capacity)?;
+                let mapping = map(&file, 0, capacity, true)?;
+                populate(&file, &mapping).map(|()| Payload::Host(mapping))
+            }
+        };
+        let (payload, table) = (payload().map_err(explain)?, map(&file, table_offset, table_len, true)?);
+        Ok(Self { file, capacity, payload, table, owned: true })
     }
 
     /// Maps another process's segment. Its page tables are filled in the background.
-    pub(crate) fn open(file: OwnedFd, capacity: u64) -> io::Result<Arc<Self>> {
+    pub(crate) fn open(file: OwnedFd, gpu: Option<OwnedFd>, capacity: u64) -> io::Result<Arc<Self>> {
         let (table_offset, table_len) = table_place(capacity)?;
         let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         if !sealed || (fs::fstat(&file)?.st_size as u64) < table_offset + table_len {
             return Err(malformed("the node sent something that is not its segment"));
         }
-        let segment = Arc::new(Self::map(file, capacity, false)?);
+        let payload = match gpu {
+            Some(gpu) => Payload::Gpu { memory: SharedMemory::open(gpu, capacity), home: None },
+            None => Payload::Host(map(&file, 0, capacity, true)?),
+        };
+        let table = map(&file, table_offset, table_len, false)?;
+        let segment = Arc::new(Self { file, capacity, payload, table, owned: false });
         let weak = Arc::downgrade(&segment);
         let prefault = move || {
             (0..capacity).step_by(PREFAULT_CHUNK as usize).try_for_each(|start| {
                 let range = start..capacity.min(start + PREFAULT_CHUNK);
-                weak.upgrade()?.payload.advise(range, Advice::LinuxPopulateRead).ok()
+                let Payload::Host(mapping) = &weak.upgrade()?.payload else { return None };
+                mapping.advise(range, Advice::LinuxPopulateRead).ok()
             })
         };
         // Without the thread the pages are simply faulted in on first use.
@@ -74,62 +102,39 @@ impl Segment {
         Ok(segment)
     }
 
-    fn map(file: OwnedFd, capacity: u64, owned: bool) -> io::Result<Self> {
-        let (table_offset, table_len) = table_place(capacity)?;
-        let writable = ProtFlags::READ | ProtFlags::WRITE;
-        let payload = Mapping::shared(file.as_fd(), 0, capacity, writable)?;
-        let table = Mapping::shared(
-            file.as_fd(),
-            table_offset,
-            table_len,
-            if owned { writable } else { ProtFlags::READ },
-        )?;
-        for mapping in [&payload, &table] {
-            mapping.advise(0..mapping.len(), Advice::LinuxDontDump).ok();
-        }
-        Ok(Self { file, payload, table, owned })
-    }
-
-    fn populate(&self) -> io::Result<()> {
-        let (capacity, next) = (self.capacity(), AtomicU64::new(0));
-        let work = || loop {
-            let start = next.fetch_add(PREFAULT_CHUNK, Ordering::Relaxed);
-            if start >= capacity {
-                return io::Result::Ok(());
-            }
-            let end = capacity.min(start + PREFAULT_CHUNK);
-            let mut huge_pages = (start..end).step_by(HUGE_PAGE as usize);
-            // Kernels before 5.14 lack the advice; there the file's pages are reserved without being mapped.
-            if !huge_pages.all(|offset| self.payload.collapse(offset))
-                && self.payload.advise(start..end, Advice::LinuxPopulateWrite).is_err()
-            {
-                fs::fallocate(&self.file, FallocateFlags::empty(), start, end - start)?;
-            }
-        };
-        let helpers = (crate::engine::copy_threads() - 1).min((capacity / PREFAULT_CHUNK) as usize);
-        thread::scope(|scope| {
-            let spawned: Vec<_> =
-                (0..helpers).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
-            work()?;
-            spawned
-                .into_iter()
-                .try_for_each(|helper| helper.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into())))
-        })
-    }
-
     pub fn capacity(&self) -> u64 {
-        self.payload.len()
+        self.capacity
     }
 
-    pub(crate) fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+    /// What [`open`](Self::open) takes.
+    pub(crate) fn files(&self) -> Vec<BorrowedFd<'_>> {
+        match &self.payload {
+            Payload::Host(_) => vec![self.file.as_fd()],
+            Payload::Gpu { memory, .. } => vec![self.file.as_fd(), memory.file()],
+        }
     }
 
-    /// The payload, as one side of a copy.
+    /// Whether this process can run a plan against it. GPU memory is only copied device to device, which spares
+    /// other processes a CUDA context.
+    pub fn reaches<A>(&self, plan: &Plan<'_, A>) -> bool {
+        let Payload::Gpu { memory, .. } = &self.payload else { return true };
+        let mapped =
+            |place| matches!(place, Place::Cuda { ordinal, .. } if memory.address(ordinal).is_some());
+        plan.steps.chunk_by(|a, b| a.place == b.place).all(|steps| mapped(steps[0].place))
+    }
+
+    /// The payload, as one side of a copy. Of GPU memory, others than its owner get none.
     pub fn memory<A>(&self) -> Memory<'_, A> {
+        let (start, len, place) = match self.payload {
+            Payload::Host(ref mapping) => (mapping.start(), self.capacity, Place::Host),
+            Payload::Gpu { home: Some((ordinal, address)), .. } => {
+                (address, self.capacity, Place::Cuda { ordinal, after: After::Stream(0) })
+            }
+            Payload::Gpu { home: None, .. } => (0, 0, Place::Host),
+        };
         // SAFETY: the mapping is writable and lives as long as `self`. Rust code holds no lasting reference
         // into it, since other processes change it at any time.
-        unsafe { Memory::from_raw(self.payload.start(), self.payload.len(), Place::Host) }
+        unsafe { Memory::from_raw(start, len, place) }
     }
 
     /// Whether the extent is still allocated. Called after a copy, it proves that the bytes were its own.
@@ -162,6 +167,40 @@ impl Segment {
         (offset < self.table.len())
             .then(|| unsafe { AtomicU64::from_ptr((self.table.start() + offset) as *mut u64) })
     }
+}
+
+fn map(file: &OwnedFd, offset: u64, len: u64, writable: bool) -> io::Result<Mapping> {
+    let protection = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+    let mapping = Mapping::shared(file.as_fd(), offset, len, protection)?;
+    mapping.advise(0..len, Advice::LinuxDontDump).ok();
+    Ok(mapping)
+}
+
+fn populate(file: &OwnedFd, payload: &Mapping) -> io::Result<()> {
+    let (capacity, next) = (payload.len(), AtomicU64::new(0));
+    let work = || loop {
+        let start = next.fetch_add(PREFAULT_CHUNK, Ordering::Relaxed);
+        if start >= capacity {
+            return io::Result::Ok(());
+        }
+        let end = capacity.min(start + PREFAULT_CHUNK);
+        let mut huge_pages = (start..end).step_by(HUGE_PAGE as usize);
+        // Kernels before 5.14 lack the advice; there the file's pages are reserved without being mapped.
+        if !huge_pages.all(|offset| payload.collapse(offset))
+            && payload.advise(start..end, Advice::LinuxPopulateWrite).is_err()
+        {
+            fs::fallocate(file, FallocateFlags::empty(), start, end - start)?;
+        }
+    };
+    let helpers = (crate::engine::copy_threads() - 1).min((capacity / PREFAULT_CHUNK) as usize);
+    thread::scope(|scope| {
+        let spawned: Vec<_> =
+            (0..helpers).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        work()?;
+        spawned
+            .into_iter()
+            .try_for_each(|helper| helper.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into())))
+    })
 }
 
 /// The id table's offset and length. It is sparse: only slots that were used take memory.

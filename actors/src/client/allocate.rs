@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Client, PutOptions,
+    Client, PutOptions, Tier,
     cluster::{Peer, Peers, Route},
     tickets::OpenTicket,
 };
@@ -227,6 +227,7 @@ impl Search {
             preferred: &options.preferred_nodes,
             holders: &self.holders,
             refused: &self.refused,
+            gpu: options.tier == Tier::Gpu,
         }
     }
 

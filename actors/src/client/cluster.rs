@@ -220,8 +220,7 @@ impl Peer {
             Some(Route::Own(memory)) => memory.ledger().free_bytes(),
             _ => self.free.load(Relaxed),
         };
-        let NodeInfo { name, domain, capacity, .. } = &self.info;
-        Candidate { name, domain, capacity: *capacity, free, near: self.near, suspect: self.is_suspect() }
+        Candidate { near: self.near, ..Candidate::new(&self.info, free, self.is_suspect()) }
     }
 }
 

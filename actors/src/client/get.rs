@@ -7,7 +7,7 @@ use shardwell_tensor::{Layout, Selection, TensorMeta, assemble};
 use shardwell_transport::{Buffer, Engine, Plan, Target, Writable};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Lease, Tensor, TensorInfo, TensorTarget};
+use super::{Lease, Tensor, TensorInfo, TensorTarget, kv::Pages};
 use crate::{Error, Result, error::invalid};
 
 /// One item of [`Client::read`](crate::Client::read). Without a target it returns a new buffer.
@@ -34,6 +34,7 @@ enum Destination<'a> {
     /// Pieces, and the offset in the object that each is filled from.
     Ranges(Vec<Target<'a>>, Vec<u64>),
     Tensor(TensorTarget<'a>),
+    Pages(Pages<'a, Writable>),
 }
 
 /// The result of one [`Get`].
@@ -124,6 +125,11 @@ impl<'a> Get<'a> {
         Self { target: Destination::Tensor(tensor), ..self }
     }
 
+    pub(super) fn pages(lease: &'a Lease, pages: Pages<'a, Writable>) -> Self {
+        let heads = Self::tensor(lease.key().clone(), Selection::of(&pages.shard().region));
+        Self { target: Destination::Pages(pages), ..heads.under(lease) }
+    }
+
     pub(super) fn located(self, found: &'a [Option<Found>]) -> Self {
         Self { located: Some(found), ..self }
     }
@@ -207,6 +213,13 @@ impl<'a> Get<'a> {
                     }
                     other => invalid!("key {key:?}: {other}"),
                 })?;
+                if let Destination::Pages(pages) = &self.target {
+                    return assembly
+                        .sources
+                        .iter()
+                        .map(|at| Ok((objects[*at], pages.plan(shards[*at])?)))
+                        .collect();
+                }
                 let (region, packed) =
                     (&assembly.region, Layout::contiguous(meta.dtype, &assembly.region.shape)?);
                 got.size = packed.data_len();

@@ -62,6 +62,10 @@ impl Lease {
         Found::address(self.version)
     }
 
+    pub(super) fn found(&self) -> Option<&Found> {
+        self.found.as_ref()
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         if self.is_valid() { Ok(()) } else { Err(Error::LeaseExpired(self.key.clone())) }
     }

@@ -7,6 +7,7 @@ mod config;
 mod get;
 mod grants;
 mod keys;
+mod kv;
 mod lanes;
 mod lease;
 mod links;
@@ -35,9 +36,10 @@ pub use blocking::Blocking;
 pub use config::{Config, Transport};
 pub use get::{Get, Got};
 pub use keys::{Part, Removal, Stat};
+pub use kv::{KvCache, KvOptions, KvPrefix, Prompt};
 pub use lease::Lease;
 use parking_lot::Mutex;
-pub use put::{Put, PutOptions, Shard};
+pub use put::{Put, PutOptions, Shard, Tier};
 use shardwell_raft::disk::MemoryDisk;
 use shardwell_store::{
     Key, WriterId,

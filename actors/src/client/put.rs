@@ -10,8 +10,19 @@ use shardwell_store::{
 use shardwell_tensor::{Axis, Origin, TensorMeta};
 use shardwell_transport::{Plan, ReadOnly, Source};
 
-use super::TensorSource;
+use super::{TensorSource, kv::Pages};
 use crate::{Error, Result, error::invalid};
+
+/// A kind of memory that nodes lend.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tier {
+    /// Host memory.
+    #[default]
+    Dram,
+    /// GPU memory.
+    Gpu,
+}
 
 /// How the items of a write are stored.
 #[derive(Debug, Clone)]
@@ -25,6 +36,8 @@ pub struct PutOptions {
     pub min_replicas: Option<u8>,
     /// Names of nodes to try first, in order. Unknown names are ignored.
     pub preferred_nodes: Vec<String>,
+    /// Where to put them, unless no node of that kind can take them.
+    pub tier: Tier,
     /// How firmly to resist eviction.
     pub pin: Pin,
     /// How long a soft pin outlasts the key's last use. `None` leaves it to the master.
@@ -50,6 +63,7 @@ impl Default for PutOptions {
             replicas: 1,
             min_replicas: None,
             preferred_nodes: Vec::new(),
+            tier: Tier::Dram,
             pin: Pin::None,
             soft_pin_ttl: None,
             groups: Vec::new(),
@@ -134,6 +148,8 @@ pub struct Put<'a> {
     pieces: Vec<Source<'a>>,
     /// Follows the pieces.
     elements: Option<TensorSource<'a>>,
+    /// Takes the place of both.
+    pages: Option<Pages<'a, ReadOnly>>,
     /// Present if the elements are stored as a tensor.
     shard: Option<Shard>,
     origin: Origin,
@@ -156,7 +172,15 @@ impl<'a> Put<'a> {
 
     /// The concatenation of pieces of host or GPU memory.
     pub fn pieces(key: impl Into<Key>, pieces: Vec<Source<'a>>) -> Self {
-        Self { key: key.into(), pieces, elements: None, shard: None, origin: Origin::Other, joins: false }
+        Self {
+            key: key.into(),
+            pieces,
+            elements: None,
+            pages: None,
+            shard: None,
+            origin: Origin::Other,
+            joins: false,
+        }
     }
 
     /// A tensor's elements in row-major order, as plain bytes.
@@ -172,6 +196,10 @@ impl<'a> Put<'a> {
     /// One shard of the tensor under a key. Other ranks add theirs under the same key.
     pub fn shard(key: impl Into<Key>, tensor: TensorSource<'a>, shard: Shard) -> Self {
         Self { shard: Some(shard), joins: true, ..Self::elements(key, tensor) }
+    }
+
+    pub(super) fn pages(key: Key, pages: Pages<'a, ReadOnly>) -> Self {
+        Self { pages: Some(pages), joins: true, ..Self::pieces(key, Vec::new()) }
     }
 
     /// Records which library a tensor comes from.
@@ -204,11 +232,24 @@ impl<'a> Put<'a> {
             layout: view.layout.clone(),
         });
         let pieces = self.pieces.iter().map(Source::reborrow).collect();
-        Put { key, pieces, elements, shard: self.shard.clone(), origin: self.origin, joins: false }
+        Put {
+            key,
+            pieces,
+            elements,
+            pages: None,
+            shard: self.shard.clone(),
+            origin: self.origin,
+            joins: false,
+        }
     }
 
     pub(super) fn content(&self) -> Result<Content<'a>> {
         self.key.check().map_err(Error::InvalidArgument)?;
+        if let Some(pages) = &self.pages {
+            let (shard, size) = (pages.shard(), pages.shard().data_len());
+            check_size(size)?;
+            return Ok(Content { size, tensor: Some(Box::new(shard.clone())), plan: pages.plan(shard)? });
+        }
         let data_offset = self.pieces.iter().map(Source::len).fold(0, u64::saturating_add);
         let size = data_offset.saturating_add(self.element_bytes());
         check_size(size)?;

@@ -144,9 +144,11 @@ impl Client {
                 fail_all(Fault::Stale);
                 continue;
             };
+            let reaches =
+                |segment: &&Segment| transfers.iter().all(|transfer| segment.reaches(&transfer.plan));
             match timeout_at(deadline, self.shared.cluster.route(peer))
                 .await
-                .map(|route| route.map(|route| route.segment()))
+                .map(|route| route.map(|route| route.segment().filter(reaches)))
             {
                 Err(_) => fail_all(Fault::Fatal(TransferError::Deadline.into())),
                 Ok(Err(error)) => fail_all(Fault::Node(peer.fail(error))),

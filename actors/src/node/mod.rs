@@ -102,6 +102,27 @@ struct Core {
 impl Node {
     /// Sets the memory aside, starts serving, and then joins the cluster.
     pub async fn start(config: NodeConfig) -> Result<Self> {
+        Self::start_with(config, None).await
+    }
+
+    /// Starts another node, which lends the memory of a GPU. It is named after this one, as in `name/gpu0`, and
+    /// listens on a free port of the same host. The two never hold replicas of one object.
+    pub async fn lend_gpu(&self, ordinal: u32, memory: u64) -> Result<Self> {
+        let Core { info, masters, repair_rate, env, .. } = &*self.core;
+        let host = info.address.rsplit_once(':').map_or("", |(host, _)| host);
+        let config = NodeConfig {
+            listen: format!("{host}:0"),
+            name: Some(format!("{}/gpu{ordinal}", info.name)),
+            domain: Some(info.domain.clone()),
+            repair_rate: *repair_rate,
+            env: env.clone(),
+            ..NodeConfig::new(masters.addresses().join(","), memory)
+        };
+        Self::start_with(config, Some((ordinal, info.name.clone()))).await
+    }
+
+    async fn start_with(config: NodeConfig, gpu: Option<(u32, String)>) -> Result<Self> {
+        let (ordinal, gpu_of) = gpu.unzip();
         let (env, capacity) = (config.env, config.memory / ALIGNMENT * ALIGNMENT);
         let masters = Masters::new(env.network.clone(), &config.masters)?;
         let host = host_of(&config.listen)?;
@@ -124,9 +145,10 @@ impl Node {
             domain: config.domain.unwrap_or_else(|| host.into()),
             socket: env.sharing.is_some().then(|| format!("shardwell-{:016x}", env.random())),
             capacity,
+            gpu_of,
         };
         info.check().map_err(Error::InvalidArgument)?;
-        let memory = Arc::new(Memory::new(Segment::create(capacity)?));
+        let memory = Arc::new(Memory::new(Segment::create(capacity, ordinal)?));
 
         let mut tasks = JoinSet::new();
         if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {

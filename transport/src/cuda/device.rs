@@ -52,7 +52,7 @@ impl Device {
     fn open(ordinal: u32) -> Result<Self, TransferError> {
         if !driver_present() {
             return Err(TransferError::Device(
-                "a buffer is on a GPU, but libcuda.so.1 cannot be loaded".into(),
+                "GPU memory needs libcuda.so.1, which cannot be loaded".into(),
             ));
         }
         let mut device = Self { context: null_mut(), kernel: null_mut(), idle: Mutex::default() };

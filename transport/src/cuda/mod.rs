@@ -4,13 +4,16 @@
 //! The driver is loaded at run time and is never initialised for a process that has given no GPU buffer.
 
 mod device;
+pub(crate) mod nccl;
 mod queue;
+mod shared;
 mod tile;
 
 use std::{ffi::c_void, ops::Range, sync::OnceLock};
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 pub(crate) use queue::{Queue, Registration};
+pub(crate) use shared::SharedMemory;
 
 use crate::{After, Place, TransferError};
 

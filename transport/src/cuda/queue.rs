@@ -2,6 +2,7 @@
 
 use std::{
     ffi::c_void,
+    ops::RangeInclusive,
     ptr::null_mut,
     time::{Duration, Instant},
 };
@@ -20,12 +21,21 @@ use crate::{Access, After, TransferError, mapping::Mapping};
 
 /// A run this long is worth a DMA call of its own, which leaves the GPU's cores to the caller.
 const SHORTEST_DMA: u64 = 1 << 20;
-/// Submitted work cannot be cancelled, so this bounds how far a copy can overrun its deadline.
-const SLICE_BYTES: u64 = 512 << 20;
 /// Launching early lets the GPU work while the rest of the tiles are made. Later launches grow.
-const FIRST_LAUNCH: usize = 256;
-const MAX_BLOCKS: usize = 128;
+const LAUNCH_TILES: RangeInclusive<usize> = 256..=2048;
 const THREADS_PER_BLOCK: u32 = 256;
+
+/// What suits the other side of a copy.
+#[derive(Debug)]
+struct Pace {
+    blocks: u32,
+    /// Submitted work cannot be cancelled, so this bounds how far a copy can overrun its deadline.
+    slice_bytes: u64,
+}
+
+/// These blocks fill a PCIe link, and leave room for the caller's kernels.
+const HOST: Pace = Pace { blocks: 128, slice_bytes: 512 << 20 };
+const GPU: Pace = Pace { blocks: 1024, slice_bytes: 4 << 30 };
 
 /// Host memory that is pinned and mapped for every GPU.
 #[derive(Debug)]
@@ -56,6 +66,7 @@ pub(crate) struct Queue {
     written: usize,
     launched: usize,
     submitted_bytes: u64,
+    pace: Pace,
     _current: Current,
 }
 
@@ -65,14 +76,28 @@ impl Queue {
         let device = Device::get(ordinal)?;
         let current = device.enter()?;
         let lane = device.take_lane(&current)?;
-        let queue =
-            Self { device, lane, deadline, written: 0, launched: 0, submitted_bytes: 0, _current: current };
+        let queue = Self {
+            device,
+            lane,
+            deadline,
+            written: 0,
+            launched: 0,
+            submitted_bytes: 0,
+            pace: HOST,
+            _current: current,
+        };
         match after {
             // SAFETY: the context is current.
             After::Device => unsafe { driver!(cuCtxSynchronize()) }?,
             After::Stream(stream) => queue.wait_for(stream)?,
         }
         Ok(queue)
+    }
+
+    /// For copies whose other side is GPU memory too.
+    pub fn within_gpus(mut self) -> Self {
+        self.pace = GPU;
+        self
     }
 
     /// Polls instead of making our stream wait, so that the deadline can still end the call.
@@ -121,10 +146,12 @@ impl Queue {
     /// # Safety
     ///
     /// Each copy's memory side must be valid memory of this GPU, and its object side, counted from `base`,
-    /// must be registered host memory.
+    /// must be memory that this GPU can address.
     pub unsafe fn run<A: Access>(&mut self, base: u64, copies: &[&StridedCopy]) -> Result<(), TransferError> {
+        let tile_bytes = tile::size_for(copies.iter().map(|copy| copy.len()).sum());
         // SAFETY: the caller's promise.
-        let submitted = copies.iter().try_for_each(|copy| unsafe { self.submit::<A>(base, copy) });
+        let submitted =
+            copies.iter().try_for_each(|copy| unsafe { self.submit::<A>(base, copy, tile_bytes) });
         let launched = submitted.and_then(|()| self.launch());
         launched.and(self.drain())
     }
@@ -132,10 +159,15 @@ impl Queue {
     /// # Safety
     ///
     /// As for `run`.
-    unsafe fn submit<A: Access>(&mut self, base: u64, copy: &StridedCopy) -> Result<(), TransferError> {
+    unsafe fn submit<A: Access>(
+        &mut self,
+        base: u64,
+        copy: &StridedCopy,
+        tile_bytes: u64,
+    ) -> Result<(), TransferError> {
         let mut result = Ok(());
         if copy.run < SHORTEST_DMA {
-            tile::cut::<A>(base, copy, &mut |tile| {
+            tile::cut::<A>(base, copy, tile_bytes, &mut |tile| {
                 if result.is_ok() {
                     result = self.push(tile);
                 }
@@ -144,8 +176,8 @@ impl Queue {
         }
         copy.for_each_run(&mut |object, memory| {
             let (from, to) = if A::FILLS_MEMORY { (base + object, memory) } else { (memory, base + object) };
-            for at in (0..copy.run).step_by(SLICE_BYTES as usize) {
-                let len = SLICE_BYTES.min(copy.run - at);
+            for at in (0..copy.run).step_by(self.pace.slice_bytes as usize) {
+                let len = self.pace.slice_bytes.min(copy.run - at);
                 if result.is_ok() {
                     result = self.make_room(len).and_then(|()| {
                         // SAFETY: the caller's promise covers this part of a run, and `run` drains the stream.
@@ -158,23 +190,24 @@ impl Queue {
     }
 
     fn push(&mut self, tile: Tile) -> Result<(), TransferError> {
-        self.make_room(0)?;
+        self.make_room(tile.len())?;
         // SAFETY: `make_room` leaves `written` below the capacity, and the GPU reads only launched tiles.
         unsafe { self.lane.tiles.add(self.written).write(tile) };
         self.written += 1;
-        if self.written == FIRST_LAUNCH.max(4 * self.launched) { self.launch() } else { Ok(()) }
+        let due = (3 * self.launched).clamp(*LAUNCH_TILES.start(), *LAUNCH_TILES.end());
+        if self.written - self.launched == due { self.launch() } else { Ok(()) }
     }
 
     /// Ends the current slice if it is full.
-    fn make_room(&mut self, dma_bytes: u64) -> Result<(), TransferError> {
-        if self.written == TILE_CAPACITY || self.submitted_bytes + dma_bytes > SLICE_BYTES {
+    fn make_room(&mut self, bytes: u64) -> Result<(), TransferError> {
+        if self.written == TILE_CAPACITY || self.submitted_bytes + bytes > self.pace.slice_bytes {
             self.launch()?;
             self.drain()?;
             if Instant::now() >= self.deadline {
                 return Err(TransferError::Deadline);
             }
         }
-        self.submitted_bytes += dma_bytes;
+        self.submitted_bytes += bytes;
         Ok(())
     }
 
@@ -185,7 +218,7 @@ impl Queue {
             return Ok(());
         }
         self.launched = self.written;
-        let (kernel, stream, blocks) = (self.device.kernel, self.lane.stream, count.min(MAX_BLOCKS as u32));
+        let (kernel, stream, blocks) = (self.device.kernel, self.lane.stream, count.min(self.pace.blocks));
         let mut arguments: [*mut c_void; 2] = [(&raw mut first).cast(), (&raw mut count).cast()];
         // SAFETY: the arguments match `copy_tiles`, and the tiles stay untouched until `drain`.
         unsafe {

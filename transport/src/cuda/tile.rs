@@ -4,8 +4,6 @@ use shardwell_tensor::{Dim, StridedCopy};
 
 use crate::Access;
 
-/// The payload of one tile, at most. Small enough that a megabyte keeps many blocks busy.
-const TILE_BYTES: u64 = 32 << 10;
 const TILE_DIMS: usize = 3;
 
 /// It must match `Tile` in copy.cu.
@@ -20,8 +18,20 @@ pub(super) struct Tile {
     run: u32,
 }
 
+impl Tile {
+    pub fn len(&self) -> u64 {
+        self.count.iter().fold(self.run.into(), |len, count| len * u64::from(*count))
+    }
+}
+
+/// The most payload for a tile. Small ones let a megabyte keep many blocks busy; large ones let the CPU make them
+/// as fast as the GPU takes them.
+pub(super) fn size_for(total: u64) -> u64 {
+    (total / 4096).next_power_of_two().clamp(32 << 10, 256 << 10)
+}
+
 /// Emits tiles that together make `copy`, whose object side counts from the address `base`.
-pub(super) fn cut<A: Access>(base: u64, copy: &StridedCopy, emit: &mut impl FnMut(Tile)) {
+pub(super) fn cut<A: Access>(base: u64, copy: &StridedCopy, tile_bytes: u64, emit: &mut impl FnMut(Tile)) {
     let mut emit_small = |small: &StridedCopy| {
         let outer = small.dims.len().saturating_sub(TILE_DIMS);
         let mut dims = [Dim { count: 1, object_stride: 0, memory_stride: 0 }; TILE_DIMS];
@@ -35,11 +45,24 @@ pub(super) fn cut<A: Access>(base: u64, copy: &StridedCopy, emit: &mut impl FnMu
             emit(Tile { from, to, from_stride, to_stride, count, run });
         });
     };
-    if copy.len() <= TILE_BYTES {
+    if copy.len() <= tile_bytes {
         return emit_small(copy);
     }
+    // Cutting only the outermost dimension is the cheapest, and suits pages.
+    if let Some(&outer) = copy.dims.first()
+        && let step @ 1.. = tile_bytes / (copy.len() / outer.count)
+    {
+        let mut part = copy.clone();
+        for start in (0..outer.count).step_by(step as usize) {
+            part.dims[0].count = step.min(outer.count - start);
+            part.object = copy.object + start * outer.object_stride;
+            part.memory = copy.memory.wrapping_add_signed(start as i64 * outer.memory_stride);
+            emit_small(&part);
+        }
+        return;
+    }
     // Whole runs where they fit, so that a cut adds no fragments.
-    let step = if copy.run < TILE_BYTES { TILE_BYTES / copy.run * copy.run } else { TILE_BYTES };
+    let step = if copy.run < tile_bytes { tile_bytes / copy.run * copy.run } else { tile_bytes };
     for start in (0..copy.len()).step_by(step as usize) {
         copy.slice(start..start + step, &mut |small| emit_small(&small));
     }
@@ -64,15 +87,16 @@ mod tests {
 
     #[test]
     fn tiles_pair_the_same_bytes_as_their_copy() {
-        let shape = [3, 5, 7, 11, 40];
-        for strides in [[1 << 20, 1 << 16, 1 << 12, 128, 2], [2, 6, 30, 210, 2310], [30800, 6160, 880, 80, 2]]
-        {
-            let copy = Layout::strided(DType::F16, &shape, &strides).unwrap().plan_whole(0, 0);
+        let strides =
+            [[1 << 20, 1 << 16, 1 << 12, 128, 2], [2, 6, 30, 210, 2310], [-30800, 6160, 880, 80, 2]];
+        let shapes = [[3, 5, 7, 11, 40], [3, 5, 7, 11, 90], [7, 5, 2, 11, 40]];
+        for (shape, strides) in shapes.into_iter().flat_map(|shape| strides.map(|strides| (shape, strides))) {
+            let copy = Layout::strided(DType::F16, &shape, &strides).unwrap().plan_whole(0, 1 << 20);
             let (mut expected, mut tiled) = (Vec::new(), Vec::new());
             copy.for_each_run(&mut |object, memory| {
                 expected.extend((0..copy.run).map(|i| (9 + object + i, memory + i)))
             });
-            cut::<Writable>(9, &copy, &mut |tile| {
+            cut::<Writable>(9, &copy, size_for(0), &mut |tile| {
                 let dim = |d: usize| Dim {
                     count: tile.count[d].into(),
                     object_stride: tile.from_stride[d] as u64,
@@ -81,7 +105,7 @@ mod tests {
                 let run = tile.run.into();
                 let piece =
                     StridedCopy { object: tile.from, memory: tile.to, run, dims: (0..3).map(dim).collect() };
-                assert!(piece.len() <= TILE_BYTES);
+                assert!(piece.len() <= size_for(0) && piece.len() == tile.len());
                 piece.for_each_run(&mut |from, to| tiled.extend((0..run).map(|i| (from + i, to + i))));
             });
             assert_eq!(tiled, expected);

@@ -1,6 +1,7 @@
 //! Passes a segment to another process of the same user, and watches for as long as it could write to it.
 //!
-//! The client sends its writer id and a pidfd of itself; the node answers with its capacity and the memfd.
+//! The client sends its writer id and a pidfd of itself; the node answers with its capacity, the memfd,
+//! and the descriptor of its GPU memory if it has that.
 //! A byte from the client then means that it has let go of the memory.
 
 use std::{
@@ -94,13 +95,13 @@ async fn host_visit(
     visitors: Arc<dyn Visitors>,
 ) -> io::Result<()> {
     check_user(&stream)?;
-    let (writer, process) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
+    let (writer, [process, _]) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
     // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it is registered.
     let process = process
         .map(|pidfd| unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) })
         .transpose()?;
     visitors.mapped(WriterId(writer));
-    let sent = send(&stream, segment.capacity(), Some(segment.file())).await;
+    let sent = send(&stream, segment.capacity(), &segment.files()).await;
     let released = async {
         // A closed socket proves nothing while the process lives: its mapping may remain.
         let said_so = stream.read_u8().await.is_ok();
@@ -135,10 +136,10 @@ impl Visit {
         let mut attachment = Self { segment: None, socket, process: std::process::id() };
         // Without pidfds (before Linux 5.3) the node has to take the socket's closing for our exit.
         let process = pidfd_open(getpid(), PidfdFlags::empty()).ok();
-        send(&stream, writer.0, process.as_ref().map(AsFd::as_fd)).await?;
-        let (capacity, file) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
+        send(&stream, writer.0, process.as_ref().map(AsFd::as_fd).as_slice()).await?;
+        let (capacity, [file, gpu]) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
         attachment.segment =
-            Some(Segment::open(file.ok_or_else(|| malformed("the node sent no segment"))?, capacity)?);
+            Some(Segment::open(file.ok_or_else(|| malformed("the node sent no segment"))?, gpu, capacity)?);
         Ok(attachment)
     }
 }
@@ -169,12 +170,12 @@ fn check_user(stream: &UnixStream) -> io::Result<()> {
     ))
 }
 
-async fn send(stream: &UnixStream, word: u64, file: Option<BorrowedFd<'_>>) -> io::Result<()> {
+async fn send(stream: &UnixStream, word: u64, files: &[BorrowedFd<'_>]) -> io::Result<()> {
     let attempt = || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        if file.is_some() {
-            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
         }
         Ok(rustix::net::sendmsg(
             stream,
@@ -186,9 +187,9 @@ async fn send(stream: &UnixStream, word: u64, file: Option<BorrowedFd<'_>>) -> i
     stream.async_io(Interest::WRITABLE, attempt).await.map(drop)
 }
 
-async fn receive(stream: &UnixStream) -> io::Result<(u64, Option<OwnedFd>)> {
+async fn receive(stream: &UnixStream) -> io::Result<(u64, [Option<OwnedFd>; 2])> {
     let attempt = || {
-        let (mut word, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let (mut word, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let message = rustix::net::recvmsg(
             stream,
@@ -199,11 +200,11 @@ async fn receive(stream: &UnixStream) -> io::Result<(u64, Option<OwnedFd>)> {
         if message.bytes != word.len() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let file = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        let files = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => Some([files.next(), files.next()]),
             _ => None,
         });
-        Ok((u64::from_le_bytes(word), file))
+        Ok((u64::from_le_bytes(word), files.unwrap_or_default()))
     };
     stream.async_io(Interest::READABLE, attempt).await
 }

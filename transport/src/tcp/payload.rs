@@ -14,6 +14,7 @@ use super::STALL_TIMEOUT;
 use crate::{
     Access, Engine, Place, Plan, ReadOnly, TransferError, Writable,
     engine::GPU_STAGING_BYTES,
+    mapping::Mapping,
     memory::Step,
     net::{BoxStream, within},
     pool::Pooled,
@@ -88,7 +89,7 @@ pub(super) async fn receive(
 struct Cutter<'p, 'a, A> {
     plan: &'p Plan<'a, A>,
     stage_all: bool,
-    staging: Option<Pooled>,
+    staging: Option<Pooled<Mapping>>,
     step: usize,
     /// Payload of the current step that earlier rounds took.
     taken: u64,

@@ -1,0 +1,216 @@
+"""An engine's paged KV cache, saved and restored by token ids and block ids."""
+
+import array
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self, Unpack
+
+from . import _native
+from ._options import PutOptions, to_options
+from ._store import Store
+from ._views import is_torch, view_of
+from .errors import InvalidArgumentError, ShardwellError
+
+_BACKGROUND_THREADS = 4
+
+
+@dataclass(frozen=True)
+class KVGroup:
+    """Layers that share one of the engine's block tables."""
+
+    layers: Sequence[int]
+    window: int | None = None
+    """How many of the latest tokens they attend to, if not all."""
+    tokens_per_block: int | None = None
+    """Needed if compression makes that more than a block's slots."""
+
+
+def nested(tensors: Any) -> list[list[Any]]:
+    """One tensor, a list of them or a list of lists, as the last."""
+    items = tensors if isinstance(tensors, list | tuple) else [tensors]
+    return [list(item) if isinstance(item, list | tuple) else [item] for item in items]
+
+
+def _listed(numbers: Any) -> Any:
+    if isinstance(numbers, list):
+        return numbers
+    return numbers.tolist() if hasattr(numbers, "tolist") else list(numbers)
+
+
+def _prompt(tokens: Any, salt: str | bytes) -> tuple[bytes, bytes]:
+    try:
+        packed = array.array("I", _listed(tokens)).tobytes()
+    except (OverflowError, TypeError) as error:
+        raise InvalidArgumentError(f"tokens are one row of numbers from 0 to 2**32 - 1: {error}") from None
+    return packed, salt.encode() if isinstance(salt, str) else salt
+
+
+class KVLoad:
+    """A load in the background, from `KVCache.start_load`. As a context manager it waits at its end."""
+
+    def __init__(self, tokens: int, layers: int) -> None:
+        self.tokens = tokens
+        """The length of the prefix that is being loaded."""
+        self._layers, self._loaded, self._progress = layers, 0, threading.Condition()
+        self._error: BaseException | None = None
+
+    def wait_layer(self, layer: int) -> None:
+        """Returns when this layer and those before it are in place, for work on any stream."""
+        if not 0 <= layer < self._layers:
+            raise InvalidArgumentError(f"there is no layer {layer} of {self._layers}")
+        with self._progress:
+            self._progress.wait_for(lambda: self._loaded > layer or self._error)
+            if self._error and self._loaded <= layer:
+                raise self._error
+
+    def wait(self) -> int:
+        """Waits for all layers, and returns `tokens`."""
+        self.wait_layer(self._layers - 1)
+        return self.tokens
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()
+
+    def _report(self, loaded: int, error: BaseException | None = None) -> None:
+        with self._progress:
+            self._loaded, self._error = loaded, error
+            self._progress.notify_all()
+
+
+class KVCache:
+    """An engine's KV tensors, on the CPU or a GPU, joined to a store.
+
+    Every call takes a request's token ids from the first on. `blocks` is its block table, or with `groups` a
+    list of them, in which -1 marks a block to leave out. `salt` stands for whatever else the KV depends on.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        model: str,
+        tensors: Any,
+        *,
+        format: str | Sequence[str] | None = None,
+        chunk: int = 256,
+        block_size: int = 1,
+        groups: Sequence[KVGroup] = (),
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        """
+        Args:
+            model: A name that differs whenever the weights do.
+            tensors: One tensor, a list or a list of lists, as the engine has them.
+            format: Their arrangement, or each layer's. The default is vLLM's, slots before heads.
+            chunk: Tokens that are saved and found together.
+            block_size: Slots in a block, for the formats that do not show it.
+            rank: This rank among the tensor-parallel `ranks` that hold different heads.
+        """
+        items = [[view_of(tensor, writable=True) for tensor in item] for item in nested(tensors)]
+        views = [view for item in items for view in item]
+        if len({view.device for view in views}) > 1:
+            raise InvalidArgumentError("the KV tensors must all be on one device")
+        formats = [format] if isinstance(format, str) else format or []
+        tables = [(n, list(g.layers), g.tokens_per_block, g.window, 0, False) for n, g in enumerate(groups)]
+        # An alias keeps the memory, even if the engine points its own tensor elsewhere.
+        owned = [[v._replace(owner=_storage(v.owner)) for v in item] for item in items]
+        self._cache = _native.KvCache(model, owned, (formats, chunk, block_size, tables, rank, ranks))
+        self._client, self._grouped = store._client, bool(groups)
+        self._gpu = views[0].device if views[0].library == "torch" and views[0].device >= 0 else None
+        self._threads = ThreadPoolExecutor(_BACKGROUND_THREADS, "shardwell-kv")
+        self._worker = threading.local()
+        self.layers = self._cache.layers()
+
+    def lookup(self, tokens: Any, *, salt: str | bytes = "") -> int:
+        """How many of the first tokens are cached, with the heads of all ranks. It takes one trip."""
+        return self._cache.lookup(self._client, _prompt(tokens, salt))
+
+    def save(self, tokens: Any, blocks: Any, *, salt: str | bytes = "", **options: Unpack[PutOptions]) -> int:
+        """Stores the whole chunks that are not stored yet, and returns how many tokens they have."""
+        return self._saver(tokens, blocks, salt, options)(self._current_stream())
+
+    def start_save(
+        self, tokens: Any, blocks: Any, *, salt: str | bytes = "", **options: Unpack[PutOptions]
+    ) -> Future[int]:
+        """`save`, in the background. The blocks must not change until it is done."""
+        save, stream = self._saver(tokens, blocks, salt, options), self._stream_after_now()
+        return self._threads.submit(lambda: save(stream()))
+
+    def load(self, tokens: Any, blocks: Any, *, salt: str | bytes = "") -> int:
+        """Fills the blocks of the longest cached prefix, and returns its length."""
+        tables, prefix = self._tables(blocks), self._cache.open(self._client, _prompt(tokens, salt))
+        try:
+            self._cache.load(self._client, prefix, tables, (0, self.layers), self._current_stream())
+        finally:
+            self._release(prefix)
+        return prefix.tokens()
+
+    def start_load(
+        self, tokens: Any, blocks: Any, *, salt: str | bytes = "", layers_at_once: int = 1
+    ) -> KVLoad:
+        """Finds the prefix now, and loads it in the background, first layer first."""
+        if layers_at_once < 1:
+            raise InvalidArgumentError(f"layers_at_once cannot be {layers_at_once}")
+        tables, prefix = self._tables(blocks), self._cache.open(self._client, _prompt(tokens, salt))
+        load, stream = KVLoad(prefix.tokens(), self.layers), self._stream_after_now()
+
+        def run() -> None:
+            loaded = 0
+            try:
+                handle = stream()
+                while loaded < self.layers:
+                    end = min(self.layers, loaded + layers_at_once)
+                    self._cache.load(self._client, prefix, tables, (loaded, end), handle)
+                    load._report(loaded := end)
+            except BaseException as error:
+                load._report(loaded, error)
+            finally:
+                self._release(prefix)
+
+        self._threads.submit(run)
+        return load
+
+    def _saver(
+        self, tokens: Any, blocks: Any, salt: str | bytes, options: PutOptions
+    ) -> Callable[[int | None], int]:
+        if "group" in options:
+            raise InvalidArgumentError("KV chunks are grouped by their layout, and take no group")
+        arguments = _prompt(tokens, salt), self._tables(blocks), to_options(False, **options)
+        return lambda stream: self._cache.save(self._client, *arguments, stream)
+
+    def _tables(self, blocks: Any) -> list[list[int]]:
+        # Copies, since the engine goes on changing its own.
+        return [list(_listed(table)) for table in (blocks if self._grouped else [blocks])]
+
+    def _release(self, prefix: _native.KvPrefix) -> None:
+        with contextlib.suppress(ShardwellError):
+            prefix.release(self._client)
+
+    def _current_stream(self) -> int | None:
+        return None if self._gpu is None else sys.modules["torch"].cuda.current_stream(self._gpu).cuda_stream
+
+    def _stream_after_now(self) -> Callable[[], int | None]:
+        """Gives a worker a stream that follows the caller's work so far, and none of its later work."""
+        if self._gpu is None:
+            return lambda: None
+        cuda = sys.modules["torch"].cuda
+        event = cuda.current_stream(self._gpu).record_event()
+
+        def stream() -> int:
+            if not hasattr(self._worker, "stream"):
+                self._worker.stream = cuda.Stream(self._gpu)
+            self._worker.stream.wait_event(event)
+            return int(self._worker.stream.cuda_stream)
+
+        return stream
+
+
+def _storage(owner: Any) -> Any:
+    return owner.detach() if is_torch(owner) else owner

@@ -1,0 +1,97 @@
+"""Shares the KV of prompts between Hugging Face transformers models in any number of processes."""
+
+import contextlib
+import inspect
+from typing import Any, Unpack
+
+import torch
+from transformers import DynamicCache
+
+from ._kv import KVCache
+from ._options import PutOptions
+from ._store import Store
+from .errors import (
+    InvalidArgumentError,
+    LeaseExpiredError,
+    NoSpaceError,
+    OutcomeUnknownError,
+    UnavailableError,
+)
+
+__all__ = ["PrefixCache"]
+
+
+class PrefixCache:
+    """For a decoder with attention in every layer, on one device, and one prompt without padding at a time.
+
+    `name` must differ whenever the weights do.
+    """
+
+    def __init__(
+        self, store: Store, model: Any, name: str, *, chunk: int = 256, **options: Unpack[PutOptions]
+    ) -> None:
+        self._store, self._model, self._name, self._chunk, self._options = store, model, name, chunk, options
+        # Releases of transformers differ in what they call it.
+        self._keyword = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
+        # One token's pass shows the shapes, whatever the architecture calls them.
+        probe = DynamicCache()
+        with torch.no_grad():
+            model(
+                torch.zeros(1, 1, dtype=torch.long, device=model.device),
+                use_cache=True,
+                **{self._keyword: probe},
+            )
+        self._samples = _pairs(probe)
+        self._finder = self._open(self._samples)
+
+    def restore(self, input_ids: Any) -> Any:
+        """A cache with the longest stored prefix, short of the last token. Give it to the model."""
+        tokens, cache = _tokens(input_ids)[:-1], DynamicCache()
+        if not (length := self._finder.lookup(tokens)):
+            return cache
+        pairs = [[t.new_empty(1, t.shape[1], length, t.shape[3]) for t in pair] for pair in self._samples]
+        length = self._open(pairs).load(tokens[:length], range(length))
+        for layer, (keys, values) in enumerate(pairs if length else []):
+            cache.update(keys[:, :, :length], values[:, :, :length], layer)
+        return cache
+
+    def save(self, input_ids: Any, cache: Any) -> int:
+        """Stores what a cache from `restore` now holds of these tokens, and returns how many were new."""
+        pairs, length = _pairs(cache), cache.get_seq_length()
+        if any(tensor.shape[2] != length for pair in pairs for tensor in pair):
+            raise InvalidArgumentError("this cache has dropped tokens; use one from `restore`")
+        return self._open(pairs).save(_tokens(input_ids)[:length], range(length), **self._options)
+
+    def generate(self, input_ids: Any, **arguments: Any) -> Any:
+        """The model's `generate`, between `restore` and `save`. A full or dead store only costs time."""
+        mask = arguments.setdefault("attention_mask", torch.ones_like(input_ids))
+        if not mask.all():
+            raise InvalidArgumentError("a prompt with padding cannot use the cache")
+        try:
+            cache = self.restore(input_ids)
+        except (UnavailableError, LeaseExpiredError):
+            cache = DynamicCache()
+        output = self._model.generate(input_ids, **{self._keyword: cache}, **arguments)
+        with contextlib.suppress(UnavailableError, NoSpaceError, OutcomeUnknownError):
+            self.save(input_ids, cache)
+        return output
+
+    def _open(self, pairs: list[list[Any]]) -> KVCache:
+        # Each token is a block of its own.
+        layers = [[tensor[0].transpose(0, 1).unsqueeze(1) for tensor in pair] for pair in pairs]
+        return KVCache(self._store, self._name, layers, format="NL_X_TWO_X_NB_BS_NH_HS", chunk=self._chunk)
+
+
+def _tokens(input_ids: Any) -> list[int]:
+    if input_ids.ndim != 2 or len(input_ids) != 1:
+        raise InvalidArgumentError(f"expected one prompt, of shape (1, tokens), not {tuple(input_ids.shape)}")
+    return list(input_ids[0].tolist())
+
+
+def _pairs(cache: Any) -> list[list[Any]]:
+    pairs = [[getattr(layer, "keys", None), getattr(layer, "values", None)] for layer in cache.layers]
+    if not pairs or any(tensor is None or tensor.ndim != 4 for pair in pairs for tensor in pair):
+        raise InvalidArgumentError("the cache does not have keys and values for every layer")
+    return pairs
