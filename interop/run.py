@@ -24,7 +24,7 @@ def run(suite: str, wheel: Path) -> bool:
     subprocess.run(
         [*install, *left_out, "--prerelease=allow", *SUITES[suite], "pytest", "pytest-timeout"], check=True
     )
-    subprocess.run([*install, "--reinstall", "--no-deps", wheel], check=True)
+    subprocess.run([*install, "--reinstall-package", "shardwell", wheel], check=True)
     # The differential test needs the real `mooncake` beside our adapter.
     launcher = [] if suite == "mooncake" else [home / "bin/shardwell", "run", "--"]
     tests = [home / "bin/python", "-m", "pytest", "-q", "--timeout=900", ROOT / f"interop/test_{suite}.py"]

@@ -122,6 +122,7 @@ class KVCache:
         # An alias keeps the memory, even if the engine points its own tensor elsewhere.
         owned = [[v._replace(owner=_storage(v.owner)) for v in item] for item in items]
         self._cache = _native.KvCache(model, owned, (formats, chunk, block_size, tables, rank, ranks))
+        self._places = [(v.owner, v.address) for item in owned for v in item if v.library == "torch"]
         self._client, self._grouped = store._client, bool(groups)
         self._gpu = views[0].device if views[0].library == "torch" and views[0].device >= 0 else None
         self._threads = ThreadPoolExecutor(_BACKGROUND_THREADS, "shardwell-kv")
@@ -185,7 +186,12 @@ class KVCache:
         arguments = _prompt(tokens, salt), self._tables(blocks), to_options(False, **options)
         return lambda stream: self._cache.save(self._client, *arguments, stream)
 
+    def _check_memory(self) -> None:
+        if any(not t.untyped_storage().nbytes() or t.data_ptr() != address for t, address in self._places):
+            raise InvalidArgumentError("a KV tensor's storage was freed or moved; make a new KVCache")
+
     def _tables(self, blocks: Any) -> list[list[int]]:
+        self._check_memory()
         # Copies, since the engine goes on changing its own.
         return [list(_listed(table)) for table in (blocks if self._grouped else [blocks])]
 

@@ -164,6 +164,15 @@ def test_a_bad_load_touches_nothing(local, tokens, blocks, cause):
     assert all_same(tensors, before)
 
 
+def test_freed_tensors_are_not_touched(local):
+    tensors = allocated(layers())
+    cache = KVCache(local, "m", tensors, chunk=8)
+    tensors[1].untyped_storage().resize_(0)
+    for call in (cache.save, cache.load, cache.start_save, cache.start_load):
+        with pytest.raises(InvalidArgumentError, match="freed or moved"):
+            call(TOKENS, BLOCKS)
+
+
 def test_without_gpu_memory_that_tier_is_dram_and_lending_it_fails(make_cluster):
     cluster = make_cluster(nodes="a")
     assert cluster.observer.put("key", b"value", tier="gpu")
