@@ -122,7 +122,9 @@ class KVCache:
         # An alias keeps the memory, even if the engine points its own tensor elsewhere.
         owned = [[v._replace(owner=_storage(v.owner)) for v in item] for item in items]
         self._cache = _native.KvCache(model, owned, (formats, chunk, block_size, tables, rank, ranks))
-        self._places = [(v.owner, v.address) for item in owned for v in item if v.library == "torch"]
+        self._places: list[tuple[Any, int]] = [
+            (v.owner, v.address) for item in owned for v in item if v.library == "torch"
+        ]
         self._client, self._grouped = store._client, bool(groups)
         self._gpu = views[0].device if views[0].library == "torch" and views[0].device >= 0 else None
         self._threads = ThreadPoolExecutor(_BACKGROUND_THREADS, "shardwell-kv")
