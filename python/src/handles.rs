@@ -130,8 +130,8 @@ fn release(store: &Client, py: Python<'_>, handles: Vec<Py<Lease>>) -> PyResult<
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Staged>()?;
-    module.add_class::<Lease>()?;
+    crate::add_class::<Staged>(module)?;
+    crate::add_class::<Lease>(module)?;
     module.add_function(wrap_pyfunction!(stage, module)?)?;
     module.add_function(wrap_pyfunction!(fill, module)?)?;
     module.add_function(wrap_pyfunction!(fill_addresses, module)?)?;

@@ -18,7 +18,7 @@ type PyPrompt<'a> = (&'a [u8], &'a [u8]);
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub struct KvCache {
-    cache: shardwell::KvCache,
+    cache: Box<shardwell::KvCache>,
     views: Vec<View>,
 }
 
@@ -56,7 +56,7 @@ impl KvCache {
         let layouts = items.iter().map(|item| item.iter().map(|view| view.layout(py)).collect());
         let cache = shardwell::KvCache::new(model, &layouts.collect::<PyResult<Vec<_>>>()?, &options);
         Ok(Self {
-            cache: cache.map_err(|error| exception(py, &error))?,
+            cache: Box::new(cache.map_err(|error| exception(py, &error))?),
             views: items.into_iter().flatten().collect(),
         })
     }
@@ -123,6 +123,6 @@ impl KvPrefix {
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<KvCache>()?;
-    module.add_class::<KvPrefix>()
+    crate::add_class::<KvCache>(module)?;
+    crate::add_class::<KvPrefix>(module)
 }

@@ -29,19 +29,24 @@ fn parse_size(py: Python<'_>, text: &str) -> PyResult<u64> {
     shardwell::parse_size(text).map_err(|cause| errors::invalid(py, cause))
 }
 
+fn add_class<T: pyo3::PyClass>(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    const { assert!(align_of::<T>() <= 16, "Python aligns its objects to 16 bytes; box the field") };
+    module.add_class::<T>()
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("DEFAULT_MASTER", shardwell::DEFAULT_MASTER)?;
-    module.add_class::<buffer::Buffer>()?;
-    module.add_class::<client::Client>()?;
+    add_class::<buffer::Buffer>(module)?;
+    add_class::<client::Client>(module)?;
     handles::add_to(module)?;
     kv::add_to(module)?;
     kv_layout::add_to(module)?;
     windows::add_to(module)?;
     views::add_to(module)?;
     weights::add_to(module)?;
-    module.add_class::<interrupt::Cancellation>()?;
+    add_class::<interrupt::Cancellation>(module)?;
     module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)

@@ -127,7 +127,7 @@ fn nccl_unique_id(py: Python<'_>) -> PyResult<Vec<u8>> {
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Comm>()?;
-    module.add_class::<Lent>()?;
+    crate::add_class::<Comm>(module)?;
+    crate::add_class::<Lent>(module)?;
     module.add_function(wrap_pyfunction!(nccl_unique_id, module)?)
 }
