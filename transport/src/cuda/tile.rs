@@ -87,8 +87,12 @@ mod tests {
 
     #[test]
     fn tiles_pair_the_same_bytes_as_their_copy() {
-        let strides =
-            [[1 << 20, 1 << 16, 1 << 12, 128, 2], [2, 6, 30, 210, 2310], [-30800, 6160, 880, 80, 2]];
+        let strides = [
+            [1 << 20, 1 << 16, 1 << 12, 128, 2],
+            [2, 6, 30, 210, 2310],
+            [30800, 6160, 880, 80, 2],
+            [-30800, 6160, 880, 80, 2],
+        ];
         let shapes = [[3, 5, 7, 11, 40], [3, 5, 7, 11, 90], [7, 5, 2, 11, 40]];
         for (shape, strides) in shapes.into_iter().flat_map(|shape| strides.map(|strides| (shape, strides))) {
             let copy = Layout::strided(DType::F16, &shape, &strides).unwrap().plan_whole(0, 1 << 20);
