@@ -1,6 +1,5 @@
 """An engine's paged KV cache, saved and restored by token ids and block ids."""
 
-import array
 import contextlib
 import sys
 import threading
@@ -43,7 +42,7 @@ def _listed(numbers: Any) -> Any:
 
 def _prompt(tokens: Any, salt: str | bytes) -> tuple[bytes, bytes]:
     try:
-        packed = array.array("I", _listed(tokens)).tobytes()
+        packed = _native.pack_tokens(_listed(tokens))
     except (OverflowError, TypeError) as error:
         raise InvalidArgumentError(f"tokens are one row of numbers from 0 to 2**32 - 1: {error}") from None
     return packed, salt.encode() if isinstance(salt, str) else salt
@@ -148,12 +147,8 @@ class KVCache:
 
     def load(self, tokens: Any, blocks: Any, *, salt: str | bytes = "") -> int:
         """Fills the blocks of the longest cached prefix, and returns its length."""
-        tables, prefix = self._tables(blocks), self._cache.open(self._client, _prompt(tokens, salt))
-        try:
-            self._cache.load(self._client, prefix, tables, (0, self.layers), self._current_stream())
-        finally:
-            self._release(prefix)
-        return prefix.tokens()
+        prompt, tables = _prompt(tokens, salt), self._tables(blocks)
+        return self._cache.restore(self._client, prompt, tables, self._current_stream())
 
     def start_load(
         self, tokens: Any, blocks: Any, *, salt: str | bytes = "", layers_at_once: int = 1

@@ -152,6 +152,8 @@ _EngineGroup = tuple[int, Sequence[int], int | None, int | None, int, bool]
 _Prompt = tuple[bytes, bytes]
 _Tables = Sequence[Sequence[int]]
 
+def pack_tokens(tokens: list[int]) -> bytes: ...
+
 class KvCache:
     def __new__(
         cls,
@@ -164,6 +166,7 @@ class KvCache:
     def save(
         self, store: Client, prompt: _Prompt, tables: _Tables, options: Options, stream: int | None
     ) -> int: ...
+    def restore(self, store: Client, prompt: _Prompt, tables: _Tables, stream: int | None) -> int: ...
     def open(self, store: Client, prompt: _Prompt) -> KvPrefix: ...
     def load(
         self, store: Client, prefix: KvPrefix, tables: _Tables, layers: tuple[int, int], stream: int | None

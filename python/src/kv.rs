@@ -1,6 +1,9 @@
 //! An engine's paged KV cache.
 
-use pyo3::prelude::*;
+use pyo3::{
+    prelude::*,
+    types::{PyBytes, PyList},
+};
 use shardwell::{KvOptions, Prompt, TensorView};
 
 use crate::{
@@ -89,6 +92,21 @@ impl KvCache {
         })
     }
 
+    fn restore(
+        &self,
+        store: &Client,
+        py: Python<'_>,
+        prompt: PyPrompt<'_>,
+        tables: Vec<Vec<i64>>,
+        stream: Option<u64>,
+    ) -> PyResult<usize> {
+        let (tensors, tables) =
+            (self.tensors(store, py, stream)?, Vec::from_iter(tables.iter().map(Vec::as_slice)));
+        with_prompt(prompt, |prompt| {
+            store.run(py, async |client| client.restore_kv(&self.cache, &tensors, prompt, &tables).await)
+        })
+    }
+
     fn open(&self, store: &Client, py: Python<'_>, prompt: PyPrompt<'_>) -> PyResult<KvPrefix> {
         with_prompt(prompt, |prompt| store.run(py, async |client| client.open_kv(&self.cache, prompt).await))
             .map(KvPrefix)
@@ -122,7 +140,19 @@ impl KvPrefix {
     }
 }
 
+/// Twice as quick as the `array` module, which counts with a long prompt.
+#[pyfunction]
+fn pack_tokens<'py>(tokens: &Bound<'py, PyList>) -> PyResult<Bound<'py, PyBytes>> {
+    PyBytes::new_with(tokens.py(), 4 * tokens.len(), |bytes| {
+        for (packed, token) in bytes.as_chunks_mut().0.iter_mut().zip(tokens) {
+            *packed = token.extract::<u32>()?.to_ne_bytes();
+        }
+        Ok(())
+    })
+}
+
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(pack_tokens, module)?)?;
     crate::add_class::<KvCache>(module)?;
     crate::add_class::<KvPrefix>(module)
 }

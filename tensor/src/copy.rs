@@ -1,6 +1,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 /// One level of repetition in a [`StridedCopy`]. Strides are in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,7 +15,7 @@ pub struct Dim {
 ///
 /// It has no direction: reads and writes use the same plans. On the object's side the runs ascend and
 /// never overlap. Their bytes, taken in that order, are the copy's *payload*.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StridedCopy {
     /// Where the first run lies in the object.
     pub object: u64,
@@ -22,14 +23,22 @@ pub struct StridedCopy {
     pub memory: u64,
     /// Bytes in each run.
     pub run: u64,
-    /// Outermost first.
-    pub dims: Vec<Dim>,
+    /// Outermost first. A plan for pages has thousands of copies with one.
+    pub dims: SmallVec<[Dim; 1]>,
+}
+
+/// A small vector's own `clone` goes element by element.
+impl Clone for StridedCopy {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { dims: SmallVec::from_slice(&self.dims), ..*self }
+    }
 }
 
 impl StridedCopy {
     #[inline]
     pub fn contiguous(object: u64, memory: u64, len: u64) -> Self {
-        Self { object, memory, run: len, dims: Vec::new() }
+        Self { object, memory, run: len, dims: SmallVec::new() }
     }
 
     /// The same copy with runs as long, and dimensions as few, as both sides allow.
@@ -41,7 +50,7 @@ impl StridedCopy {
             Some(outer.object_stride) == object_stride.checked_mul(count)
                 && i128::from(outer.memory_stride) == i128::from(memory_stride) * i128::from(count)
         };
-        let mut inner_first: Vec<Dim> = Vec::new();
+        let mut inner_first = SmallVec::<[Dim; 1]>::new();
         for dim in self.dims.iter().rev().filter(|dim| dim.count > 1) {
             match inner_first.last_mut() {
                 None if continues(dim, self.run, 1, 1) => self.run *= dim.count,

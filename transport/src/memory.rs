@@ -215,7 +215,9 @@ impl<'a, A> Plan<'a, A> {
         });
         let before = self.steps.len();
         self.push(&comb.first, StridedCopy { object: copy.object + shift, ..copy.clone() })?;
-        self.steps[before..].iter_mut().for_each(|step| drop(step.copy.dims.splice(..0, outer)));
+        if let (Some(step), Some(outer)) = (self.steps.get_mut(before), outer) {
+            step.copy.dims.insert(0, outer);
+        }
         Ok(())
     }
 

@@ -125,9 +125,9 @@ impl<'a> Get<'a> {
         Self { target: Destination::Tensor(tensor), ..self }
     }
 
-    pub(super) fn pages(lease: &'a Lease, pages: Pages<'a, Writable>) -> Self {
-        let heads = Self::tensor(lease.key().clone(), Selection::of(&pages.shard().region));
-        Self { target: Destination::Pages(pages), ..heads.under(lease) }
+    pub(super) fn pages(key: Key, pages: Pages<'a, Writable>) -> Self {
+        let heads = Self::tensor(key, Selection::of(&pages.shard().region));
+        Self { target: Destination::Pages(pages), ..heads }
     }
 
     pub(super) fn located(self, found: &'a [Option<Found>]) -> Self {

@@ -108,11 +108,14 @@ impl Stack {
         let (strides, first_head) = ([page[1] * row[1], row[1], row[2], row[3]], shared.offset[HEADS]);
         let mut object = stored.data_offset + (first_head - stored.region.offset[HEADS]) * row[HEADS];
         let head = (first_head - self.shard.region.offset[HEADS]) as i64 * self.page.strides()[HEADS];
+        let of_blocks =
+            |count| self.page.plan_box(&[count, page[1], shared.shape[HEADS], page[3]], 0, &strides, 0);
+        let of_one = of_blocks(1);
         for run in blocks.chunk_by(|a, b| *a >= 0 && *b == a + 1) {
             if run[0] >= 0 {
-                let shape = [run.len() as u64, page[1], shared.shape[HEADS], page[3]];
+                let copy = if run.len() == 1 { of_one.clone() } else { of_blocks(run.len() as u64) };
                 let memory = memory.wrapping_add_signed(head + run[0] * self.page.strides()[0]);
-                emit(self.page.plan_box(&shape, object, &strides, memory));
+                emit(StridedCopy { object, memory, ..copy });
             }
             object += run.len() as u64 * strides[0];
         }

@@ -12,7 +12,7 @@ use shardwell_store::{Found, Key, Touch, limits::MAX_TTL};
 use shardwell_tensor::{Selection, assemble, kv::Stack};
 
 use super::{Client, Get, Lease, Put, PutOptions, TensorSource, TensorTarget};
-use crate::{Result, error::invalid};
+use crate::{Error, Result, error::invalid};
 
 /// A prefix that is loaded layer by layer has this long, if the client's timeout is shorter.
 const SHORTEST_HOLD: Duration = Duration::from_secs(60);
@@ -20,7 +20,6 @@ const SHORTEST_HOLD: Duration = Duration::from_secs(60);
 /// The longest cached prefix of a prompt, held against eviction until it is released or dropped.
 #[derive(Debug)]
 pub struct KvPrefix {
-    chunks: usize,
     tokens: usize,
     /// One for each key.
     leases: Vec<Option<Lease>>,
@@ -32,6 +31,12 @@ impl KvPrefix {
     pub fn tokens(&self) -> usize {
         self.tokens
     }
+}
+
+/// What says where a chunk is.
+enum Source<'a> {
+    Found(&'a [Option<Found>]),
+    Leased(&'a Lease),
 }
 
 fn covers(stack: &Stack, found: Option<&Found>, heads: &Selection) -> bool {
@@ -86,12 +91,36 @@ impl Client {
         Ok(chunks.len() * cache.chunk_tokens())
     }
 
+    /// Fills the blocks of the prefix that [`lookup_kv`](Self::lookup_kv) counts, as [`load_kv`](Self::load_kv)
+    /// does, and returns its length in tokens.
+    pub async fn restore_kv(
+        &self,
+        cache: &KvCache,
+        tensors: &[TensorTarget<'_>],
+        prompt: Prompt<'_>,
+        tables: &[&[i64]],
+    ) -> Result<usize> {
+        let (keys, layers) = (cache.keys(prompt)?, 0..cache.layers());
+        let found = self.find_chunks(keys.clone()).await?;
+        let chunks = longest_prefix(cache, found.iter().map(Option::as_ref));
+        let source = |position: usize| Some((&keys[position], Source::Found(&found[position..=position])));
+        match self.fill_blocks(cache, tensors, chunks, tables, &layers, source).await {
+            // Holding a prefix costs a second trip, so it is left for when a chunk has gone in between.
+            Err(Error::Unavailable(_)) => {}
+            filled => return filled.map(|()| chunks * cache.chunk_tokens()),
+        }
+        let prefix = self.open_kv(cache, prompt).await?;
+        let loaded = self.load_kv(cache, tensors, &prefix, tables, layers).await;
+        self.release_kv(&prefix).await.ok();
+        loaded.map(|()| prefix.tokens)
+    }
+
     /// Finds the prefix that [`lookup_kv`](Self::lookup_kv) counts, and holds it for loading.
     pub async fn open_kv(&self, cache: &KvCache, prompt: Prompt<'_>) -> Result<KvPrefix> {
         let leases = self.lease(cache.keys(prompt)?, Some(self.shared.timeout.clamp(SHORTEST_HOLD, MAX_TTL)));
         let leases: Vec<_> = leases.await?.into_iter().map(Result::ok).collect();
         let chunks = longest_prefix(cache, leases.iter().map(|lease| lease.as_ref()?.found()));
-        Ok(KvPrefix { chunks, tokens: chunks * cache.chunk_tokens(), leases, cache: cache.identity() })
+        Ok(KvPrefix { tokens: chunks * cache.chunk_tokens(), leases, cache: cache.identity() })
     }
 
     /// Fills the prefix's blocks in a range of layers. Blocks of -1 are left out, and so are chunks that a sliding
@@ -107,27 +136,46 @@ impl Client {
         if prefix.cache != cache.identity() {
             return Err(invalid!("the prefix was found for another model or layout"));
         }
-        cache.check(tensors, tables, prefix.chunks)?;
-        let planes = cache.stacks.iter().map(|stack| Planes::new(stack, tensors, &layers));
+        let source = |position: usize| {
+            prefix.leases[position].as_ref().map(|lease| (lease.key(), Source::Leased(lease)))
+        };
+        self.fill_blocks(cache, tensors, prefix.tokens / cache.chunk_tokens(), tables, &layers, source).await
+    }
+
+    /// `source` takes a key's position.
+    async fn fill_blocks<'s>(
+        &self,
+        cache: &KvCache,
+        tensors: &[TensorTarget<'_>],
+        chunks: usize,
+        tables: &[&[i64]],
+        layers: &Range<usize>,
+        source: impl Fn(usize) -> Option<(&'s Key, Source<'s>)>,
+    ) -> Result<()> {
+        cache.check(tensors, tables, chunks)?;
+        let planes = cache.stacks.iter().map(|stack| Planes::new(stack, tensors, layers));
         let (planes, mut gets) = (planes.collect::<Result<Vec<_>>>()?, Vec::new());
         for (number, (stack, planes)) in cache.stacks.iter().zip(&planes).enumerate() {
-            let mut filled = Vec::new();
-            for chunk in (0..prefix.chunks).filter(|chunk| cache.needs(stack, *chunk, prefix.chunks)) {
+            let mut filled = vec![false; stack.page.shape()[0] as usize];
+            for chunk in (0..chunks).filter(|chunk| cache.needs(stack, *chunk, chunks)) {
                 let blocks = stack.blocks(tables[stack.table], chunk);
-                filled.extend(blocks.iter().copied().filter(|block| *block >= 0));
-                let lease = prefix.leases[chunk * cache.stacks.len() + number].as_ref();
-                gets.extend(
-                    lease
-                        .filter(|_| !planes.is_empty())
-                        .map(|lease| Get::pages(lease, Pages { planes, blocks })),
-                );
-            }
-            filled.sort_unstable();
-            if let Some(twice) = filled.windows(2).find(|pair| pair[0] == pair[1]) {
-                return Err(invalid!(
-                    "block {} would be filled twice; give -1 for blocks to leave out",
-                    twice[0]
-                ));
+                let again =
+                    |block: &&i64| **block >= 0 && std::mem::replace(&mut filled[**block as usize], true);
+                if let Some(twice) = blocks.iter().find(again) {
+                    return Err(invalid!(
+                        "block {twice} would be filled twice; give -1 for blocks to leave out"
+                    ));
+                }
+                let Some((key, source)) =
+                    source(chunk * cache.stacks.len() + number).filter(|_| !planes.is_empty())
+                else {
+                    continue;
+                };
+                let get = Get::pages(key.clone(), Pages { planes, blocks });
+                gets.push(match source {
+                    Source::Found(found) => get.located(found),
+                    Source::Leased(lease) => get.under(lease),
+                });
             }
         }
         self.read(&mut gets).await.into_iter().try_for_each(|got| got.map(drop))
