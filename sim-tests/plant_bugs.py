@@ -1,4 +1,4 @@
-"""Shows that the simulator can fail: plants five protocol bugs, and looks for a seed that catches each.
+"""Shows that the simulator can fail: plants seven protocol bugs, and looks for a seed that catches each.
 
 The bugs go into a copy of the tree under target/, so no switch for them exists in the real code.
 """
@@ -55,6 +55,12 @@ BUGS = {
             "PLANTED && copy.purpose == Purpose::Restore || part.extents.contains(&copy.source)",
         ),
         Edit(REPLICAS, " || shares_node {", " && !PLANTED || shares_node {"),
+    ],
+    "trust the disk": [
+        Edit("transport/src/disk/shelf.rs", "|own| own ==", "|own| PLANTED || own =="),
+    ],
+    "ignore quotas": [
+        Edit("store/src/catalog/quotas.rs", "Some(quota) if growth >", "Some(quota) if !PLANTED && growth >"),
     ],
 }
 

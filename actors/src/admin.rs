@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use shardwell_store::repair::Drain;
+use shardwell_store::{Medium, Namespace, NodeInfo, repair::Drain};
 
 use crate::{
     Env, Error, Result, Status,
@@ -31,27 +31,38 @@ impl Admin {
 
     /// The cluster as its leader sees it.
     pub async fn status(&self) -> Result<Status> {
-        self.map().await.map(Status::of)
+        Status::of(self.map().await?, &self.masters, deadline_after(self.timeout)).await
     }
 
     /// Moves a node's objects to other nodes, and returns when it has left. `node` is a name, an address or
-    /// an id. The drain goes on if this call fails or is dropped.
+    /// an id. The drain goes on if this call fails or is dropped. A disk that is away is given up at once.
     pub async fn drain(&self, node: &str) -> Result<()> {
-        let mut nodes = self.map().await?.nodes;
-        nodes.retain(|known| {
-            [&known.info.name, &known.info.address, &format!("{:?}", known.id)]
-                .iter()
-                .any(|name| *name == node)
+        let ClusterMap { nodes, away, .. } = self.map().await?;
+        let all = || {
+            nodes.iter().map(|known| (known.id, &known.info)).chain(away.iter().map(|(id, info)| (*id, info)))
+        };
+        let named = all().filter(|(id, info)| {
+            [&info.name, &info.address, &format!("{id:?}")].iter().any(|name| *name == node)
         });
-        let id = match &nodes[..] {
-            [only] => only.id,
+        let (id, info) = match named.collect::<Vec<_>>()[..] {
+            [only] => only,
             [] => return Err(invalid!("no node has the name, address or id {node:?}")),
-            several => {
+            ref several => {
                 return Err(invalid!("{} nodes are called {node:?}; give the id of one", several.len()));
             }
         };
-        ask!(self.masters, deadline_after(self.timeout), drain(id, true))?;
-        while let Some(report) = self.map().await?.nodes.iter().find(|known| known.id == id) {
+        if away.iter().any(|(disk, _)| *disk == id) {
+            return ask!(self.masters, deadline_after(self.timeout), leave(id));
+        }
+        // The disk goes first, so that its copies do not count as safe while the memory drains.
+        let backs = |disk: &NodeInfo| {
+            (disk.process, disk.medium, info.medium) == (info.process, Medium::Disk, Medium::Dram)
+        };
+        let ids: Vec<_> = all().filter(|(_, disk)| backs(disk)).map(|(disk, _)| disk).chain([id]).collect();
+        for id in &ids {
+            ask!(self.masters, deadline_after(self.timeout), drain(*id, true))?;
+        }
+        while let Some(report) = self.map().await?.nodes.iter().rfind(|known| ids.contains(&known.id)) {
             if report.drain == Some(Drain::Blocked) {
                 let cause = "no other node can take its pinned or replicated objects; it leaves once one can";
                 return Err(Error::NoSpace(format!("node {node:?} is still draining: {cause}")));
@@ -59,6 +70,13 @@ impl Admin {
             tokio::time::sleep(POLL).await;
         }
         Ok(())
+    }
+
+    /// Limits the bytes in a namespace, or lifts the limit. Within it, the namespace's objects are the last to be
+    /// evicted.
+    pub async fn set_quota(&self, namespace: &str, bytes: Option<u64>) -> Result<()> {
+        let namespace: Namespace = namespace.parse().map_err(Error::InvalidArgument)?;
+        ask!(self.masters, deadline_after(self.timeout), set_quota(namespace.clone(), bytes))
     }
 
     /// Takes a master out of the Raft group. Its process can then be stopped.

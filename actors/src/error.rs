@@ -37,6 +37,9 @@ pub enum Error {
     /// The cluster has no room, and cannot make any.
     #[error("{0}")]
     NoSpace(String),
+    /// The namespace's quota has no room, and none can be made.
+    #[error("{0}")]
+    OverQuota(String),
     /// A master or node could not be reached in time. Nothing was changed.
     #[error("{0}")]
     Unavailable(String),

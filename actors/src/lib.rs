@@ -50,6 +50,7 @@ pub use client::{
 pub use env::Env;
 pub use error::{Error, Result};
 pub use masters::parse_addresses;
+pub use node::DiskConfig;
 pub use shardwell_store::{
     Key, Pin,
     models::Which,
@@ -60,11 +61,12 @@ pub use shardwell_tensor::{
     kv::{EngineGroup, KvFormat},
 };
 pub use shardwell_transport::{After, Buffer, Place, Source, Target};
-pub use status::{MasterStatus, NodeStatus, Status};
+pub use status::{DiskStatus, MasterStatus, NamespaceStatus, NodeStatus, Status};
 
 /// The two servers, for programs that embed them.
 pub mod server {
     pub use shardwell_raft::SyncMode;
+    pub use shardwell_store::eviction::Eviction;
 
     pub use crate::{
         master::{Master, MasterConfig},

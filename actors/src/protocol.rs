@@ -5,8 +5,9 @@ use std::{sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use shardwell_raft::{MasterInfo, NotLeader};
 use shardwell_store::{
-    Extents, Found, Key, Millis, NodeId, NodeInfo, Object, SessionId, Ticket, Touch, WriterId,
-    catalog::{Mode, Outcome, Put, Reply, RequestId, Reserved},
+    AllocationId, Extent, Extents, Found, Key, Millis, Namespace, NodeId, NodeInfo, Object, SessionId,
+    Ticket, Touch, WriterId,
+    catalog::{Account, Mode, Outcome, Put, Reply, RequestId, Reserved},
     eviction::Need,
     ledger::{Claim, Verdict},
     models,
@@ -61,12 +62,24 @@ pub(crate) trait MasterRpc {
     /// `None` if the incarnation has ended.
     async fn node_beat(beat: NodeBeat) -> Answer<Option<Orders>>;
     async fn judge(node: NodeId, claims: Arc<Vec<Claim>>) -> Answer<Vec<Verdict>>;
-    async fn make_room(beat: NodeBeat, need: Need) -> Answer<Room<Frees>>;
+    /// With what the node should copy to its disk, so that it can be evicted.
+    async fn make_room(beat: NodeBeat, need: Need) -> Answer<(Room<Frees>, Vec<Job>)>;
     async fn take_repairs(node: NodeId) -> Answer<Vec<Job>>;
     async fn add_replicas(copies: Vec<Copied>) -> Answer<Vec<Outcome>>;
     async fn drain(node: NodeId, cache: bool) -> Answer<()>;
     async fn leave(node: NodeId) -> Answer<()>;
     async fn remove_master(address: String) -> Answer<()>;
+
+    /// `None` if there is no such disk to resume.
+    async fn floor(disk: NodeId) -> Answer<Option<u32>>;
+    async fn resume(disk: NodeId, floor: u32, info: NodeInfo) -> Answer<Outcome>;
+    /// From a slot on, and with the slot to go on from.
+    async fn extents(disk: NodeId, from: u32) -> Answer<(Vec<Extent>, Option<u32>)>;
+    async fn lose(disk: NodeId, ids: Vec<AllocationId>) -> Answer<()>;
+    async fn park(disk: NodeId) -> Answer<()>;
+
+    async fn namespaces() -> Answer<Vec<(Namespace, Account, Option<u64>)>>;
+    async fn set_quota(namespace: Namespace, quota: Option<u64>) -> Answer<()>;
 }
 
 #[tarpc::service]
@@ -75,6 +88,7 @@ pub(crate) trait NodeRpc {
     async fn allocate(request: Allocate) -> Option<Allocated>;
     async fn copy(job: Job) -> Result<Outcome, Setback>;
     async fn masters() -> Vec<String>;
+    async fn promote(jobs: Vec<Job>);
 }
 
 /// What a removal leaves alone.
@@ -109,6 +123,8 @@ pub(crate) struct ClusterMap {
     pub leader: String,
     pub masters: Vec<MasterInfo>,
     pub nodes: Vec<NodeReport>,
+    /// Disks whose process is down.
+    pub away: Vec<(NodeId, NodeInfo)>,
     pub keys: u64,
     pub lease_ttl: Millis,
 }
@@ -181,8 +197,16 @@ pub(crate) struct Allocate {
     pub node: NodeId,
     pub ticket: Ticket,
     pub sizes: Vec<u64>,
-    /// Whether the node may evict to make room.
-    pub evict: bool,
+    pub urgency: Urgency,
+}
+
+/// What a node may do to make room.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Urgency {
+    FreeRoomOnly,
+    Evict,
+    /// Victims are dropped, since the writer can no longer wait for a disk to take them.
+    EvictAtOnce,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

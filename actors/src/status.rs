@@ -1,8 +1,13 @@
 use serde::Serialize;
 use shardwell_raft::MasterInfo;
-use shardwell_store::repair::Drain;
+use shardwell_store::{Medium, NodeId, NodeInfo, repair::Drain};
+use tokio::time::Instant;
 
-use crate::protocol::ClusterMap;
+use crate::{
+    Result,
+    masters::{Masters, ask},
+    protocol::{ClusterMap, NodeReport},
+};
 
 /// The cluster as its leader sees it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -14,8 +19,46 @@ pub struct Status {
     pub masters: Vec<MasterStatus>,
     /// Every node, oldest first.
     pub nodes: Vec<NodeStatus>,
-    /// The number of keys.
+    /// The disks of nodes that are down. Their objects come back with them.
+    pub away_disks: Vec<DiskStatus>,
+    /// Those with keys or a quota, by name.
+    pub namespaces: Vec<NamespaceStatus>,
+    /// The number of keys in all namespaces.
     pub objects: u64,
+}
+
+/// A node's disk tier in a [`Status`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct DiskStatus {
+    /// It stays the same when the node restarts.
+    pub id: String,
+    /// Its node's name, and `/disk`.
+    pub name: String,
+    /// Bytes that it lends.
+    pub capacity: u64,
+    /// Bytes in use at its last heartbeat, or 0 while it is away.
+    pub used: u64,
+}
+
+impl DiskStatus {
+    fn new(id: NodeId, info: NodeInfo, used: u64) -> Self {
+        Self { id: format!("{id:?}"), name: info.name, capacity: info.capacity, used }
+    }
+}
+
+/// One namespace in a [`Status`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct NamespaceStatus {
+    /// `default` for clients that name none.
+    pub name: String,
+    /// The number of its keys.
+    pub objects: u64,
+    /// Its objects' sizes, each times the replicas that it is to have.
+    pub used: u64,
+    /// The limit on `used`.
+    pub quota: Option<u64>,
 }
 
 /// One master in a [`Status`].
@@ -50,10 +93,16 @@ pub struct NodeStatus {
     pub used: u64,
     /// `serving`, `suspect` while it is silent, `draining`, or `blocked` if its drain has nowhere to go.
     pub state: &'static str,
+    /// Its disk tier, if it has one.
+    pub disk: Option<DiskStatus>,
 }
 
 impl Status {
-    pub(crate) fn of(map: ClusterMap) -> Self {
+    /// Completes a map.
+    pub(crate) async fn of(map: ClusterMap, masters: &Masters, deadline: Instant) -> Result<Self> {
+        let namespaces = ask!(masters, deadline, namespaces())?.into_iter().map(|(name, account, quota)| {
+            NamespaceStatus { name: name.to_string(), objects: account.keys, used: account.bytes, quota }
+        });
         let masters = map.masters.into_iter().map(|MasterInfo { id, address, voter }| {
             let role = if voter { "follower" } else { "learner" };
             MasterStatus {
@@ -62,12 +111,21 @@ impl Status {
                 address,
             }
         });
-        let nodes = map.nodes.into_iter().map(|node| NodeStatus {
+        let (disks, nodes): (Vec<_>, Vec<_>) =
+            map.nodes.into_iter().partition(|node| node.info.medium == Medium::Disk);
+        let disk_of = |node: &NodeReport| {
+            let backs = |disk: &&NodeReport| {
+                (disk.info.process, Medium::Dram) == (node.info.process, node.info.medium)
+            };
+            disks.iter().find(backs).map(|disk| DiskStatus::new(disk.id, disk.info.clone(), disk.used))
+        };
+        let nodes = nodes.into_iter().map(|node| NodeStatus {
+            disk: disk_of(&node),
             id: format!("{:?}", node.id),
             name: node.info.name,
             address: node.info.address,
             domain: node.info.domain,
-            tier: if node.info.gpu_of.is_some() { "gpu" } else { "dram" },
+            tier: node.info.medium.name(),
             capacity: node.info.capacity,
             used: node.used,
             state: match (node.suspect, node.drain) {
@@ -77,6 +135,13 @@ impl Status {
                 (false, Some(_)) => "draining",
             },
         });
-        Self { masters: masters.collect(), nodes: nodes.collect(), objects: map.keys, leader: map.leader }
+        Ok(Self {
+            masters: masters.collect(),
+            nodes: nodes.collect(),
+            away_disks: map.away.into_iter().map(|(id, info)| DiskStatus::new(id, info, 0)).collect(),
+            namespaces: namespaces.collect(),
+            objects: map.keys,
+            leader: map.leader,
+        })
     }
 }

@@ -29,6 +29,8 @@ pub enum Command {
     Export(Export),
     /// Move a node's objects to other nodes, and stop it.
     Drain(Drain),
+    /// Limit the bytes in a namespace, and shelter that much of it from eviction.
+    Quota(Quota),
     /// Change the set of masters. A new one adds itself with `master --join`.
     #[command(subcommand)]
     Members(Members),
@@ -78,6 +80,15 @@ pub struct Master {
     /// How long a node may be silent before its data counts as lost [default: 8s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub node_ttl: Option<Duration>,
+    /// How long the objects on a node's disk are kept for it while it is down [default: 24h]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub disk_ttl: Option<Duration>,
+    /// Which keys are evicted first.
+    #[arg(long, default_value = "adaptive", ignore_case = true)]
+    pub eviction: Eviction,
+    /// The most keys to hold; beyond that some are evicted [default: 100000000]
+    #[arg(long, value_name = "N")]
+    pub max_keys: Option<u64>,
     /// How long a soft pin outlasts its key's last use [default: 30m]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub soft_pin_ttl: Option<Duration>,
@@ -87,6 +98,14 @@ pub struct Master {
     /// When to sync the log.
     #[arg(long, default_value = "auto", ignore_case = true)]
     pub sync: Sync,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Eviction {
+    /// Those with the fewest hits to expect, as learned from the workload.
+    Adaptive,
+    /// The least recently used.
+    Lru,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -111,6 +130,12 @@ pub struct Node {
     /// How much DRAM to lend, like 2GiB.
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory: u64,
+    /// A directory for what the memory has no room for. Its objects outlast a restart.
+    #[arg(long, value_name = "DIR")]
+    pub disk: Option<PathBuf>,
+    /// How much of that disk to use [default: as before, and at first 8 times the memory]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "disk")]
+    pub disk_size: Option<u64>,
     /// How much of each GPU's memory to lend as well.
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub gpu_memory: Option<u64>,
@@ -151,6 +176,15 @@ impl Leader {
 }
 
 #[derive(Args)]
+pub struct Space {
+    #[command(flatten)]
+    pub leader: Leader,
+    /// The space of keys and models to use [default: default]
+    #[arg(long, value_name = "NAME")]
+    pub namespace: Option<String>,
+}
+
+#[derive(Args)]
 pub struct Status {
     #[command(flatten)]
     pub leader: Leader,
@@ -167,7 +201,7 @@ pub struct Ls {
     #[arg(long, requires = "model")]
     pub step: Option<u64>,
     #[command(flatten)]
-    pub leader: Leader,
+    pub space: Space,
     /// Print JSON instead of a table.
     #[arg(long)]
     pub json: bool,
@@ -190,7 +224,7 @@ pub struct Import {
     #[arg(long, default_value_t = 1, value_name = "N")]
     pub replicas: u8,
     #[command(flatten)]
-    pub leader: Leader,
+    pub space: Space,
 }
 
 #[derive(Args)]
@@ -206,7 +240,7 @@ pub struct Export {
     #[arg(long, default_value = "5GiB", value_name = "SIZE", value_parser = parse_size)]
     pub max_file_size: u64,
     #[command(flatten)]
-    pub leader: Leader,
+    pub space: Space,
 }
 
 #[derive(Args)]
@@ -215,6 +249,24 @@ pub struct Drain {
     pub node: String,
     #[command(flatten)]
     pub leader: Leader,
+}
+
+#[derive(Args)]
+pub struct Quota {
+    /// The namespace; `default` is that of clients which name none.
+    pub namespace: String,
+    /// The limit, like 100GiB, or `none`.
+    #[arg(value_parser = parse_limit)]
+    pub size: Limit,
+    #[command(flatten)]
+    pub leader: Leader,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limit(pub Option<u64>);
+
+fn parse_limit(text: &str) -> Result<Limit, String> {
+    (!text.trim().eq_ignore_ascii_case("none")).then(|| parse_size(text)).transpose().map(Limit)
 }
 
 #[derive(Subcommand)]

@@ -15,7 +15,7 @@ use clap::Parser;
 use shardwell::{Client, Config};
 use tracing_subscriber::EnvFilter;
 
-use self::arguments::{Arguments, Command, Leader, Members};
+use self::arguments::{Arguments, Command, Members, Quota, Space};
 
 /// It serves the Python module too. glibc's returns a large batch's plans to the kernel after every call,
 /// and faulting them in again costs as much as making them.
@@ -51,16 +51,19 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>
         Command::Up(arguments) => block_on(up::up(arguments)),
         Command::Status(arguments) => block_on(show::status(arguments)),
         Command::Ls(arguments) => {
-            with_client(&arguments.leader, async |client| show::ls(client, &arguments).await)
+            with_client(&arguments.space, async |client| show::ls(client, &arguments).await)
         }
         Command::Import(arguments) => {
-            with_client(&arguments.leader, async |client| models::import(client, &arguments).await)
+            with_client(&arguments.space, async |client| models::import(client, &arguments).await)
         }
         Command::Export(arguments) => {
-            with_client(&arguments.leader, async |client| models::export(client, &arguments).await)
+            with_client(&arguments.space, async |client| models::export(client, &arguments).await)
         }
         Command::Drain(arguments) => {
             block_on(async { Ok(arguments.leader.admin()?.drain(&arguments.node).await?) })
+        }
+        Command::Quota(Quota { namespace, size, leader }) => {
+            block_on(async { Ok(leader.admin()?.set_quota(&namespace, size.0).await?) })
         }
         Command::Members(Members::Remove { address, leader }) => {
             block_on(async { Ok(leader.admin()?.remove_master(&address).await?) })
@@ -77,7 +80,8 @@ pub fn start_logging(level: &str) {
     let directives = if chosen.contains('=') { chosen } else { format!("shardwell={}", chosen.trim()) };
     let format =
         tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal());
-    format.with_env_filter(EnvFilter::new(directives)).try_init().ok();
+    // Reporting that the log cannot be written would panic, since that goes to the same place.
+    format.log_internal_errors(false).with_env_filter(EnvFilter::new(directives)).try_init().ok();
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
@@ -89,11 +93,16 @@ fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()
 }
 
 /// A signal drops the work, and so its temporary files and whatever it holds in the cluster.
-fn with_client(leader: &Leader, work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>) -> anyhow::Result<()> {
+fn with_client(
+    Space { leader, namespace }: &Space,
+    work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     block_on(async {
         // The flag limits the search for the leader, and not the copies.
         leader.admin()?.status().await?;
-        let client = Client::start(Config::cluster(&leader.cluster.masters)).await?;
+        let mut config = Config::cluster(&leader.cluster.masters);
+        config.namespace = namespace.clone();
+        let client = Client::start(config).await?;
         let outcome = tokio::select! {
             outcome = work(&client) => outcome,
             () = serve::stop_request()? => Err(anyhow::anyhow!("interrupted")),

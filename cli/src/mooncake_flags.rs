@@ -23,7 +23,6 @@ use Treatment::*;
 
 fn treatment(name: &str) -> Option<Treatment> {
     const REPLICATE: &str = "start 3 masters with --peers, which needs no etcd";
-    const NO_DISK: &str = "objects are kept in memory only";
     Some(match name {
         "rpc_address"
         | "rpc_port"
@@ -53,13 +52,13 @@ fn treatment(name: &str) -> Option<Treatment> {
         "enable_snapshot"
         | "enable_snapshot_restore"
         | "enable_metric_reporting"
+        | "enable_offload"
+        | "enable_multi_tenants"
         | "logtostderr"
         | "alsologtostderr" => NeedlessSwitch,
         "enable_ha" => RefusedSwitch(REPLICATE),
         "etcd_endpoints" | "ha_backend_connstring" => Refused(REPLICATE),
-        "enable_offload" => RefusedSwitch(NO_DISK),
-        "root_fs_dir" => Refused(NO_DISK),
-        "enable_multi_tenants" => RefusedSwitch("all clients share one space of keys"),
+        "root_fs_dir" => Refused("give each node a disk of its own, with --disk or ssd_offload_path"),
         "enable_kv_events" => RefusedSwitch("no events are published"),
         "enable_cxl" => RefusedSwitch("nodes lend DRAM only"),
         _ => return None,
@@ -220,7 +219,7 @@ mod tests {
             "--data-dir d --listen=[::1]:7 --engine-metadata=[::1]:8080 --lease-ttl=500ms --keep-soft-pins";
         assert_eq!(rewritten(line), Ok((native.into(), "eviction_ratio".into())));
         for (line, complaint) in [
-            ("--enable_offload", "enable_offload is not supported"),
+            ("--enable_kv_events", "enable_kv_events is not supported"),
             ("--etcd_endpoints=a:1", "etcd_endpoints is not supported"),
             ("--enable_ha=maybe", "enable_ha is true or false"),
             ("--rpc_port=70000", "rpc_port cannot be"),

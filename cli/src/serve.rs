@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use shardwell::{
-    format_size,
-    server::{Master, MasterConfig, Node, NodeConfig, SyncMode},
+    DiskConfig, format_size,
+    server::{Eviction, Master, MasterConfig, Node, NodeConfig, SyncMode},
 };
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -32,6 +32,12 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
     config.lease_ttl = arguments.lease_ttl.unwrap_or(config.lease_ttl);
     config.node_ttl = arguments.node_ttl.unwrap_or(config.node_ttl);
     config.soft_pin_ttl = arguments.soft_pin_ttl.unwrap_or(config.soft_pin_ttl);
+    config.disk_ttl = arguments.disk_ttl.unwrap_or(config.disk_ttl);
+    config.max_keys = arguments.max_keys.unwrap_or(config.max_keys);
+    config.eviction = match arguments.eviction {
+        arguments::Eviction::Adaptive => Eviction::Adaptive,
+        arguments::Eviction::Lru => Eviction::Lru,
+    };
     config.soft_pins_yield = !arguments.keep_soft_pins;
     config.sync = match arguments.sync {
         arguments::Sync::Auto => SyncMode::Auto,
@@ -77,6 +83,8 @@ pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
     let mut config = NodeConfig::new(arguments.cluster.masters, arguments.memory);
     (config.listen, config.name, config.domain) = (arguments.listen, arguments.name, arguments.domain);
     config.repair_rate = arguments.repair_rate.unwrap_or(config.repair_rate);
+    config.disk = arguments.disk.map(DiskConfig::new);
+    config.disk.iter_mut().for_each(|disk| disk.size = arguments.disk_size);
     let node = tokio::select! {
         node = Node::start(config) => node?,
         () = &mut stop => return Ok(()),

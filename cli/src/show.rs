@@ -7,7 +7,7 @@ use std::{
 
 use serde::Serialize;
 use serde_json::json;
-use shardwell::{Client, Status, Which, format_size};
+use shardwell::{Client, DiskStatus, Status, Which, format_size};
 
 use crate::arguments;
 
@@ -49,18 +49,27 @@ fn print(json: bool, value: &impl Serialize, text: String) -> anyhow::Result<()>
 
 fn tables(status: &Status) -> String {
     let masters = status.masters.iter().map(|master| [master.address.clone(), master.role.into()]);
-    let nodes = status.nodes.iter().map(|node| {
-        [
-            node.name.clone(),
-            node.address.clone(),
-            node.state.into(),
-            format_size(node.used),
-            format_size(node.capacity),
-        ]
+    let disk_row = |disk: &DiskStatus, state: &str| {
+        [disk.name.clone(), String::new(), state.into(), format_size(disk.used), format_size(disk.capacity)]
+    };
+    let nodes = status.nodes.iter().flat_map(|node| {
+        let (used, capacity) = (format_size(node.used), format_size(node.capacity));
+        let row = [node.name.clone(), node.address.clone(), node.state.into(), used, capacity];
+        [row].into_iter().chain(node.disk.iter().map(|disk| disk_row(disk, node.state)))
     });
-    let (masters, nodes) =
-        (table(["MASTER", "ROLE"], masters), table(["NODE", "ADDRESS", "STATE", "USED", "CAPACITY"], nodes));
-    format!("{masters}\n{nodes}\n{} objects\n", status.objects)
+    let nodes = nodes.chain(status.away_disks.iter().map(|disk| disk_row(disk, "away")));
+    let namespaces = status.namespaces.iter().map(|space| {
+        let quota = space.quota.map_or_else(|| "none".into(), format_size);
+        [space.name.clone(), space.objects.to_string(), format_size(space.used), quota]
+    });
+    let mut tables = vec![
+        table(["MASTER", "ROLE"], masters),
+        table(["NODE", "ADDRESS", "STATE", "USED", "CAPACITY"], nodes),
+    ];
+    if status.namespaces.iter().any(|space| space.name != "default" || space.quota.is_some()) {
+        tables.push(table(["NAMESPACE", "OBJECTS", "USED", "QUOTA"], namespaces));
+    }
+    format!("{}\n{} objects\n", tables.join("\n"), status.objects)
 }
 
 fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, final
@@ -39,7 +40,11 @@ class Client:
         name: str | None,
         timeout: float,
         transport: str | None,
+        *,
         through_node: bool = False,
+        namespace: str | None = None,
+        disk: str | os.PathLike[str] | None = None,
+        disk_size: int | None = None,
     ) -> Client: ...
     def close(self) -> None: ...
     def put_bytes(

@@ -25,6 +25,8 @@ class PartStat:
     pin: Literal["soft", "hard"] | None
     replicas: list[list[str]]
     tensor: ShardStat | None
+    tiers: list[Literal["dram", "gpu", "disk"]]
+    """One for each replica. An object may be both in a node's memory and on its disk."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,10 @@ def to_stat(report: Any) -> Stat | None:
     return Stat(
         version,
         complete,
-        [PartStat(size, pin, replicas, shard and _to_shard(*shard)) for size, pin, replicas, shard in parts],
+        [
+            PartStat(size, pin, replicas, shard and _to_shard(*shard), tiers)
+            for size, pin, replicas, shard, tiers in parts
+        ],
     )
 
 

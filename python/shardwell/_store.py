@@ -22,15 +22,28 @@ from ._weights import Targets, Version, place_in_world, to_publish
 from .errors import InvalidArgumentError, ShardwellError
 
 
-def open(memory: int | str = "1GiB", *, timeout: float = 30.0) -> Store:
-    """Starts a store inside this process. It needs no server, and ends with the process."""
-    return Store(_native.Client(None, _size(memory), None, None, timeout, None))
+def open(
+    memory: int | str = "1GiB",
+    *,
+    disk: str | os.PathLike[str] | None = None,
+    disk_size: int | str | None = None,
+    timeout: float = 30.0,
+) -> Store:
+    """Starts a store inside this process. It needs no server, and its objects end with the process.
+
+    `disk` and `disk_size` are as for `connect`.
+    """
+    size = None if disk_size is None else _size(disk_size)
+    return Store(_native.Client(None, _size(memory), None, None, timeout, None, disk=disk, disk_size=size))
 
 
 def connect(
     masters: str | Sequence[str] | None = None,
     *,
+    namespace: str | None = None,
     memory: int | str = 0,
+    disk: str | os.PathLike[str] | None = None,
+    disk_size: int | str | None = None,
     listen: str | None = None,
     name: str | None = None,
     timeout: float = 30.0,
@@ -41,7 +54,10 @@ def connect(
     Args:
         masters: One or more `HOST:PORT` addresses, as a list or separated by commas. The default is
             `SHARDWELL_MASTERS`, or else `127.0.0.1:50051`.
+        namespace: The space of keys and models to use, if not the one called `"default"`.
         memory: DRAM to lend, like `"4GiB"`. What is stored only there goes when this store closes.
+        disk: A directory for what that memory has no room for.
+        disk_size: How much of it to use. The default is as before, and at first 8 times the memory.
         listen: The `HOST:PORT` at which lent memory is served. The default is a free loopback port.
         name: The lent memory's node name. The default is its address.
         timeout: Seconds allowed for connecting, and for each call.
@@ -50,7 +66,9 @@ def connect(
     if masters is None:
         masters = os.environ.get("SHARDWELL_MASTERS", "").strip() or _native.DEFAULT_MASTER
     addresses = masters if isinstance(masters, str) else ",".join(masters)
-    return Store(_native.Client(addresses, _size(memory), listen, name, timeout, transport))
+    size = None if disk_size is None else _size(disk_size)
+    arguments = addresses, _size(memory), listen, name, timeout, transport
+    return Store(_native.Client(*arguments, namespace=namespace, disk=disk, disk_size=size))
 
 
 class Store(Reader):

@@ -45,6 +45,10 @@ class NoSpaceError(ShardwellError):
     """The cluster has no room, and cannot make any."""
 
 
+class OverQuotaError(NoSpaceError):
+    """The namespace's quota has no room, and none can be made."""
+
+
 class UnavailableError(ShardwellError):
     """A master or node could not be reached in time. Nothing was changed."""
 

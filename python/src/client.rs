@@ -1,9 +1,9 @@
 //! The batch calls. Each converts its arguments, and then runs without the GIL.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
-use shardwell::{Blocking, Config, Error, Get, Got, Put, PutOptions, Removal, Result, Source};
+use shardwell::{Blocking, Config, DiskConfig, Error, Get, Got, Put, PutOptions, Removal, Result, Source};
 use shardwell_transport::{Access, Plan, ReadOnly, Registry, Writable};
 
 use crate::{
@@ -83,7 +83,7 @@ impl Client {
 #[pymethods]
 impl Client {
     #[new]
-    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, through_node = false))]
+    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, *, through_node = false, namespace = None, disk = None, disk_size = None))]
     #[expect(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
@@ -94,11 +94,20 @@ impl Client {
         timeout: f64,
         transport: Option<&str>,
         through_node: bool,
+        namespace: Option<String>,
+        disk: Option<PathBuf>,
+        disk_size: Option<i128>,
     ) -> PyResult<Self> {
         shardwell_cli::start_logging("warn");
         let mut config = Config::embedded(bounded(py, "the memory to lend", memory)?);
         (config.masters, config.name, config.listen) = (masters, name, listen.unwrap_or(config.listen));
         (config.timeout, config.through_node) = (duration(py, "the timeout", timeout)?, through_node);
+        (config.namespace, config.disk) = (namespace, disk.map(DiskConfig::new));
+        match (&mut config.disk, disk_size.map(|size| bounded(py, "disk_size", size)).transpose()?) {
+            (Some(disk), size) => disk.size = size,
+            (None, Some(_)) => return Err(invalid(py, "disk_size needs a disk")),
+            (None, None) => {}
+        }
         config.transport =
             transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
         let store = interruptible(py, |interrupted| Blocking::start_unless(config, interrupted))?;

@@ -13,6 +13,7 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Leased(_) => "LeasedError",
         Error::LeaseExpired(_) => "LeaseExpiredError",
         Error::NoSpace(_) => "NoSpaceError",
+        Error::OverQuota(_) => "OverQuotaError",
         Error::Unavailable(_) => "UnavailableError",
         Error::OutcomeUnknown(_) => "OutcomeUnknownError",
         Error::Incompatible(_) => "IncompatibleError",

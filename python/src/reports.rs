@@ -21,9 +21,10 @@ fn library(origin: Origin) -> &'static str {
 
 /// `(dtype, full shape, offset, shape, [(kind, rank, size, dim), ...])`
 type ShardReport = (&'static str, Vec<u64>, Vec<u64>, Vec<u64>, Vec<(&'static str, u32, u32, Option<i32>)>);
-/// `(version, complete, [(size, pin, replicas, shard), ...], address)`
-pub type StatReport =
-    (u64, bool, Vec<(u64, Option<&'static str>, Vec<Vec<String>>, Option<ShardReport>)>, u64);
+/// `(size, pin, replicas, shard, tiers)`
+type PartReport = (u64, Option<&'static str>, Vec<Vec<String>>, Option<ShardReport>, Vec<&'static str>);
+/// `(version, complete, parts, address)`
+pub type StatReport = (u64, bool, Vec<PartReport>, u64);
 
 pub fn stat(stat: Stat) -> StatReport {
     let address = stat.address();
@@ -38,7 +39,7 @@ pub fn stat(stat: Stat) -> StatReport {
                 meta.axes.iter().map(|axis| (axis.kind.name(), axis.rank, axis.size, axis.dim)).collect();
             (meta.dtype.name(), meta.shape, meta.region.offset, meta.region.shape, axes)
         });
-        (part.size, pin, part.replicas, shard)
+        (part.size, pin, part.replicas, shard, part.tiers)
     });
     (stat.version, stat.complete, parts.collect(), address)
 }

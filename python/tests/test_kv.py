@@ -1,5 +1,6 @@
 import random
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -182,3 +183,25 @@ def test_without_gpu_memory_that_tier_is_dram_and_lending_it_fails(make_cluster)
     node = cluster.spawn("b", [PROGRAM, "node", *flags], stderr=subprocess.PIPE, text=True)
     assert "GPU 99" in node.communicate()[1] and node.returncode == 1
     assert [(node["name"], node["tier"]) for node in cluster.nodes()] == [("a", "dram")]
+
+
+def test_a_load_that_races_removals_gives_a_right_prefix(store):
+    layers = [torch.rand(2, 32, 4, 2, 256) for _ in range(4)]
+    cache, tokens, lengths = KVCache(store, "model", layers, chunk=8), range(64), set()
+
+    def churn():
+        for round in range(150):
+            cache.save(tokens, range(16))
+            store.remove(store.list()[round % 8])
+
+    with ThreadPoolExecutor() as threads:
+        churning = threads.submit(churn)
+        while not churning.done():
+            for layer in layers:
+                layer[:, 16:] = 0
+            lengths.add(length := cache.load(tokens, range(16, 32)))
+            assert all(
+                torch.equal(layer[:, : length // 4], layer[:, 16:][:, : length // 4]) for layer in layers
+            )
+        churning.result()
+    assert len(lengths) > 1

@@ -4,18 +4,12 @@ use std::{rc::Rc, time::Duration};
 
 use shardwell::server::Master;
 use shardwell_store::{
-    Key, Touch,
-    allocator::ALIGNMENT,
+    Medium, NodeId, NodeInfo, Touch,
     catalog::NodeState,
     models::{self, State},
 };
 
-use crate::{
-    Failure,
-    training::KEEP,
-    workload::Mode,
-    world::{World, address},
-};
+use crate::{Failure, training::KEEP, watcher::all_keys, workload::Mode, world::World};
 
 macro_rules! require {
     ($condition:expr, $($complaint:tt)*) => {
@@ -27,6 +21,13 @@ macro_rules! require {
 
 fn leader(world: &World) -> Result<Rc<Master>, String> {
     world.leader().and_then(|host| world.master(&host)).ok_or_else(|| "no master leads".into())
+}
+
+/// The incarnation and the used bytes of whatever runs under a node's name now.
+fn running(world: &World, info: &NodeInfo) -> Option<(NodeId, u64)> {
+    let host = world.node(info.name.trim_end_matches("/disk"))?;
+    let node = if info.medium == Medium::Disk { host.disk()? } else { &host };
+    Some((node.incarnation()?, node.used_bytes()))
 }
 
 /// Every master runs, and all agree that exactly they are the voters.
@@ -50,14 +51,17 @@ pub fn settled(world: &World) -> Result<(), String> {
     let leader = leader(world)?;
     let catalog = leader.replica().catalog();
     for (id, info, state) in catalog.nodes() {
-        let running = world.node(&info.name).is_some_and(|node| node.incarnation() == Some(id));
+        let running = running(world, info).is_some_and(|(node, _)| node == id);
         require!(
             running && state == NodeState::Serving,
             "an old {} is still listed, as {state:?}",
             info.name
         );
     }
-    require!(catalog.nodes().count() == world.nodes.len(), "a node has not joined");
+    require!(
+        catalog.nodes().count() == world.nodes.len() + world.stage.volumes.len(),
+        "a node has not joined"
+    );
     let lacking = catalog.lacking_replicas(None).next();
     lacking.map_or(Ok(()), |entry| Err(format!("key {entry:?} lacks replicas")))
 }
@@ -66,8 +70,9 @@ pub fn settled(world: &World) -> Result<(), String> {
 pub fn drain_is_over(world: &World, node: &str) -> Result<(), String> {
     let leader = leader(world)?;
     let catalog = leader.replica().catalog();
-    let draining =
-        catalog.nodes().any(|(_, info, state)| info.address == address(node) && state != NodeState::Serving);
+    let draining = catalog.nodes().any(|(_, info, state)| {
+        info.name.starts_with(node) && state != NodeState::Away && state != NodeState::Serving
+    });
     require!(!draining && world.stage.operators.get() == 0, "{node} is still draining");
     Ok(())
 }
@@ -93,12 +98,12 @@ pub fn converge(world: &mut World) -> Result<(), Failure> {
 fn nothing_leaks(world: &World) -> Result<(), String> {
     let leader = leader(world)?;
     let catalog = leader.replica().catalog();
-    let keys: Vec<Key> = catalog.list(b"", None).map(|(key, _)| key.into()).collect();
+    let keys = all_keys(&catalog);
     let found: Vec<_> = catalog.lookup(&keys, Touch::Peek, 0, 0).flatten().flatten().collect();
     for (id, info, _) in catalog.nodes() {
         let extents = found.iter().flat_map(|found| found.extents()).filter(|extent| extent.node == id);
-        let referenced: u64 = extents.map(|extent| extent.len.next_multiple_of(ALIGNMENT)).sum();
-        let used = world.node(&info.name).map_or(0, |node| node.used_bytes());
+        let referenced: u64 = extents.map(|extent| extent.len.next_multiple_of(info.medium.grain())).sum();
+        let used = running(world, info).map_or(0, |(_, used)| used);
         require!(used == referenced, "{} uses {used} bytes, and keys refer to {referenced}", info.name);
     }
     require!(catalog.holders().next().is_none(), "a key is still reserved, or a version held");

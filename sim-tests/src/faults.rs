@@ -6,6 +6,7 @@ use shardwell::server::SyncMode;
 
 use crate::{
     Failure, checks,
+    volume::Health,
     workload::Mode,
     world::{World, address},
 };
@@ -33,11 +34,15 @@ enum Fault {
     WipeMaster,
     /// The spare joins, and another master is removed.
     SwapMaster,
+    /// A disk stalls, fills up, forgets writes or flips bits.
+    BreakDisk,
+    /// A node is down until its disk counts as away. Little is written meanwhile, so its objects live to come back.
+    LongOutage,
 }
 
 use Fault::*;
 
-const FAULTS: [Fault; 15] = [
+const FAULTS: [Fault; 19] = [
     Partition,
     Partition,
     OneWayPartition,
@@ -53,6 +58,10 @@ const FAULTS: [Fault; 15] = [
     DrainNode,
     WipeMaster,
     SwapMaster,
+    BreakDisk,
+    BreakDisk,
+    LongOutage,
+    LongOutage,
 ];
 
 /// The faults of one episode, and what it takes to mend them.
@@ -121,6 +130,11 @@ fn pick(world: &mut World, hosts: &[String]) -> String {
     hosts[world.random.usize(..hosts.len())].clone()
 }
 
+fn switch(world: &World, from: Mode, to: Mode) {
+    let modes = world.stage.modes.borrow();
+    modes.values().filter(|mode| *mode.borrow() == from).for_each(|mode| mode.send_modify(|mode| *mode = to));
+}
+
 impl Episode<'_> {
     fn inject(&mut self, fault: Fault) -> Result<(), Failure> {
         let client = pick(self.world, &self.world.clients.clone());
@@ -144,9 +158,10 @@ impl Episode<'_> {
                 self.world.set_latency(longest);
             }
             SlowRepair => self.slow_repair(node)?,
+            LongOutage if !self.world.stage.volumes.is_empty() => self.long_outage(node)?,
             CrashLeader => self.world.leader().into_iter().for_each(|leader| self.crash(leader)),
             CrashMasters => self.crash_masters(),
-            CrashNode => self.crash(node),
+            CrashNode | LongOutage => self.crash(node),
             CrashClient => self.crash(client),
             PauseClient => {
                 self.world.stage.modes.borrow()[&client].send_replace(Mode::Pause);
@@ -161,6 +176,19 @@ impl Episode<'_> {
                 });
             }
             DrainNode => {}
+            BreakDisk => {
+                for volume in self.world.stage.volumes.values() {
+                    match self.world.random.choice([
+                        Health::Good,
+                        Health::Stalled,
+                        Health::Full,
+                        Health::Forgetful,
+                    ]) {
+                        Some(Health::Good) | None => volume.rot(&mut self.world.random),
+                        Some(health) => *volume.health.lock() = health,
+                    }
+                }
+            }
             WipeMaster => {
                 let master = self.minority[0].clone();
                 self.crash(master.clone());
@@ -176,15 +204,20 @@ impl Episode<'_> {
         Ok(())
     }
 
+    fn long_outage(&mut self, node: String) -> Result<(), Failure> {
+        let world = &mut *self.world;
+        switch(world, Mode::Work, Mode::Read);
+        world.sim.crash(node.as_str());
+        world.run_for(world.plan.node_ttl + Duration::from_millis(500))?;
+        switch(world, Mode::Read, Mode::Work);
+        let changes = Duration::from_millis(world.random.u64(..300));
+        world.run_for(changes)?;
+        world.sim.bounce(node.as_str());
+        Ok(())
+    }
+
     fn slow_repair(&mut self, node: String) -> Result<(), Failure> {
         let world = &mut *self.world;
-        let switch = |world: &World, from, to| {
-            let modes = world.stage.modes.borrow();
-            modes
-                .values()
-                .filter(|mode| *mode.borrow() == from)
-                .for_each(|mode| mode.send_modify(|mode| *mode = to));
-        };
         switch(world, Mode::Work, Mode::Read);
         world.sim.bounce(node.as_str());
         let almost_expired = world.plan.node_ttl - Duration::from_millis(world.random.u64(..200));
@@ -267,6 +300,7 @@ impl Episode<'_> {
         }
         world.set_latency(world.plan.latency);
         world.tell_clients(Mode::Work);
+        world.stage.volumes.values().for_each(|volume| *volume.health.lock() = Health::Good);
         down.iter().for_each(|host| world.sim.bounce(host.as_str()));
 
         if let Some(leaving) = leaving {

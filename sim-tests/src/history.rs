@@ -40,6 +40,8 @@ pub struct Event {
     pub call: Call,
     /// Whether the key may vanish by itself, through eviction or the loss of its last replica.
     pub losable: bool,
+    /// Whether it may lie on a disk that is away, where `exists` does not see it.
+    pub may_be_away: bool,
 }
 
 /// One key.
@@ -64,6 +66,7 @@ impl Model for Register {
             Call::Upsert { value, .. } => (true, Some(value)),
             Call::Remove { existed: Some(true) } => (present, None),
             Call::Remove { existed: None } => (true, None),
+            Call::Exists(false) if event.may_be_away => (true, *state),
             Call::Remove { existed: Some(false) } | Call::Exists(false) | Call::Get(None) => {
                 (may_be_absent, None)
             }

@@ -9,6 +9,8 @@ mod network;
 mod plan;
 mod sharing;
 mod training;
+mod volume;
+mod watcher;
 mod workload;
 mod world;
 
@@ -71,7 +73,8 @@ fn simulate(plan: Plan) -> Result<String, Failure> {
     let outcome = faults::run(&mut world).and_then(|()| checks::converge(&mut world));
     determinism::end();
     let record = world.record.clone();
-    let summary = format!("{}; {:.0?}; {}", world.plan, world.sim.elapsed(), record.summary());
+    let summary =
+        format!("{}; {:.0?}; {}; {}", world.plan, world.sim.elapsed(), world.watcher, record.summary());
     // Stopping the hosts would only run destructors outside the simulation.
     std::mem::forget(world);
     // Wrong answers come first, since they may be why the cluster did not converge.

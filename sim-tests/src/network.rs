@@ -15,7 +15,7 @@ use turmoil::net::{TcpListener, TcpStream};
 
 use crate::history::Record;
 
-/// Every server has this port, so a restarted one is found at its predecessor's address.
+/// Every server has this port, or for a disk the next, so a restarted one is found at its predecessor's address.
 pub const PORT: u16 = 7000;
 
 pub struct SimNetwork(pub Arc<Record>);
@@ -25,9 +25,10 @@ impl Network for SimNetwork {
         Box::pin(async move { Ok(Box::new(Traced(TcpStream::connect(address).await?, self.0.clone())) as _) })
     }
 
-    fn listen<'a>(&'a self, _: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
-        Box::pin(async {
-            Ok(Box::new(Traced(TcpListener::bind((Ipv4Addr::UNSPECIFIED, PORT)).await?, self.0.clone())) as _)
+    fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
+        let port = PORT + u16::from(address.ends_with(":0"));
+        Box::pin(async move {
+            Ok(Box::new(Traced(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, self.0.clone())) as _)
         })
     }
 }
@@ -40,7 +41,7 @@ impl Listener for Traced<TcpListener> {
     }
 
     fn port(&self) -> u16 {
-        PORT
+        self.0.local_addr().map_or(PORT, |address| address.port())
     }
 }
 

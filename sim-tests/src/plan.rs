@@ -3,7 +3,10 @@
 use std::{fmt, time::Duration};
 
 use fastrand::Rng;
-use shardwell::server::SyncMode;
+use shardwell::server::{Eviction, SyncMode};
+
+/// The first two clients share one of these, and a third may have the other, with keys of the same names.
+pub const NAMESPACES: [&str; 2] = ["default", "team"];
 
 #[derive(Debug, Clone, Copy)]
 pub struct Plan {
@@ -20,6 +23,13 @@ pub struct Plan {
     pub training: bool,
     pub episodes: usize,
     pub node_memory: u64,
+    /// Of each node, or 0.
+    pub disk_size: u64,
+    pub namespaces: [&'static str; 3],
+    /// Of the namespace `team`.
+    pub quota: Option<u64>,
+    pub max_keys: u64,
+    pub eviction: Eviction,
     pub node_ttl: Duration,
     pub lease_ttl: Duration,
     pub call_timeout: Duration,
@@ -43,8 +53,8 @@ impl Plan {
             clients: random.usize(2..=3),
             reckless: !failover && random.u8(..3) == 0,
             episodes: random.usize(2..=4),
-            // The small one is under constant eviction pressure; the large one hands out grants.
-            node_memory: pick(random, &[48 << 10, 48 << 10, 1 << 20]),
+            // The small ones are under constant eviction pressure; the large one hands out grants.
+            node_memory: pick(random, &[24 << 10, 48 << 10, 1 << 20]),
             node_ttl: millis(pick(random, &[4000, 8000])),
             lease_ttl: millis(pick(random, &[50, 500, 3000])),
             call_timeout: millis(pick(random, &[3000, 30_000, 30_000])),
@@ -53,6 +63,13 @@ impl Plan {
             snapshot_after: pick(random, &[8 << 10, 32 << 20]),
             latency: millis(pick(random, &[1, 12])),
             training: random.bool(),
+            // The small one evicts in its turn.
+            disk_size: pick(random, &[0, 40 << 10, 1 << 20]),
+            namespaces: pick(random, &[[0, 0, 0], [0, 0, 1], [1, 1, 0], [1, 1, 1]])
+                .map(|space| NAMESPACES[space]),
+            quota: pick(random, &[None, Some(48 << 10)]),
+            max_keys: pick(random, &[20, 1000, 1000]),
+            eviction: pick(random, &[Eviction::Adaptive, Eviction::Adaptive, Eviction::Lru]),
         }
     }
 }

@@ -78,6 +78,7 @@ impl Action {
 
 pub struct Worker {
     pub client: Client,
+    pub namespace: &'static str,
     pub plan: Plan,
     pub record: Arc<Record>,
     pub mode: watch::Receiver<Mode>,
@@ -225,7 +226,7 @@ impl Worker {
         change: impl Future<Output = Vec<Result<bool, Error>>>,
     ) {
         let begin = |(position, key): (usize, &String)| {
-            self.record.begin(key, Some(self.event(key, call(position, None))))
+            self.record.begin(&self.history(key), Some(self.event(key, call(position, None))))
         };
         let began: Vec<_> = keys.iter().enumerate().map(begin).collect();
         for (position, result) in change.await.into_iter().enumerate() {
@@ -282,7 +283,7 @@ impl Worker {
         };
         if !matches!(got, Err(Error::LeaseExpired(_))) {
             let seen = self.judge(key, got.as_ref().map(bytes).map_err(Error::clone), first_word);
-            self.record.answer(key, began, taken, seen.map(|call| self.event(key, call)));
+            self.record.answer(&self.history(key), began, taken, seen.map(|call| self.event(key, call)));
         }
     }
 
@@ -317,18 +318,31 @@ impl Worker {
 
     fn refused(&self, error: Error) -> Option<Call> {
         tracing::debug!("refused: {error}");
-        if !matches!(error, Error::Unavailable(_) | Error::NoSpace(_)) {
+        if !matches!(error, Error::Unavailable(_) | Error::NoSpace(_) | Error::OverQuota(_)) {
             self.record.violation(format!("a call failed with an error that no fault explains: {error}"));
         }
         None
     }
 
+    fn history(&self, key: &str) -> String {
+        format!("{key} in {}", self.namespace)
+    }
+
     fn event(&self, key: &str, call: Call) -> Event {
-        Event { call, losable: self.plan.reckless || !key.starts_with("pinned") }
+        Event {
+            call,
+            losable: self.plan.reckless || !key.starts_with("pinned"),
+            may_be_away: self.plan.disk_size > 0 && !key.starts_with("pinned"),
+        }
     }
 
     fn answer(&self, key: &str, began: i64, call: Option<Call>) {
-        self.record.answer(key, began, self.record.now(), call.map(|call| self.event(key, call)));
+        self.record.answer(
+            &self.history(key),
+            began,
+            self.record.now(),
+            call.map(|call| self.event(key, call)),
+        );
     }
 }
 

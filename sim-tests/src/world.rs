@@ -23,9 +23,11 @@ use crate::{
     Failure, determinism,
     history::Record,
     network::{PORT, SimNetwork},
-    plan::Plan,
+    plan::{NAMESPACES, Plan},
     sharing::Machine,
     training::{RANKS, Trainee},
+    volume::SimVolume,
+    watcher::Watcher,
     workload::{Mode, Worker},
 };
 
@@ -45,6 +47,7 @@ pub struct World {
     pub nodes: Vec<String>,
     pub clients: Vec<String>,
     pub stage: Rc<Stage>,
+    pub watcher: Watcher,
 }
 
 /// What the hosts and the director share.
@@ -54,6 +57,7 @@ pub struct Stage {
     seeds: RefCell<Rng>,
     master_addresses: String,
     pub disks: RefCell<BTreeMap<String, MemoryDisk>>,
+    pub volumes: BTreeMap<String, Arc<SimVolume>>,
     /// Masters that ask to be admitted instead of founding the cluster.
     pub newcomers: RefCell<BTreeSet<String>>,
     masters: RefCell<BTreeMap<String, Weak<Master>>>,
@@ -100,6 +104,9 @@ impl World {
             seeds: RefCell::new(random.fork()),
             master_addresses: addresses(&masters),
             disks: Default::default(),
+            volumes: (nodes.iter().filter(|_| plan.disk_size > 0))
+                .map(|node| (node.clone(), Arc::new(SimVolume::new(plan.disk_size, plan.sync_time))))
+                .collect(),
             newcomers: Default::default(),
             masters: Default::default(),
             nodes: Default::default(),
@@ -108,7 +115,18 @@ impl World {
             operators: Cell::new(0),
         });
         let spare = masters.remove(plan.masters);
-        let mut world = Self { sim, plan, record, random, masters, spare, nodes, clients, stage };
+        let mut world = Self {
+            sim,
+            plan,
+            record,
+            random,
+            masters,
+            spare,
+            nodes,
+            clients,
+            stage,
+            watcher: Watcher::default(),
+        };
         world.add_hosts();
         world
     }
@@ -159,6 +177,11 @@ impl World {
         while self.sim.elapsed() < end {
             determinism::advance_to(self.sim.elapsed());
             self.sim.step()?;
+            if self.sim.elapsed().as_millis().is_multiple_of(10 * TICK.as_millis())
+                && let Some(leader) = self.leader().and_then(|host| self.master(&host))
+            {
+                self.watcher.look(&leader.replica().catalog(), &self.plan)?;
+            }
         }
         Ok(())
     }
@@ -221,6 +244,7 @@ impl Stage {
             config.peers = Some(founders);
         }
         (config.lease_ttl, config.node_ttl, config.sync) = (plan.lease_ttl, plan.node_ttl, plan.sync);
+        (config.max_keys, config.eviction) = (plan.max_keys, plan.eviction);
         (config.snapshot_after, config.env) = (plan.snapshot_after, self.env(None));
         let disk = self
             .disks
@@ -237,6 +261,7 @@ impl Stage {
         let mut config = NodeConfig::new(&self.master_addresses, self.plan.node_memory);
         (config.listen, config.name, config.env) =
             (address(&host), Some(host.clone()), self.env(Some(machine)));
+        config.volume = self.volumes.get(&host).map(|volume| volume.clone() as _);
         let node = Rc::new(Node::start(config).await?);
         self.nodes.borrow_mut().insert(host, Rc::downgrade(&node));
         node.drained().await;
@@ -245,10 +270,13 @@ impl Stage {
     }
 
     async fn client(self: Rc<Self>, host: String, machine: Machine) -> turmoil::Result {
+        let namespace = self.plan.namespaces[host["client".len()..].parse::<usize>()?];
+        let admin = Admin::in_env(&self.master_addresses, PATIENCE, self.env(None))?;
+        while self.plan.quota.is_some() && admin.set_quota(NAMESPACES[1], self.plan.quota).await.is_err() {}
         let client = loop {
             let mut config = Config::cluster(&self.master_addresses);
             (config.timeout, config.transport) = (self.plan.call_timeout, Some(shardwell::Transport::Auto));
-            config.env = self.env(Some(machine.clone()));
+            (config.env, config.namespace) = (self.env(Some(machine.clone())), Some(namespace.into()));
             match Client::start(config).await {
                 Err(shardwell::Error::Unavailable(_)) => {}
                 started => break started?,
@@ -256,6 +284,7 @@ impl Stage {
         };
         let worker = || Worker {
             client: client.clone(),
+            namespace,
             plan: self.plan,
             record: self.record.clone(),
             mode: self.modes.borrow()[&host].subscribe(),

@@ -32,5 +32,12 @@ fn random_faults_replay_exactly() {
 fn fifty_seeds_of_random_faults_pass() {
     let output = simulate(&["1", "--count", "50"]);
     assert!(output.ends_with("seeds: 50 passed, 0 failed\n"));
-    assert!(output.matches(" steps pulled").count() - output.matches(" 0 steps pulled").count() > 10);
+    let seeds_with = |what: &str| {
+        output.matches(&format!(" {what}")).count() - output.matches(&format!(" 0 {what}")).count()
+    };
+    for (what, fewest) in
+        [("steps pulled", 11), ("demoted", 10), ("promoted", 10), ("returned", 1), ("near quota", 5)]
+    {
+        assert!(seeds_with(what) >= fewest, "only {} seeds have any {what}", seeds_with(what));
+    }
 }

@@ -48,6 +48,19 @@ impl Allocator {
         Some(ranges)
     }
 
+    /// Takes a given range, unless some of it is not free.
+    pub fn take(&mut self, range: &Range<u64>) -> bool {
+        let around =
+            self.len_by_offset.range(..=range.start).next_back().map(|(offset, len)| (*offset, *len));
+        let Some((offset, len)) = around.filter(|(offset, len)| range.end <= offset + len) else {
+            return false;
+        };
+        self.unlist(offset, len);
+        self.list(offset, range.start - offset);
+        self.list(range.end, offset + len - range.end);
+        true
+    }
+
     /// Gives back a range that `allocate` returned.
     pub fn release(&mut self, mut range: Range<u64>) {
         if let Some((&offset, &len)) = self.len_by_offset.range(..range.start).next_back()

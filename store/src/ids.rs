@@ -2,7 +2,7 @@ use std::{borrow::Borrow, fmt, num::NonZero};
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::MAX_KEY_BYTES;
+use crate::{limits::MAX_KEY_BYTES, namespace};
 
 /// The name of a stored value: any bytes.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -16,8 +16,20 @@ impl Key {
 
     /// Says why nothing can be stored under this key, if so.
     pub fn check(&self) -> Result<(), String> {
-        match self.0.len() {
+        Self::check_bytes(&self.0)
+    }
+
+    /// Like `check`, for what the catalog calls a key.
+    pub(crate) fn check_enclosed(&self) -> Result<(), String> {
+        Self::check_bytes(namespace::split(&self.0).1)
+    }
+
+    fn check_bytes(key: &[u8]) -> Result<(), String> {
+        match key.len() {
             0 => Err("a key cannot be empty".into()),
+            _ if key.starts_with(namespace::PREFIX) => {
+                Err("keys that start with \\xffspace are reserved".into())
+            }
             1..=MAX_KEY_BYTES => Ok(()),
             len => Err(format!("a key has {len} bytes; the limit is {MAX_KEY_BYTES}")),
         }

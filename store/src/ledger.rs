@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AllocationId, Extent, Extents, NodeId, Ticket, WriterId,
+    AllocationId, Extent, Extents, Medium, NodeId, Ticket, WriterId,
     allocator::{ALIGNMENT, Allocator},
     limits::MAX_SLOTS,
 };
@@ -53,9 +53,16 @@ struct Slot {
     state: State,
 }
 
+impl Slot {
+    const UNUSED: Self = Self { generation: 0, transfers: 0, range: 0..0, state: State::Vacant };
+}
+
 #[derive(Debug)]
 pub struct Ledger {
     capacity: u64,
+    grain: u64,
+    /// New ids have a higher generation than this.
+    floor: u32,
     allocator: Allocator,
     slots: Vec<Slot>,
     vacant: Vec<u32>,
@@ -68,10 +75,12 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(capacity: u64) -> Self {
-        let allocator = Allocator::new(capacity);
+    pub fn new(capacity: u64, medium: Medium) -> Self {
+        let (grain, allocator) = (medium.grain(), Allocator::new(capacity - capacity % medium.grain()));
         Self {
             capacity: allocator.free_bytes(),
+            grain,
+            floor: 0,
             allocator,
             slots: Vec::new(),
             vacant: Vec::new(),
@@ -107,7 +116,7 @@ impl Ledger {
 
     /// Extents whose lengths add up to `size`.
     pub fn allocate(&mut self, node: NodeId, ticket: Ticket, size: u64) -> Option<Extents> {
-        let ranges = self.allocator.allocate(size)?;
+        let ranges = self.allocator.allocate(size.checked_next_multiple_of(self.grain)?)?;
         if ranges.len() > self.vacant.len() + Self::slot_count(self.capacity) as usize - self.slots.len() {
             ranges.into_iter().for_each(|range| self.allocator.release(range));
             return None;
@@ -115,7 +124,7 @@ impl Ledger {
         let mut missing = size;
         let record = |range: Range<u64>| {
             let index = self.vacant.pop().unwrap_or_else(|| {
-                self.slots.push(Slot { generation: 0, transfers: 0, range: 0..0, state: State::Vacant });
+                self.slots.push(Slot::UNUSED);
                 self.slots.len() as u32 - 1
             });
             let (offset, len) = (range.start, missing.min(range.end - range.start));
@@ -123,11 +132,42 @@ impl Ledger {
             self.unsettled.insert(index);
             self.unsettled_bytes += range.end - range.start;
             let slot = &mut self.slots[index as usize];
-            *slot =
-                Slot { generation: slot.generation + 1, transfers: 0, range, state: State::Pending(ticket) };
+            let generation = slot.generation.max(self.floor).saturating_add(1);
+            *slot = Slot { generation, transfers: 0, range, state: State::Pending(ticket) };
             Extent { node, id: AllocationId::new(index, slot.generation), offset, len }
         };
         Some(ranges.into_iter().map(record).collect())
+    }
+
+    pub fn set_floor(&mut self, floor: u32) {
+        self.floor = floor;
+    }
+
+    /// Takes back an extent that the catalog kept for this disk, and says whether it has room for it. They must
+    /// come in the order of their slots, before anything is allocated.
+    pub fn restore(&mut self, extent: &Extent) -> bool {
+        let end = extent.offset.saturating_add(extent.len).checked_next_multiple_of(self.grain);
+        let (index, range) = (extent.id.slot(), extent.offset..end.unwrap_or(u64::MAX));
+        let plausible = (self.slots.len() as u32..Self::slot_count(self.capacity)).contains(&index)
+            && range.start.is_multiple_of(self.grain)
+            && !range.is_empty();
+        if !plausible || !self.allocator.take(&range) {
+            return false;
+        }
+        self.vacant.extend(self.slots.len() as u32..index);
+        self.slots.resize_with(index as usize, || Slot::UNUSED);
+        self.slots.push(Slot {
+            generation: extent.id.generation(),
+            transfers: 0,
+            range,
+            state: State::Unowned,
+        });
+        true
+    }
+
+    pub fn range(&self, id: AllocationId) -> Option<Range<u64>> {
+        let slot = self.slots.get(id.slot() as usize)?;
+        (slot.generation == id.generation() && slot.state != State::Vacant).then(|| slot.range.clone())
     }
 
     /// The ids whose memory went back to the allocator. Readers must see them invalid before the next
@@ -241,7 +281,7 @@ mod tests {
     const TICKET: Ticket = Ticket { writer: WriterId(7), number: 0 };
 
     fn ledger_with_extent() -> (Ledger, AllocationId) {
-        let mut ledger = Ledger::new(1024);
+        let mut ledger = Ledger::new(1024, Medium::Dram);
         let id = ledger.allocate(NodeId(1), TICKET, 1000).unwrap()[0].id;
         (ledger, id)
     }

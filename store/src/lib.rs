@@ -12,6 +12,7 @@ mod ids;
 pub mod ledger;
 pub mod limits;
 pub mod models;
+pub mod namespace;
 mod object;
 pub mod placement;
 pub mod repair;
@@ -21,5 +22,6 @@ mod usage;
 
 pub use entry::Entry;
 pub use ids::{AllocationId, GroupId, Key, NodeId, SessionId, Ticket, WriterId};
-pub use object::{Extent, Extents, Found, NodeInfo, Object, Pin, Policy};
+pub use namespace::Namespace;
+pub use object::{DISK_PAGE, Extent, Extents, Found, Medium, NodeInfo, Object, Pin, Policy};
 pub use usage::{Millis, Touch};

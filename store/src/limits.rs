@@ -40,3 +40,7 @@ pub const MAX_TTL: std::time::Duration = std::time::Duration::from_secs(24 * 360
 pub const MAX_RANKS: usize = 1 << 16;
 /// Versions of all models.
 pub const MAX_VERSIONS: usize = 1 << 14;
+/// Bytes in a namespace's name.
+pub const MAX_NAMESPACE_BYTES: usize = 255;
+/// Namespaces with a quota, and others that a status lists.
+pub const MAX_NAMESPACES: usize = 1 << 14;

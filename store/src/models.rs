@@ -4,13 +4,17 @@
 //! command. If any of them goes before that the draft fails, so the ranks of two runs never share one.
 //! Everything here is a stored format: only append variants.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    borrow::Borrow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Key, Ticket,
+    Key, Namespace, Ticket,
     limits::{MAX_NAME_BYTES, MAX_RANKS, MAX_VERSIONS},
+    namespace,
 };
 
 /// No valid UTF-8 starts like this.
@@ -22,19 +26,26 @@ pub fn key_prefix(id: u64) -> Vec<u8> {
 }
 
 /// The key of a rank's `number`th shard.
-pub fn shard_key(id: u64, rank: u32, number: u32, tensor: &[u8]) -> Key {
-    [&key_prefix(id), &rank.to_be_bytes()[..], &number.to_be_bytes(), tensor].concat().into()
+pub fn shard_key(id: u64, rank: u32, number: u32, namespace: &Namespace, tensor: &[u8]) -> Key {
+    [&key_prefix(id), &rank.to_be_bytes()[..], &number.to_be_bytes(), namespace.borrow(), &[0], tensor]
+        .concat()
+        .into()
 }
 
 /// The version and the tensor's name, if this is the key of a shard.
 pub fn parse_key(key: &[u8]) -> Option<(u64, &[u8])> {
     let (id, rest) = key.strip_prefix(KEY_PREFIX)?.split_first_chunk()?;
-    Some((u64::from_be_bytes(*id), rest.get(8..).unwrap_or_default()))
+    Some((u64::from_be_bytes(*id), rest.get(8..).and_then(namespace::cut).unwrap_or_default().1))
+}
+
+pub(crate) fn namespace_of(key: &[u8]) -> Option<&[u8]> {
+    Some(namespace::cut(key.strip_prefix(KEY_PREFIX)?.get(16..)?)?.0)
 }
 
 /// What all ranks of a publisher must agree on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
+    /// As [`Namespace::enclose_model`] gives it.
     pub model: String,
     pub step: u64,
     pub ranks: u32,
@@ -43,8 +54,13 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// What its namespace calls the model.
+    pub fn name(&self) -> &str {
+        &self.model[namespace::cut(self.model.as_bytes()).map_or(0, |(namespace, _)| namespace.len() + 1)..]
+    }
+
     pub fn check(&self, rank: u32) -> Result<(), String> {
-        if !(1..=MAX_NAME_BYTES).contains(&self.model.len()) {
+        if !(1..=MAX_NAME_BYTES).contains(&self.name().len()) {
             return Err(format!("a model's name has from 1 to {MAX_NAME_BYTES} bytes"));
         }
         if rank >= self.ranks || self.ranks as usize > MAX_RANKS {

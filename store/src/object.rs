@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use crate::{
     AllocationId, GroupId, NodeId,
+    allocator::ALIGNMENT,
     limits::{MAX_KEY_EXTENTS, MAX_NAME_BYTES, MAX_OBJECT_BYTES, MAX_REPLICAS, MAX_SLOTS},
 };
 
@@ -22,21 +23,46 @@ pub struct NodeInfo {
     /// The abstract Unix socket that hands out the node's memory.
     pub socket: Option<String>,
     pub capacity: u64,
-    /// Present if its memory is a GPU's: the name of the DRAM node in the same process.
-    pub gpu_of: Option<String>,
+    pub medium: Medium,
+    /// Equal for the nodes of one process, which die together.
+    pub process: u64,
+}
+
+/// What a node lends. It is a stored format.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Medium {
+    Dram,
+    Gpu,
+    /// Takes only what its process's memory gives up.
+    Disk,
+}
+
+/// The unit of a disk's reads, writes and checksums. It is part of the stored format.
+pub const DISK_PAGE: u64 = 4096;
+
+impl Medium {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Dram => "dram",
+            Self::Gpu => "gpu",
+            Self::Disk => "disk",
+        }
+    }
+
+    /// Extents start at multiples of this.
+    pub fn grain(self) -> u64 {
+        if self == Self::Disk { DISK_PAGE } else { ALIGNMENT }
+    }
 }
 
 impl NodeInfo {
     pub fn check(&self) -> Result<(), String> {
-        let mut texts = [&self.name, &self.address, &self.host, &self.domain]
-            .into_iter()
-            .chain(&self.socket)
-            .chain(&self.gpu_of);
+        let mut texts = [&self.name, &self.address, &self.host, &self.domain].into_iter().chain(&self.socket);
         if texts.any(|text| text.len() > MAX_NAME_BYTES) {
             return Err(format!("a node's name, address and domain are limited to {MAX_NAME_BYTES} bytes"));
         }
         if !(1..=MAX_OBJECT_BYTES).contains(&self.capacity) {
-            return Err(format!("a node's memory must be between 1 and {MAX_OBJECT_BYTES} bytes"));
+            return Err(format!("a node's memory or disk must have between 1 and {MAX_OBJECT_BYTES} bytes"));
         }
         Ok(())
     }
@@ -56,7 +82,7 @@ pub type Extents = SmallVec<[Extent; 1]>;
 /// How firmly an object resists eviction.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Pin {
-    /// Evicted when it is among the least recently used.
+    /// Evicted when it is among the least worth keeping.
     #[default]
     None,
     /// Evicted only when a put would otherwise fail, until it has long been unused.
@@ -106,6 +132,11 @@ impl Object {
             tensor: self.tensor.clone(),
             ..*self
         })
+    }
+
+    /// What it counts for against a quota.
+    pub(crate) fn charge(&self) -> u64 {
+        self.size * u64::from(self.policy.replicas)
     }
 
     pub(crate) fn want_one_replica_fewer(&mut self) {
@@ -158,6 +189,19 @@ impl Found {
             version,
             parts: [Object { size, policy: Policy::default(), tensor: None, extents: Extents::new() }].into(),
         }
+    }
+
+    /// A key whose only copies are on disks that are away. Like a staged one it has no replica to offer.
+    pub(crate) fn away() -> Self {
+        Self::staged(0, 0)
+    }
+
+    pub fn is_away(&self) -> bool {
+        self.is_staged() && self.version == 0
+    }
+
+    pub(crate) fn charge(&self) -> u64 {
+        self.parts.iter().map(Object::charge).sum()
     }
 
     /// The same version with other parts, unless there are none.

@@ -1,6 +1,6 @@
 //! Chooses the nodes for a new replica.
 
-use crate::{NodeInfo, allocator::ALIGNMENT, eviction::headroom};
+use crate::{Medium, NodeInfo, allocator::ALIGNMENT, eviction::headroom};
 
 /// A node as one writer sees it.
 #[derive(Debug, Clone, Copy)]
@@ -13,20 +13,16 @@ pub struct Candidate<'a> {
     /// Whether the writer can map its memory.
     pub near: bool,
     pub suspect: bool,
+    pub medium: Medium,
     /// As in [`NodeInfo`].
-    pub gpu_of: Option<&'a str>,
+    pub process: u64,
 }
 
 impl<'a> Candidate<'a> {
     /// One that is not near.
     pub fn new(info: &'a NodeInfo, free: u64, suspect: bool) -> Self {
-        let NodeInfo { name, domain, capacity, gpu_of, .. } = info;
-        Self { name, domain, capacity: *capacity, free, near: false, suspect, gpu_of: gpu_of.as_deref() }
-    }
-
-    fn dies_with(&self, other: &Self) -> bool {
-        self.gpu_of.or(other.gpu_of).is_some()
-            && self.gpu_of.unwrap_or(self.name) == other.gpu_of.unwrap_or(other.name)
+        let NodeInfo { ref name, ref domain, capacity, medium, process, .. } = *info;
+        Self { name, domain, capacity, free, near: false, suspect, medium, process }
     }
 }
 
@@ -45,10 +41,8 @@ pub struct Wish<'a> {
 
 impl Wish<'_> {
     fn admits(&self, candidates: &[Candidate<'_>], position: usize) -> bool {
-        !self
-            .holders
-            .iter()
-            .any(|holder| *holder == position || candidates[*holder].dies_with(&candidates[position]))
+        let Candidate { medium, process, .. } = candidates[position];
+        medium != Medium::Disk && self.holders.iter().all(|holder| candidates[*holder].process != process)
     }
 }
 
@@ -63,7 +57,7 @@ pub fn choose(candidates: &[Candidate<'_>], wish: &Wish<'_>, seed: u64) -> Optio
         (
             node.suspect,
             preference.unwrap_or(usize::MAX),
-            node.gpu_of.is_some() != wish.gpu,
+            (node.medium == Medium::Gpu) != wish.gpu,
             shares_domain,
             !roomy,
             !(roomy && node.near),
@@ -93,7 +87,7 @@ pub fn spread(candidates: &[Candidate<'_>], wish: &Wish<'_>) -> Option<Vec<(usiz
     let cut = |room: fn(&Candidate<'_>) -> u64| {
         let nodes = candidates.iter().enumerate();
         let nodes = nodes.filter(|(position, node)| {
-            !node.suspect && node.gpu_of.is_none() && wish.admits(candidates, *position)
+            !node.suspect && node.medium == Medium::Dram && wish.admits(candidates, *position)
         });
         let mut rooms: Vec<_> =
             nodes.map(|(position, node)| (position, room(node) / ALIGNMENT * ALIGNMENT)).collect();
@@ -120,12 +114,21 @@ mod tests {
         free: 6400,
         near: false,
         suspect: false,
-        gpu_of: None,
+        medium: Medium::Dram,
+        process: 0,
     };
     const WISH: Wish<'static> = Wish { size: 640, preferred: &[], holders: &[], refused: &[], gpu: false };
 
+    /// Puts each DRAM node in a process of its own.
+    fn apart<const N: usize>(mut nodes: [Candidate<'_>; N]) -> [Candidate<'_>; N] {
+        let dram = (0..).zip(&mut nodes).filter(|(_, node)| node.medium == Medium::Dram);
+        dram.for_each(|(process, node)| node.process = process);
+        nodes
+    }
+
     /// How often each node is chosen, out of 1000.
     fn shares<const N: usize>(nodes: [Candidate<'_>; N], wish: Wish<'_>) -> [u32; N] {
+        let nodes = apart(nodes);
         let (mut rng, mut counts) = (fastrand::Rng::with_seed(1), [0; N]);
         (0..1000).filter_map(|_| choose(&nodes, &wish, rng.u64(..))).for_each(|node| counts[node] += 1);
         counts
@@ -161,7 +164,8 @@ mod tests {
     #[test]
     fn gpu_memory_is_for_those_who_ask_and_never_backs_up_its_own_process() {
         let full = Candidate { name: "a", free: 0, ..EMPTY };
-        let nodes = [full, Candidate { name: "a/gpu0", gpu_of: Some("a"), ..EMPTY }];
+        let nodes = [full, Candidate { name: "a/gpu0", medium: Medium::Gpu, ..EMPTY }];
+        assert_eq!(shares([full, Candidate { medium: Medium::Disk, ..EMPTY }], WISH), [1000, 0]);
         assert_eq!(shares(nodes, WISH), [1000, 0]);
         assert_eq!(shares(nodes, Wish { gpu: true, ..WISH }), [0, 1000]);
         assert_eq!(shares(nodes, Wish { gpu: true, refused: &[1], ..WISH }), [1000, 0]);
@@ -174,6 +178,6 @@ mod tests {
         let large = Wish { size: 10_000, ..WISH };
         assert_eq!(choose(&[EMPTY; 3], &large, 0), None);
         assert_eq!(spread(&[EMPTY; 3], &large), Some(vec![(0, 6400), (1, 3600)]));
-        assert_eq!(spread(&[EMPTY; 2], &Wish { holders: &[1], ..large }), None);
+        assert_eq!(spread(&apart([EMPTY; 2]), &Wish { holders: &[1], ..large }), None);
     }
 }

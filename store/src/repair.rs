@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AllocationId, Entry, Extent, Extents, Key, NodeId, Object, Pin,
+    AllocationId, Entry, Extent, Extents, Key, NodeId, Object, Pin, Policy,
     catalog::{Catalog, NodeState},
     limits::{MAX_REPLICAS, REQUEST_BYTES_TARGET},
     placement::{self, Candidate, Wish},
@@ -27,6 +27,15 @@ pub struct Job {
     pub purpose: Purpose,
 }
 
+impl Job {
+    /// Copies one of an object's replicas to the other tier of its process.
+    pub fn change_tier(key: Key, object: &Object, replica: &[Extent]) -> Self {
+        let policy = Policy { shard: false, ..object.policy };
+        let source = Object { size: object.size, policy, tensor: None, extents: replica.into() };
+        Self { key, source, evict: true, purpose: Purpose::ChangeTier }
+    }
+}
+
 /// Why a replica is made. It is a stored format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
@@ -36,6 +45,8 @@ pub enum Purpose {
     Add,
     /// It takes the place of the source's first replica. Without new extents, that one only goes.
     Move,
+    /// It is on the disk of the process that has the source in memory, or the other way round. The two count as one.
+    ChangeTier,
 }
 
 /// A finished job. It is a stored format.
@@ -128,13 +139,19 @@ impl Repairs {
             self.after = (visited == SLICE).then(|| entry.to_key());
         }
 
-        self.drains.retain(|node, _| catalog.is_member(*node));
+        // The same pass finds the objects that a disk left short of replicas when it went away.
+        let mut passes = std::mem::take(&mut self.drains);
         for (node, _, state) in catalog.nodes() {
-            let NodeState::Draining { cache } = state else { continue };
-            let mut pass = self.drains.remove(&node).unwrap_or_default();
+            let cache = match state {
+                NodeState::Draining { cache } => cache,
+                NodeState::Away => false,
+                _ => continue,
+            };
+            let mut pass = passes.remove(&node).unwrap_or_default();
             let left = catalog.slot_count(node) - pass.next_slot as usize;
             let moves = |object: &Object| {
-                (cache || must_keep(object)) && object.extents.iter().any(|extent| extent.node == node)
+                let is_here = object.extents.iter().any(|extent| extent.node == node);
+                (cache || must_keep(object)) && (is_here || state == NodeState::Away)
             };
             for entry in
                 catalog.entries_on(node, pass.next_slot).take(left.min(SLICE)).filter_map(|(_, entry)| entry)
@@ -189,7 +206,8 @@ impl Repairs {
         let safe = staying.iter().any(|nodes| nodes.iter().all(|node| !targets.candidates[*node].suspect));
         // A copy on a silent node proves nothing until that node speaks or expires.
         let as_it_is = if safe { Drain::Done } else { Drain::Running };
-        if staying.len() >= object.policy.replicas.into() {
+        if targets.catalog.copies(&object, |node| targets.catalog.is_serving(node)) >= object.policy.replicas
+        {
             return as_it_is;
         }
         if self.assigned.contains(&anchor(&object)) {

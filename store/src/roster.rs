@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AllocationId, Millis, NodeId, SessionId, Ticket, WriterId,
+    AllocationId, Medium, Millis, NodeId, SessionId, Ticket, WriterId,
     catalog::{Catalog, Command, NodeState},
     models::Change,
 };
@@ -27,6 +27,8 @@ pub struct Patience {
     pub suspect: Millis,
     /// Until a node's incarnation ends.
     pub node: Millis,
+    /// Until a disk that is away is given up.
+    pub disk: Millis,
     /// Until a client's session ends and its unfinished writes are abandoned.
     pub client: Millis,
 }
@@ -151,18 +153,21 @@ impl Roster {
             self.since = now;
         }
         self.last_tick = now;
-        self.nodes.retain(|node, _| catalog.is_member(*node));
+        self.nodes.retain(|node, _| catalog.is_member(*node) || catalog.floor(*node).is_some());
         self.sessions.retain(|session, _| catalog.has_session(*session));
         let horizon = now.saturating_sub(2 * self.patience.client);
         self.writers.retain(|_, (heard, _)| self.since.max(*heard) >= horizon);
 
         let mut commands = Vec::new();
-        for (node, _, state) in catalog.nodes() {
-            if !matches!(state, NodeState::Expired { .. }) {
-                let heard = self.watch(node, now).heard;
-                commands
-                    .extend((self.silence(heard, now) > self.patience.node).then_some(Command::Expire(node)));
-            }
+        for (node, info, state) in catalog.nodes() {
+            let (patience, end) = match state {
+                NodeState::Expired { .. } => continue,
+                NodeState::Away => (self.patience.disk, Command::Expire(node)),
+                _ if info.medium == Medium::Disk => (self.patience.node, Command::Park(node)),
+                _ => (self.patience.node, Command::Expire(node)),
+            };
+            let heard = self.watch(node, now).heard;
+            commands.extend((self.silence(heard, now) > patience).then_some(end));
         }
         let mut silent: Vec<_> = catalog.sessions().collect();
         silent.retain(|session| {

@@ -6,7 +6,7 @@ use std::sync::atomic::{
     Ordering::{Relaxed, SeqCst},
 };
 
-use crate::{SessionId, Ticket, WriterId};
+use crate::{SessionId, Ticket, WriterId, eviction::history::Stamp};
 
 /// Milliseconds on the leader's monotonic clock.
 pub type Millis = u64;
@@ -34,8 +34,7 @@ pub enum Touch {
 
 #[derive(Debug, Default)]
 pub(crate) struct Usage {
-    /// Counted in accesses, not in time.
-    last_use: AtomicU64,
+    stamp: AtomicU64,
     /// Until when the key counts as recently looked up, or else when it was written; and its writer's tag.
     watch: AtomicU64,
     /// [`CONDEMNED`], the end of the lease and a tag of its holder, in one word so that they change together.
@@ -44,34 +43,46 @@ pub(crate) struct Usage {
 
 impl Usage {
     pub fn used_at(tick: u64) -> Self {
-        Self { last_use: tick.into(), ..Self::default() }
+        Self { stamp: Stamp::at(tick).0.into(), ..Self::default() }
     }
 
     /// For a new value. It keeps the lease of the one that it replaces; and, if it has that one's size, still
     /// counts as looked up, which is Mooncake's rule.
-    pub fn written(old: Option<&Self>, same_size: bool, tick: u64, now: Millis, author: SessionId) -> Self {
+    pub fn written(
+        old: Option<&Self>,
+        same_size: bool,
+        stamp: Stamp,
+        now: Millis,
+        author: SessionId,
+    ) -> Self {
         let watched_until = old.filter(|_| same_size).map_or(0, Self::watched_until).max(now);
         let watch = (watched_until << HOLDER_BITS | author_tag(author)).into();
-        Self { last_use: tick.into(), watch, ..old.map(Self::inherited).unwrap_or_default() }
+        Self { stamp: stamp.0.into(), watch, ..old.map(Self::inherited).unwrap_or_default() }
     }
 
     /// The statistics for an entry that takes this one's place.
     pub fn inherited(&self) -> Self {
         Self {
-            last_use: self.last_use().into(),
+            stamp: self.stamp().0.into(),
             watch: self.watch.load(Relaxed).into(),
             lease: (self.lease.load(SeqCst) & !CONDEMNED).into(),
         }
     }
 
     /// Returns false if a lease cannot be promised, because the entry is being evicted.
-    pub fn record(&self, touch: Touch, tick: u64, now: Millis, ttl: Millis) -> bool {
+    pub fn record(
+        &self,
+        touch: Touch,
+        restamp: impl FnOnce(Stamp) -> Stamp,
+        now: Millis,
+        ttl: Millis,
+    ) -> bool {
         let (Touch::Read(reader) | Touch::Lease(reader) | Touch::Hold(Ticket { writer: reader, .. }, _)) =
             touch
         else {
             return true;
         };
-        self.last_use.store(tick, Relaxed);
+        self.stamp.store(restamp(self.stamp()).0, Relaxed);
         self.watch.store((now + ttl) << HOLDER_BITS | self.watch.load(Relaxed) & SEVERAL_HOLDERS, Relaxed);
         let tag = reader.0 % SEVERAL_HOLDERS;
         let leasing = matches!(touch, Touch::Lease(_));
@@ -89,8 +100,8 @@ impl Usage {
         matches!(touch, Touch::Read(_)) || !updated.is_err_and(|word| word & CONDEMNED != 0)
     }
 
-    pub fn last_use(&self) -> u64 {
-        self.last_use.load(Relaxed)
+    pub fn stamp(&self) -> Stamp {
+        Stamp(self.stamp.load(Relaxed))
     }
 
     pub fn watched_until(&self) -> Millis {

@@ -114,6 +114,21 @@ impl StridedCopy {
         Self { memory: self.object, dims: dims.collect(), ..*self }
     }
 
+    /// The copy with its sides exchanged. Its runs must ascend in memory too.
+    pub fn reversed(&self) -> Self {
+        let reverse = |dim: &Dim| Dim {
+            count: dim.count,
+            object_stride: dim.memory_stride as u64,
+            memory_stride: dim.object_stride as i64,
+        };
+        Self {
+            object: self.memory,
+            memory: self.object,
+            run: self.run,
+            dims: self.dims.iter().map(reverse).collect(),
+        }
+    }
+
     /// Emits, in order, copies that together move exactly the payload bytes in `range`.
     pub fn slice(&self, range: Range<u64>, emit: &mut impl FnMut(StridedCopy)) {
         let range = range.start..range.end.min(self.len());

@@ -36,6 +36,7 @@ impl Engine {
         let memory = match &segment.payload {
             Payload::Host(mapping) => return self.run_on(mapping, plans, deadline),
             Payload::Gpu { memory, .. } => memory,
+            Payload::Disk(_) => return Err(TransferError::OutOfBounds),
         };
         let deadline = in_real_time(deadline);
         for (place, copies) in by_place(plans, segment.capacity())? {

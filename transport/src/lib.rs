@@ -6,6 +6,7 @@
 mod buffer;
 pub mod codec;
 mod cuda;
+pub mod disk;
 mod engine;
 mod mapping;
 mod memory;

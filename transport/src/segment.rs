@@ -18,13 +18,14 @@ use crate::{
     After, Memory, Place, Plan,
     codec::malformed,
     cuda::SharedMemory,
+    disk::Shelf,
     mapping::{HUGE_PAGE, Mapping, PAGE},
 };
 
 /// The unit in which threads share the work of faulting pages in.
 const PREFAULT_CHUNK: u64 = 32 * HUGE_PAGE;
 
-/// A node's memory. One memfd holds the payload, unless that is on a GPU, and after it the allocation id in each slot.
+/// A node's memory. One memfd holds the payload, unless that is on a GPU or a disk, and after it the allocation id in each slot.
 ///
 /// Readers take no lock. They copy, and then check that the extent's id is still in its slot; the node
 /// clears the slot before it reuses the bytes.
@@ -45,6 +46,7 @@ pub(crate) enum Payload {
         /// In its owner's process: the GPU, and the address there.
         home: Option<(u32, u64)>,
     },
+    Disk(Shelf),
 }
 
 impl Segment {
@@ -57,22 +59,31 @@ impl Segment {
                 format!("cannot set aside {} of memory: {error}", format_size(capacity)),
             )
         };
-        let file = fs::memfd_create("shardwell", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        let (table_offset, table_len) = table_place(capacity)?;
-        fs::ftruncate(&file, table_offset + table_len)?;
-        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let payload = || match gpu {
+        let payload = |file: &OwnedFd| match gpu {
             Some(ordinal) => match SharedMemory::create(ordinal, capacity) {
                 Ok((memory, address)) => Ok(Payload::Gpu { memory, home: Some((ordinal, address)) }),
                 Err(error) => Err(io::Error::other(format!("on GPU {ordinal}: {error}"))),
             },
             None => {
                 check_available(capacity)?;
-                let mapping = map(&file, 0, capacity, true)?;
-                populate(&file, &mapping).map(|()| Payload::Host(mapping))
+                let mapping = map(file, 0, capacity, true)?;
+                populate(file, &mapping).map(|()| Payload::Host(mapping))
             }
         };
-        let (payload, table) = (payload().map_err(explain)?, map(&file, table_offset, table_len, true)?);
+        Self::own(capacity, |file| payload(file).map_err(explain))
+    }
+
+    /// A segment that no plan [reaches](Self::reaches). Its bytes move by the functions of [`crate::disk`].
+    pub fn on_disk(shelf: Shelf) -> io::Result<Self> {
+        Self::own(shelf.capacity(), |_| Ok(Payload::Disk(shelf)))
+    }
+
+    fn own(capacity: u64, payload: impl FnOnce(&OwnedFd) -> io::Result<Payload>) -> io::Result<Self> {
+        let file = fs::memfd_create("shardwell", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let (table_offset, table_len) = table_place(capacity)?;
+        fs::ftruncate(&file, table_offset + table_len)?;
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let (payload, table) = (payload(&file)?, map(&file, table_offset, table_len, true)?);
         Ok(Self { file, capacity, payload, table, owned: true })
     }
 
@@ -106,10 +117,14 @@ impl Segment {
         self.capacity
     }
 
+    pub fn shelf(&self) -> Option<&Shelf> {
+        if let Payload::Disk(shelf) = &self.payload { Some(shelf) } else { None }
+    }
+
     /// What [`open`](Self::open) takes.
     pub(crate) fn files(&self) -> Vec<BorrowedFd<'_>> {
         match &self.payload {
-            Payload::Host(_) => vec![self.file.as_fd()],
+            Payload::Host(_) | Payload::Disk(_) => vec![self.file.as_fd()],
             Payload::Gpu { memory, .. } => vec![self.file.as_fd(), memory.file()],
         }
     }
@@ -117,7 +132,7 @@ impl Segment {
     /// Whether this process can run a plan against it. GPU memory is only copied device to device, which spares
     /// other processes a CUDA context.
     pub fn reaches<A>(&self, plan: &Plan<'_, A>) -> bool {
-        let Payload::Gpu { memory, .. } = &self.payload else { return true };
+        let Payload::Gpu { memory, .. } = &self.payload else { return self.shelf().is_none() };
         let mapped =
             |place| matches!(place, Place::Cuda { ordinal, .. } if memory.address(ordinal).is_some());
         plan.steps.chunk_by(|a, b| a.place == b.place).all(|steps| mapped(steps[0].place))
@@ -130,7 +145,7 @@ impl Segment {
             Payload::Gpu { home: Some((ordinal, address)), .. } => {
                 (address, self.capacity, Place::Cuda { ordinal, after: After::Stream(0) })
             }
-            Payload::Gpu { home: None, .. } => (0, 0, Place::Host),
+            Payload::Gpu { home: None, .. } | Payload::Disk(_) => (0, 0, Place::Host),
         };
         // SAFETY: the mapping is writable and lives as long as `self`. Rust code holds no lasting reference
         // into it, since other processes change it at any time.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use shardwell_store::{
-    Extents,
+    Extents, Medium,
     limits::MAX_REQUEST_KEYS,
     placement::{self, Candidate, Wish},
     size::format_size,
@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     Error,
-    protocol::{Allocate, NodeRpcClient, Shortage},
+    protocol::{Allocate, NodeRpcClient, Shortage, Urgency},
 };
 
 /// Longer than a node waits for room.
@@ -66,6 +66,7 @@ impl Client {
         peers: &'p Peers,
         sizes: Vec<u64>,
         options: &PutOptions,
+        urgency: Urgency,
         hold: &Hold,
         deadline: Instant,
     ) -> Vec<Result<Replicas, Lack>> {
@@ -105,7 +106,13 @@ impl Client {
                 .flat_map(|(to, all)| all.chunks(MAX_REQUEST_KEYS).map(move |positions| (*to, positions)));
             let ask = |((node, evict), positions): ((usize, bool), &[usize])| {
                 let sizes = positions.iter().map(|position| searches[*position].size).collect();
-                self.allocate_on(nodes[node], sizes, evict, hold, deadline)
+                self.allocate_on(
+                    nodes[node],
+                    sizes,
+                    if evict { urgency } else { Urgency::FreeRoomOnly },
+                    hold,
+                    deadline,
+                )
             };
             let answers = join_all(asked.clone().map(ask)).await;
             for (((node, evict), positions), answers) in asked.zip(answers) {
@@ -119,7 +126,7 @@ impl Client {
         let mut results = Vec::with_capacity(searches.len());
         for mut search in searches {
             while !search.exhausted && search.replicas.len() < options.fewest_replicas() {
-                Box::pin(self.spread(&nodes, &mut search, options, hold, deadline)).await;
+                Box::pin(self.spread(&nodes, &mut search, options, urgency, hold, deadline)).await;
             }
             results.push(search.conclude(peers, &nodes, options));
         }
@@ -132,6 +139,7 @@ impl Client {
         nodes: &[&Peer],
         search: &mut Search,
         options: &PutOptions,
+        urgency: Urgency,
         hold: &Hold,
         deadline: Instant,
     ) {
@@ -140,7 +148,7 @@ impl Client {
         let answers = join_all(
             pieces
                 .iter()
-                .map(|(node, size)| self.allocate_on(nodes[*node], vec![*size], true, hold, deadline)),
+                .map(|(node, size)| self.allocate_on(nodes[*node], vec![*size], urgency, hold, deadline)),
         );
         let (mut replica, mut whole) = (Extents::new(), !pieces.is_empty());
         for ((node, _), answer) in pieces.iter().zip(answers.await.into_iter().flatten()) {
@@ -162,7 +170,7 @@ impl Client {
         &self,
         peer: &Peer,
         mut sizes: Vec<u64>,
-        evict: bool,
+        urgency: Urgency,
         hold: &Hold,
         deadline: Instant,
     ) -> Vec<Result<Extents, Refusal>> {
@@ -181,7 +189,7 @@ impl Client {
             }
             let ticket = self.shared.session.tickets.open();
             hold.lock().push(ticket.clone());
-            let request = Allocate { node: peer.id, ticket: ticket.ticket, sizes: sizes.clone(), evict };
+            let request = Allocate { node: peer.id, ticket: ticket.ticket, sizes: sizes.clone(), urgency };
             let answer = match route {
                 Route::Own(memory) => memory.allocate(request).await,
                 _ => {
@@ -261,17 +269,14 @@ impl Search {
         }
         let (size, capacity) =
             (format_size(self.size), nodes.iter().map(|peer| peer.info.capacity).sum::<u64>());
-        Err(Lack::Lasting(if peers.is_empty() {
+        let known = peers.values().filter(|peer| peer.info.medium != Medium::Disk).count();
+        Err(Lack::Lasting(if known == 0 {
             Error::NoSpace("the cluster has no nodes; start one, or lend memory when connecting".into())
-        } else if peers.len() < fewest {
-            Error::NoSpace(format!(
-                "{fewest} replicas need {fewest} nodes, and the cluster has {}",
-                peers.len()
-            ))
+        } else if known < fewest {
+            Error::NoSpace(format!("{fewest} replicas need {fewest} nodes, and the cluster has {known}"))
         } else if nodes.len() < fewest {
             Error::Unavailable(format!(
-                "the write needs {fewest} of the {} nodes, and {} are neither silent nor draining",
-                peers.len(),
+                "the write needs {fewest} of the {known} nodes, and {} are neither silent nor draining",
                 nodes.len()
             ))
         } else if capacity < self.size * fewest as u64 {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use shardwell_store::{NodeId, NodeInfo, WriterId, placement::Candidate};
+use shardwell_store::{Medium, NodeId, NodeInfo, WriterId, placement::Candidate};
 use shardwell_transport::{
     Segment,
     shm::{Attachment, Sharing, Visitors},
@@ -33,8 +33,9 @@ pub(super) type Peers = Arc<BTreeMap<NodeId, Arc<Peer>>>;
 
 pub(super) struct Cluster {
     peers: RwLock<Peers>,
-    /// The memory that this client lends.
-    own: Mutex<Option<Arc<Memory>>>,
+    has_disks: AtomicBool,
+    /// The memory that this client lends, and for a node's client the disk behind it.
+    own: Mutex<Vec<Arc<Memory>>>,
     sharing: Option<Arc<dyn Sharing>>,
     transport: Transport,
     writer: WriterId,
@@ -75,6 +76,7 @@ impl Cluster {
     pub fn new(sharing: Option<Arc<dyn Sharing>>, transport: Transport, writer: WriterId) -> Self {
         Self {
             peers: RwLock::default(),
+            has_disks: AtomicBool::new(false),
             own: Mutex::default(),
             sharing,
             transport,
@@ -88,6 +90,10 @@ impl Cluster {
         self.peers.read().clone()
     }
 
+    pub fn has_disks(&self) -> bool {
+        self.has_disks.load(Relaxed)
+    }
+
     pub fn lease_ttl(&self) -> Duration {
         Duration::from_millis(self.lease_ttl.load(Relaxed))
     }
@@ -95,11 +101,11 @@ impl Cluster {
     /// Makes a node in this process the client's own, which it reaches directly.
     pub fn adopt(&self, memory: Arc<Memory>) {
         memory.mapped(self.writer);
-        *self.own.lock() = Some(memory);
+        self.own.lock().push(memory);
     }
 
     pub fn own_name(&self) -> Option<String> {
-        let node = self.own.lock().as_ref()?.incarnation()?;
+        let node = self.own.lock().first()?.incarnation()?;
         Some(self.peers.read().get(&node)?.info.name.clone())
     }
 
@@ -107,22 +113,25 @@ impl Cluster {
     pub fn clear(&self) {
         self.closed.store(true, Relaxed);
         *self.peers.write() = Peers::default();
-        *self.own.lock() = None;
+        self.own.lock().clear();
     }
 
     pub fn update(&self, map: &ClusterMap, masters: &Masters) {
         masters.learn(map.master_addresses());
         self.lease_ttl.store(map.lease_ttl, Relaxed);
+        self.has_disks.store(map.nodes.iter().any(|node| node.info.medium == Medium::Disk), Relaxed);
         let mut peers = self.peers.write();
         let refreshed = map.nodes.iter().filter(|_| !self.closed.load(Relaxed)).map(|report| {
-            let peer = peers.get(&report.id).cloned().unwrap_or_else(|| self.meet(report));
+            // A disk keeps its id when it moves to another process.
+            let known = peers.get(&report.id).filter(|peer| peer.info.process == report.info.process);
+            let peer = known.cloned().unwrap_or_else(|| self.meet(report));
             peer.set_free(report.info.capacity.saturating_sub(report.used));
             peer.silent.store(report.suspect, Relaxed);
             peer.draining.store(report.drain.is_some(), Relaxed);
             (report.id, peer)
         });
         let refreshed: BTreeMap<_, _> = refreshed.collect();
-        if !refreshed.keys().eq(peers.keys()) {
+        if !refreshed.values().map(Arc::as_ptr).eq(peers.values().map(Arc::as_ptr)) {
             let departed = std::mem::replace(&mut *peers, Arc::new(refreshed));
             // Unmapping a segment takes a while, so it happens outside the lock.
             drop(peers);
@@ -147,7 +156,7 @@ impl Cluster {
     }
 
     fn own_memory(&self, node: NodeId) -> Option<Arc<Memory>> {
-        self.own.lock().clone().filter(|memory| memory.incarnation() == Some(node))
+        self.own.lock().iter().find(|memory| memory.incarnation() == Some(node)).cloned()
     }
 
     /// The path to a node, chosen once. A writer must have it before it allocates there.
@@ -197,7 +206,7 @@ impl Peer {
     }
 
     pub fn takes_writes(&self) -> bool {
-        !self.is_silent() && !self.draining.load(Relaxed)
+        !self.is_silent() && !self.draining.load(Relaxed) && self.info.medium != Medium::Disk
     }
 
     pub fn is_suspect(&self) -> bool {

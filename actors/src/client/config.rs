@@ -1,6 +1,6 @@
 use std::{str::FromStr, time::Duration};
 
-use crate::{Env, Error, Result, error::invalid};
+use crate::{DiskConfig, Env, Error, Result, error::invalid};
 
 /// Which paths a client may use for bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -34,6 +34,10 @@ pub struct Config {
     pub masters: Option<String>,
     /// Bytes of DRAM that this process lends. What is stored only there vanishes when the client closes.
     pub memory: u64,
+    /// Where objects go that the lent memory has no room for.
+    pub disk: Option<DiskConfig>,
+    /// The space of keys and models to use. `None` is the one called `default`.
+    pub namespace: Option<String>,
     /// Where the lent memory is served, as `HOST:PORT`.
     pub listen: String,
     /// The lent memory's node name. The default is its address.
@@ -60,6 +64,8 @@ impl Config {
         Self {
             masters: None,
             memory,
+            disk: None,
+            namespace: None,
             listen: "127.0.0.1:0".into(),
             name: None,
             timeout: Duration::from_secs(30),

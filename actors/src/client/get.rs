@@ -19,6 +19,8 @@ pub struct Get<'a> {
     pub(super) lease: Option<&'a Lease>,
     /// Takes the place of every lookup.
     pub(super) located: Option<&'a [Option<Found>]>,
+    /// Takes the place of the first lookup, as a lease does.
+    looked_up: Option<&'a [Option<Found>]>,
 }
 
 #[derive(Debug)]
@@ -83,6 +85,7 @@ impl<'a> Get<'a> {
             target: Destination::NewBuffer,
             lease: None,
             located: None,
+            looked_up: None,
         }
     }
 
@@ -111,6 +114,7 @@ impl<'a> Get<'a> {
             target: Destination::NewBuffer,
             lease: None,
             located: None,
+            looked_up: None,
         }
     }
 
@@ -132,6 +136,15 @@ impl<'a> Get<'a> {
 
     pub(super) fn located(self, found: &'a [Option<Found>]) -> Self {
         Self { located: Some(found), ..self }
+    }
+
+    pub(super) fn looked_up(self, found: &'a [Option<Found>]) -> Self {
+        Self { looked_up: Some(found), ..self }
+    }
+
+    /// What an earlier lookup found. The read gives that value or none.
+    pub(super) fn earlier(&self) -> Option<&'a [Option<Found>]> {
+        self.located.or(self.looked_up).or(self.lease.map(Lease::located))
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -275,6 +288,9 @@ impl<'a> Get<'a> {
 pub(super) fn readable<'f>(key: &Key, found: Option<&'f Found>) -> Result<&'f Found> {
     match found {
         None => Err(Error::NotFound(key.clone())),
+        Some(found) if found.is_away() => {
+            Err(Error::Unavailable(format!("key {key:?} is on the disk of a node that is down")))
+        }
         Some(found) if found.is_staged() => {
             Err(Error::Incomplete(format!("key {key:?} is still being written")))
         }

@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc};
 
 use futures::{Stream, TryStreamExt, stream};
-use shardwell_store::{Found, Key, Object, Pin, Touch, catalog::Outcome};
+use shardwell_store::{Found, Key, Medium, Object, Pin, Touch, catalog::Outcome, namespace::disclose};
 use shardwell_tensor::TensorMeta;
 use tokio::time::Instant;
 
@@ -56,15 +56,10 @@ pub struct Part {
     pub pin: Pin,
     /// For each replica, the names of the nodes that it lies on: one, unless no node could take it whole.
     pub replicas: Vec<Vec<String>>,
+    /// For each replica, `dram`, `gpu` or `disk`. An object may be both in a node's memory and on its disk.
+    pub tiers: Vec<&'static str>,
     /// Which elements of which tensor it holds.
     pub tensor: Option<TensorMeta>,
-}
-
-/// The keys of each request that a batch needs. One request takes them without copying.
-fn requests(keys: Vec<Key>) -> Vec<Arc<[Key]>> {
-    let ranges = request_ranges(keys.iter().map(|key| key.as_bytes().len()));
-    let mut keys = keys.into_iter();
-    ranges.into_iter().map(|range| keys.by_ref().take(range.len()).collect()).collect()
 }
 
 pub(super) fn short_answer() -> Error {
@@ -87,7 +82,7 @@ impl Client {
     ) -> Result<Vec<bool>> {
         let (keys, deadline) = self.begin_keys(keys)?;
         let (mut answers, touch) = (Vec::with_capacity(keys.len()), self.touch(lease));
-        for keys in requests(keys) {
+        for keys in self.requests(keys) {
             let found = ask!(self.links.masters, deadline, exists(keys.clone(), touch))?;
             answers.extend(Some(found).filter(|found| found.len() == keys.len()).ok_or_else(short_answer)?);
         }
@@ -117,14 +112,16 @@ impl Client {
             };
             let (replicas, tensor) =
                 (object.replicas().map(nodes).collect(), object.tensor.as_deref().cloned());
-            Part { size: object.size, pin: object.policy.pin, replicas, tensor }
+            let medium = |node| peers.get(&node).map_or(Medium::Dram, |peer| peer.info.medium);
+            let tiers = object.replicas().map(|replica| medium(replica[0].node).name()).collect();
+            Part { size: object.size, pin: object.policy.pin, replicas, tiers, tensor }
         };
         let stat = |found: Found| Stat {
             version: found.version,
             complete: found.is_complete(),
             parts: found.parts.iter().map(describe).collect(),
         };
-        Ok(found.into_iter().map(|found| found.map(stat)).collect())
+        Ok(found.into_iter().map(|found| found.filter(|found| !found.is_away()).map(stat)).collect())
     }
 
     /// The keys that start with `prefix`, in order. A long list is fetched in pages, each with its own
@@ -169,7 +166,7 @@ impl Client {
     ) -> Result<Vec<Result<bool>>> {
         let (keys, deadline) = self.begin_keys(keys)?;
         let mut results = Vec::with_capacity(keys.len());
-        for keys in requests(keys) {
+        for keys in self.requests(keys) {
             let send = async |master: crate::protocol::MasterRpcClient, context, request| {
                 master.remove(context, request, keys.clone(), spared).await
             };
@@ -180,7 +177,7 @@ impl Client {
                 .await;
             results.extend(keys.iter().enumerate().map(|(position, key)| {
                 match outcomes.as_ref().map(|all| all[position]) {
-                    Ok(Outcome::Leased) => Err(Error::Leased(key.clone())),
+                    Ok(Outcome::Leased) => Err(Error::Leased(disclose(key.clone()))),
                     Ok(outcome) => Ok(outcome == Outcome::Done),
                     Err(error) => Err(error.clone()),
                 }
@@ -210,10 +207,22 @@ impl Client {
             if !prefix.as_bytes().is_empty() {
                 prefix.check().map_err(Error::InvalidArgument)?;
             }
+            let enclosed = client.shared.namespace.enclose_prefix(&prefix);
             let Page { keys, after } =
-                ask!(client.links.masters, client.begin(0)?, list(prefix.clone(), after.clone()))?;
-            Ok(Some((keys, after.map(|after| (client, prefix, Some(after))))))
+                ask!(client.links.masters, client.begin(0)?, list(enclosed.clone(), after.clone()))?;
+            Ok(Some((
+                keys.into_iter().map(disclose).collect(),
+                after.map(|after| (client, prefix, Some(after))),
+            )))
         })
+    }
+
+    /// The keys of each request that a batch needs, as the catalog knows them.
+    fn requests(&self, keys: Vec<Key>) -> Vec<Arc<[Key]>> {
+        let keys: Vec<_> = keys.into_iter().map(|key| self.shared.namespace.enclose(key)).collect();
+        let ranges = request_ranges(keys.iter().map(|key| key.as_bytes().len()));
+        let mut keys = keys.into_iter();
+        ranges.into_iter().map(|range| keys.by_ref().take(range.len()).collect()).collect()
     }
 
     fn touch(&self, lease: bool) -> Touch {
@@ -237,7 +246,7 @@ impl Client {
         deadline: Instant,
     ) -> Result<Vec<Option<Found>>> {
         let mut answers = Vec::with_capacity(keys.len());
-        for mut keys in requests(keys) {
+        for mut keys in self.requests(keys) {
             loop {
                 let found = ask!(self.links.masters, deadline, lookup(keys.clone(), touch))?;
                 let sound = |found: &Found| {

@@ -70,12 +70,9 @@ impl Lease {
         if self.is_valid() { Ok(()) } else { Err(Error::LeaseExpired(self.key.clone())) }
     }
 
-    /// Where to read: by a newer lookup if that found the same value, whose replicas may have moved.
-    pub(super) fn source<'a>(&'a self, newer: &'a [Option<Found>]) -> &'a [Option<Found>] {
-        match newer {
-            [Some(found)] if found.version == self.version => newer,
-            _ => std::slice::from_ref(&self.found),
-        }
+    /// The answer of the lookup that took it.
+    pub(super) fn located(&self) -> &[Option<Found>] {
+        std::slice::from_ref(&self.found)
     }
 
     /// Whether the leader should now be told.

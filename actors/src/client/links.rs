@@ -17,7 +17,8 @@ use crate::{
 pub(super) struct Links {
     network: Arc<dyn Network>,
     pub masters: Masters,
-    nodes: Mutex<BTreeMap<NodeId, Arc<NodeLinks>>>,
+    /// By node and process, since a disk moves from one to the next.
+    nodes: Mutex<BTreeMap<(NodeId, u64), Arc<NodeLinks>>>,
 }
 
 pub(super) struct NodeLinks {
@@ -36,13 +37,16 @@ impl Links {
 
     pub fn node(&self, peer: &Peer, cluster: &Cluster) -> Arc<NodeLinks> {
         let (mut nodes, peers) = (self.nodes.lock(), cluster.peers());
-        if nodes.len() > peers.len() || !nodes.contains_key(&peer.id) {
-            nodes.retain(|node, _| peers.contains_key(node));
+        let name = (peer.id, peer.info.process);
+        if nodes.len() > peers.len() || !nodes.contains_key(&name) {
+            nodes.retain(|(node, process), _| {
+                peers.get(node).is_some_and(|peer| peer.info.process == *process)
+            });
         }
         let connect = || NodeLinks {
             control: Link::new(self.network.clone(), &peer.info.address, Service::Node),
             data: Connections::new(self.network.clone(), peer.id, peer.info.address.clone()),
         };
-        nodes.entry(peer.id).or_insert_with(|| Arc::new(connect())).clone()
+        nodes.entry(name).or_insert_with(|| Arc::new(connect())).clone()
     }
 }

@@ -11,6 +11,7 @@ mod kv;
 mod lanes;
 mod lease;
 mod links;
+mod promote;
 mod put;
 mod read;
 mod relocate;
@@ -42,7 +43,7 @@ use parking_lot::Mutex;
 pub use put::{Put, PutOptions, Shard, Tier};
 use shardwell_raft::disk::MemoryDisk;
 use shardwell_store::{
-    Key, WriterId,
+    Key, Namespace, WriterId,
     limits::{MAX_BATCH, MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
 };
 use shardwell_tensor::Selection;
@@ -62,7 +63,7 @@ use crate::{
     env::deadline_after,
     error::invalid,
     masters::{Masters, host_of},
-    protocol::NodeRpcClient,
+    protocol::{NodeRpcClient, Urgency},
     server::{Master, MasterConfig, Node, NodeConfig},
     supervise::Supervised,
 };
@@ -86,6 +87,7 @@ pub struct Client {
 struct Shared {
     env: Env,
     timeout: Duration,
+    namespace: Namespace,
     session: Session,
     cluster: Cluster,
     engine: Engine,
@@ -107,6 +109,10 @@ impl Client {
         if config.timeout.is_zero() {
             return Err(invalid!("the timeout must be longer than zero"));
         }
+        if config.disk.is_some() && config.memory == 0 {
+            return Err(invalid!("a disk takes what memory has no room for, so it needs some memory"));
+        }
+        let namespace = config.namespace.unwrap_or_default().parse().map_err(Error::InvalidArgument)?;
         let (env, masters, master) = match config.masters {
             Some(masters) => (config.env, masters, None),
             None if config.memory == 0 => return Err(invalid!("an embedded store needs some memory")),
@@ -130,6 +136,7 @@ impl Client {
             cluster: Cluster::new(env.sharing.clone(), transport, writer),
             env: env.clone(),
             timeout: config.timeout,
+            namespace,
             session,
             engine: Engine::default(),
             traffic: Counters::default(),
@@ -146,6 +153,7 @@ impl Client {
             let lent = NodeConfig {
                 listen: config.listen,
                 name: config.name,
+                disk: config.disk,
                 join_timeout: config.timeout,
                 env,
                 ..lent
@@ -154,7 +162,7 @@ impl Client {
         }
         let attendants = Arc::new(Mutex::new(Some(Attendants { heartbeat, node, master })));
         let client = Self { shared, links: Arc::new(links), helpers: None, attendants };
-        client.status().await?;
+        client.refresh_map(client.begin(0)?).await?;
         Ok(client)
     }
 
@@ -216,7 +224,8 @@ impl Client {
 
     /// The cluster as its leader sees it.
     pub async fn status(&self) -> Result<Status> {
-        self.refresh_map(self.begin(0)?).await.map(Status::of)
+        let deadline = self.begin(0)?;
+        Status::of(self.refresh_map(deadline).await?, &self.links.masters, deadline).await
     }
 
     /// The payload that this client has moved so far.
@@ -296,13 +305,25 @@ fn request_ranges(sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
 struct Backoff {
     next: Duration,
     deadline: Instant,
+    halfway: Instant,
 }
 
 impl Backoff {
     const LONGEST: Duration = Duration::from_millis(100);
 
     fn until(deadline: Instant) -> Self {
-        Self { next: Duration::ZERO, deadline }
+        let halfway = deadline - deadline.saturating_duration_since(Instant::now()) / 2;
+        Self { next: Duration::ZERO, deadline, halfway }
+    }
+
+    /// After progress, the pauses are brief again.
+    fn reset(&mut self) {
+        self.next = Duration::ZERO;
+    }
+
+    /// What a node may do for this call: a slow disk must cost hits, and not the write.
+    fn urgency(&self) -> Urgency {
+        if Instant::now() < self.halfway { Urgency::Evict } else { Urgency::EvictAtOnce }
     }
 
     /// Returns false instead if little time would be left. A last attempt that the deadline cut short would

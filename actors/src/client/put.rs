@@ -3,7 +3,7 @@
 use std::{num::NonZero, time::Duration};
 
 use shardwell_store::{
-    GroupId, Key, Pin, Policy,
+    GroupId, Key, Namespace, Pin, Policy,
     catalog::Mode,
     limits::{MAX_OBJECT_BYTES, MAX_REPLICAS, MAX_TTL},
 };
@@ -106,14 +106,16 @@ impl PutOptions {
         }
     }
 
-    pub(super) fn policy(&self, position: usize, shard: bool) -> Policy {
+    pub(super) fn policy(&self, position: usize, shard: bool, namespace: &Namespace) -> Policy {
         let group = self.groups.get(position).or(self.groups.first());
         Policy {
             replicas: self.replicas,
             pin: self.pin,
             shard,
             soft_pin_ttl: self.soft_pin_ttl.and_then(|ttl| NonZero::new((ttl.as_millis() as u32).max(1))),
-            group: group.and_then(|name| GroupId::named(name.as_bytes())),
+            group: group
+                .filter(|name| !name.as_bytes().is_empty())
+                .and_then(|name| GroupId::named(namespace.enclose(name.clone()).as_bytes())),
         }
     }
 

@@ -11,6 +11,7 @@ use super::{
     Backoff, Client,
     cluster::{Peer, Peers},
     get::readable,
+    write::conclude,
 };
 use crate::{
     Error, Result,
@@ -63,17 +64,19 @@ impl Client {
     }
 
     /// The next lookup shows whether it had any effect.
-    async fn run_job(&self, target: &Peer, job: Job, deadline: Instant) -> Result<()> {
+    async fn run_job(&self, target: &Peer, mut job: Job, deadline: Instant) -> Result<()> {
         let (key, name) = (job.key.clone(), &target.info.name);
+        job.key = self.shared.namespace.enclose(job.key);
         if job.source.extents.iter().any(|extent| extent.node == target.id) {
             let source = job.source.extents[0];
-            let dropped = Copied { key, source, extents: Extents::new(), purpose: job.purpose };
+            let dropped = Copied { key: job.key, source, extents: Extents::new(), purpose: job.purpose };
             return ask!(self.links.masters, deadline, add_replicas(vec![dropped.clone()])).map(drop);
         }
         let send = async |node: NodeRpcClient, context| node.copy(context, job).await;
         let links = self.links.node(target, &self.shared.cluster);
         match links.control.call(deadline.saturating_duration_since(Instant::now()), send).await {
             Ok(Ok(Outcome::Malformed)) => Err(invalid!("key {key:?} has as many replicas as it can")),
+            Ok(Ok(Outcome::OverQuota)) => conclude(&key, Outcome::OverQuota).map(drop),
             Ok(Ok(_)) => Ok(()),
             Ok(Err(Setback::NoRoom)) => {
                 Err(Error::NoSpace(format!("node {name:?} has no room for key {key:?}")))

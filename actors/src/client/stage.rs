@@ -210,12 +210,14 @@ impl Client {
         while !waiting.is_empty() {
             let (peers, hold) = (self.shared.cluster.peers(), Arc::new(Hold::default()));
             let sizes = waiting.iter().map(|(position, _)| items[*position].1).collect();
-            let mut rooms = self.allocate(&peers, sizes, options, &hold, deadline).await.into_iter();
+            let mut rooms =
+                self.allocate(&peers, sizes, options, backoff.urgency(), &hold, deadline).await.into_iter();
             waiting.retain_mut(|(position, lack)| match (rooms.next(), &results[*position]) {
                 (Some(Ok(replicas)), Ok(staged)) => {
                     // Its own reservation is no reason to give way.
                     let mode = if options.replace { options.mode() } else { Mode::Create };
-                    let (policy, peers) = (options.policy(*position, false), peers.clone());
+                    let (policy, peers) =
+                        (options.policy(*position, false, &self.shared.namespace), peers.clone());
                     let room = Room {
                         replicas,
                         policy,
@@ -368,7 +370,7 @@ impl Client {
             .iter()
             .zip(&checks)
             .filter(|(_, check)| check.is_ok())
-            .map(|(item, _)| item.clone())
+            .map(|((key, size), _)| (self.shared.namespace.enclose(key.clone()), *size))
             .collect();
         let mut answers = Vec::with_capacity(sound.len());
         for range in request_ranges(sound.iter().map(|(key, _)| key.as_bytes().len())) {
@@ -409,7 +411,10 @@ impl Client {
         }
         for range in request_ranges(staged.iter().map(|staged| staged.key.as_bytes().len())) {
             let keys = || {
-                staged[range.clone()].iter().map(|staged| (staged.holder, Some(staged.key.clone()))).collect()
+                staged[range.clone()]
+                    .iter()
+                    .map(|staged| (staged.holder, Some(self.shared.namespace.enclose(staged.key.clone()))))
+                    .collect()
             };
             ask!(self.links.masters, deadline, unreserve(keys()))?;
         }

@@ -11,14 +11,18 @@ use std::{
 use futures::future::join_all;
 use parking_lot::Mutex;
 use shardwell_store::{AllocationId, Extent, NodeId};
-use shardwell_transport::{Access, Plan, Segment, TransferError, tcp};
+use shardwell_transport::{
+    Access, Plan, Segment, TransferError,
+    disk::{self, Shelf},
+    tcp,
+};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
     Client,
-    cluster::{Peer, Peers},
+    cluster::{Peer, Peers, Route},
 };
-use crate::Error;
+use crate::{Error, node::Memory};
 
 /// Small enough to share a transfer among streams, large enough to hide the round trip.
 const REQUEST_BYTES: u64 = 8 << 20;
@@ -128,6 +132,34 @@ struct Errand<'p, 'a, A> {
     turn: usize,
 }
 
+async fn copy_on_disk<A: Access>(
+    peer: &Peer,
+    shelf: &Shelf,
+    owner: &Memory,
+    transfers: &[Transfer<'_, A>],
+    faults: &Faults,
+    deadline: Instant,
+) {
+    let directed = transfers.iter().map(|transfer| (transfer.id, A::by_direction(&transfer.plan)));
+    let (sources, targets): (Vec<_>, Vec<_>) =
+        directed.map(|(id, (from, into))| ((id, from), (id, into))).unzip();
+    let valid = match A::FILLS_MEMORY {
+        true => disk::read(shelf, owner, &targets, deadline).await,
+        false => disk::write(shelf, owner, &sources, deadline).await,
+    };
+    let valid = valid.map_err(|error| {
+        tracing::warn!("disk {:?} failed: {error}", peer.info.name);
+        Fault::Node(peer.fail(error))
+    });
+    for (position, transfer) in transfers.iter().enumerate() {
+        match &valid {
+            Ok(valid) if valid[position] && owner.incarnation() == Some(peer.id) => {}
+            Ok(_) => faults.record(transfer.replica, &Fault::Stale),
+            Err(fault) => faults.record(transfer.replica, fault),
+        }
+    }
+}
+
 impl Client {
     /// Moves the bytes and validates every extent afterwards. Returns each replica's fault, if any.
     pub(super) async fn transfer<A: Access>(
@@ -144,16 +176,24 @@ impl Client {
                 fail_all(Fault::Stale);
                 continue;
             };
+            let route = match timeout_at(deadline, self.shared.cluster.route(peer)).await {
+                Ok(Ok(route)) => route,
+                failed => {
+                    fail_all(match failed {
+                        Ok(Err(error)) => Fault::Node(peer.fail(error)),
+                        _ => Fault::Fatal(TransferError::Deadline.into()),
+                    });
+                    continue;
+                }
+            };
             let reaches =
                 |segment: &&Segment| transfers.iter().all(|transfer| segment.reaches(&transfer.plan));
-            match timeout_at(deadline, self.shared.cluster.route(peer))
-                .await
-                .map(|route| route.map(|route| route.segment().filter(reaches)))
-            {
-                Err(_) => fail_all(Fault::Fatal(TransferError::Deadline.into())),
-                Ok(Err(error)) => fail_all(Fault::Node(peer.fail(error))),
-                Ok(Ok(Some(segment))) => self.copy_mapped(segment, &transfers, &faults, deadline),
-                Ok(Ok(None)) => {
+            match (route, route.segment().filter(reaches)) {
+                (_, Some(segment)) => self.copy_mapped(segment, &transfers, &faults, deadline),
+                (Route::Own(memory), None) if let Some(shelf) = memory.segment.shelf() => {
+                    Box::pin(copy_on_disk(peer, shelf, memory, &transfers, &faults, deadline)).await;
+                }
+                (_, None) => {
                     let requests = tcp::requests(
                         transfers.iter().map(|transfer| (transfer.id, &transfer.plan)),
                         REQUEST_BYTES,

@@ -3,7 +3,7 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use shardwell_store::{
-    Found, Key, Object, Touch,
+    Found, Key, Namespace, Object, Touch,
     catalog::{self, Outcome},
     limits::{MAX_GROUP_KEYS, MAX_KEY_EXTENTS, MAX_SHARDS},
 };
@@ -18,7 +18,11 @@ use super::{
     session::BeatNow,
     transfer::{Fault, Transfers},
 };
-use crate::{Error, Result, error::invalid, protocol::MasterRpcClient};
+use crate::{
+    Error, Result,
+    error::invalid,
+    protocol::{MasterRpcClient, Urgency},
+};
 
 /// From this size on, asking which keys exist costs much less than copying them for nothing.
 const WORTH_ASKING_FIRST: u64 = 4 << 20;
@@ -70,11 +74,13 @@ impl Client {
                 Box::pin(self.skip_existing(&mut writes, deadline)).await;
                 collect(&mut writes);
             }
-            self.try_writes(&mut writes, options, deadline).await;
-            if writes.iter().any(|write| matches!(write.state, State::Finished(Ok(_)))) {
-                backoff = Backoff::until(deadline);
+            self.try_writes(&mut writes, options, backoff.urgency(), deadline).await;
+            // What was just stored may be evicted for the rest.
+            let advanced = writes.iter().any(|write| matches!(write.state, State::Finished(Ok(_))));
+            if advanced {
+                backoff.reset();
             }
-            for write in writes.iter_mut().filter(|_| map_is_fresh) {
+            for write in writes.iter_mut().filter(|_| map_is_fresh && !advanced) {
                 if let State::Refused(error) = &write.state {
                     write.state = State::Finished(Err(error.clone()));
                 }
@@ -124,11 +130,17 @@ impl Client {
         }
     }
 
-    async fn try_writes(&self, writes: &mut [Write<'_, '_>], options: &PutOptions, deadline: Instant) {
+    async fn try_writes(
+        &self,
+        writes: &mut [Write<'_, '_>],
+        options: &PutOptions,
+        urgency: Urgency,
+        deadline: Instant,
+    ) {
         // Both must outlive the copies: one keeps the mappings, the other the extents.
         let (peers, hold) = (self.shared.cluster.peers(), Hold::default());
         let sizes = writes.iter().map(|write| write.content.size).collect();
-        let rooms = self.allocate(&peers, sizes, options, &hold, deadline).await;
+        let rooms = self.allocate(&peers, sizes, options, urgency, &hold, deadline).await;
 
         let (mut transfers, mut placed) = (Transfers::new(), Vec::with_capacity(writes.len()));
         for (write, room) in writes.iter_mut().zip(rooms) {
@@ -147,7 +159,7 @@ impl Client {
         for (write, replicas) in placed {
             match faults.by_ref().take(replicas.len()).flatten().last() {
                 None => {
-                    records.push(write.record(replicas, options));
+                    records.push(write.record(replicas, options, &self.shared.namespace));
                     copied.push(write);
                 }
                 Some(Fault::Fatal(error)) => write.state = State::Finished(Err(error)),
@@ -168,9 +180,12 @@ impl Client {
     /// Commits objects whose bytes are in place.
     pub(super) async fn commit_records(
         &self,
-        records: Vec<catalog::Put>,
+        mut records: Vec<catalog::Put>,
         deadline: Instant,
     ) -> Vec<Result<Outcome>> {
+        for record in &mut records {
+            record.key = self.shared.namespace.enclose(std::mem::take(&mut record.key));
+        }
         let ranges = request_ranges(records.iter().map(catalog::Put::encoded_len));
         let (mut results, mut records) = (Vec::with_capacity(records.len()), records.into_iter());
         for range in ranges {
@@ -201,10 +216,10 @@ impl Write<'_, '_> {
         found.is_sharded() && stored.any(|stored| stored.same_layout(shard) && stored.same_shard(shard))
     }
 
-    fn record(&self, replicas: Replicas, options: &PutOptions) -> catalog::Put {
+    fn record(&self, replicas: Replicas, options: &PutOptions, namespace: &Namespace) -> catalog::Put {
         let object = Object {
             size: self.content.size,
-            policy: options.policy(self.position, self.put.joins),
+            policy: options.policy(self.position, self.put.joins, namespace),
             tensor: self.content.tensor.clone(),
             extents: replicas.into_iter().flatten().collect(),
         };
@@ -214,6 +229,7 @@ impl Write<'_, '_> {
     fn after(&self, outcome: Outcome) -> State {
         match conclude(&self.put.key, outcome) {
             Err(error) if outcome == Outcome::StaleExtent => State::Unfinished(Some(error)),
+            Err(error @ (Error::OverQuota(_) | Error::NoSpace(_))) => State::Refused(error),
             result => State::Finished(result),
         }
     }
@@ -237,6 +253,12 @@ pub(super) fn conclude(key: &Key, outcome: Outcome) -> Result<bool> {
         Outcome::Missing => {
             Err(invalid!("key {key:?} belongs to a version of a model, which takes no more shards"))
         }
+        Outcome::OverQuota => Err(Error::OverQuota(format!(
+            "no room for key {key:?} in its namespace's quota: it is larger, or the rest is pinned or leased"
+        ))),
+        Outcome::TooManyKeys => Err(Error::NoSpace(format!(
+            "no room for key {key:?}: the masters hold as many keys as they may, and those are pinned or leased"
+        ))),
         Outcome::Malformed | Outcome::Leased => Err(invalid!("the master refused key {key:?}: {outcome:?}")),
     }
 }

@@ -1,4 +1,4 @@
-//! The leader's actor that evicts when a node asks for room.
+//! The leader's actor that evicts when a node or a commit asks for room.
 
 use std::{
     collections::BTreeMap,
@@ -6,8 +6,8 @@ use std::{
 };
 
 use shardwell_store::{
-    NodeId,
-    eviction::{self, Choice, Hand, Need, Protection},
+    eviction::{Choice, Chooser, Hand, Need, Protection, Scope},
+    repair::Job,
 };
 use tokio::{sync::oneshot::Sender, task::JoinSet};
 
@@ -15,14 +15,14 @@ use super::Core;
 use crate::{protocol::Room, supervise::Role};
 
 pub(super) struct MakeRoom {
-    pub node: NodeId,
+    pub scope: Scope,
     pub need: Need,
-    pub reply: Sender<Room<()>>,
+    pub reply: Sender<(Room<()>, Vec<Job>)>,
 }
 
 pub(super) struct Evictor {
     core: Arc<Core>,
-    hands: BTreeMap<NodeId, Hand>,
+    hands: BTreeMap<Scope, Hand>,
     proposals: JoinSet<()>,
 }
 
@@ -36,12 +36,16 @@ impl Role for Evictor {
     type Message = MakeRoom;
     const NAME: &'static str = "master's evictor";
 
-    async fn handle(&mut self, MakeRoom { node, need, reply }: MakeRoom) {
+    async fn handle(&mut self, MakeRoom { scope, need, reply }: MakeRoom) {
         while self.proposals.try_join_next().is_some() {}
-        let choice = {
+        let (choice, saves) = {
             let catalog = self.core.replica.catalog();
-            if !self.hands.contains_key(&node) {
-                self.hands.retain(|node, _| catalog.is_member(*node));
+            if !self.hands.contains_key(&scope) {
+                self.hands.retain(|scope, _| match scope {
+                    Scope::Node(node) => catalog.is_member(*node),
+                    Scope::Namespace(namespace) => catalog.account(namespace).keys > 0,
+                    Scope::Keys => true,
+                });
             }
             let protection = Protection {
                 now: self.core.now(),
@@ -50,17 +54,19 @@ impl Role for Evictor {
                 soft_pins_yield: self.core.soft_pins_yield,
                 holds: &self.core.holds.lock(),
             };
-            eviction::choose(&catalog, node, need, protection, self.hands.entry(node).or_default())
+            let chooser =
+                Chooser { catalog: &catalog, policy: self.core.eviction, protection, scope: &scope, need };
+            chooser.choose(self.hands.entry(scope.clone()).or_default())
         };
         match choice {
-            Choice::Later => drop(reply.send(Room::Later)),
-            Choice::Impossible { evictable } => drop(reply.send(Room::Impossible { evictable })),
+            Choice::Later => drop(reply.send((Room::Later, saves))),
+            Choice::Impossible { evictable } => drop(reply.send((Room::Impossible { evictable }, saves))),
             Choice::Evict(victims) => {
                 let replica = self.core.replica.clone();
                 // Waiting for the log here would make every node queue behind this one.
                 self.proposals.spawn(async move {
                     if replica.propose(&victims.command()).await.is_ok() {
-                        reply.send(Room::Made(())).ok();
+                        reply.send((Room::Made(()), saves)).ok();
                     }
                 });
             }

@@ -1,5 +1,6 @@
 //! A master: a Raft replica of the catalog, the service in front of it, and the leader's two actors.
 
+mod admission;
 mod evictor;
 mod service;
 mod warden;
@@ -21,6 +22,7 @@ use shardwell_raft::{
 use shardwell_store::{
     Millis,
     catalog::{Command, Reply},
+    eviction::Eviction,
     holds::Holds,
     limits::MAX_TTL,
     roster::Patience,
@@ -28,7 +30,7 @@ use shardwell_store::{
 use shardwell_transport::net::{self, Service};
 use tokio::{sync::watch, task::JoinSet, time::Instant};
 
-use self::{evictor::Evictor, warden::Warden};
+use self::{admission::Admission, evictor::Evictor, warden::Warden};
 use crate::{
     Env, Error, Result,
     error::invalid,
@@ -56,6 +58,12 @@ pub struct MasterConfig {
     pub lease_ttl: Duration,
     /// How long a node may be silent before its data counts as lost.
     pub node_ttl: Duration,
+    /// How long the objects on a node's disk are kept for it while it is down.
+    pub disk_ttl: Duration,
+    /// Which keys are evicted first.
+    pub eviction: Eviction,
+    /// The most keys to hold. Beyond that some are evicted, as when memory is full.
+    pub max_keys: u64,
     /// How long a soft pin outlasts its key's last use, unless its writer says.
     pub soft_pin_ttl: Duration,
     /// Whether a soft pin gives way to a put that would otherwise fail.
@@ -77,6 +85,9 @@ impl MasterConfig {
             join: None,
             lease_ttl: Duration::from_secs(10),
             node_ttl: Duration::from_secs(8),
+            disk_ttl: Duration::from_secs(24 * 3600),
+            eviction: Eviction::default(),
+            max_keys: 100_000_000,
             soft_pin_ttl: Duration::from_secs(30 * 60),
             soft_pins_yield: true,
             sync: SyncMode::Auto,
@@ -93,6 +104,9 @@ impl MasterConfig {
             return Err(invalid!(
                 "the lease and soft pin times are limited to 24h, and the node time to between 2s and 24h"
             ));
+        }
+        if self.max_keys == 0 {
+            return Err(invalid!("the most keys to hold must be above zero"));
         }
         let list = match (&self.peers, &self.join) {
             (None, None) => return Ok(Vec::new()),
@@ -148,6 +162,9 @@ struct Core {
     lease_ttl: Millis,
     soft_pin_ttl: Millis,
     soft_pins_yield: bool,
+    eviction: Eviction,
+    max_keys: u64,
+    admission: Admission,
     patience: Patience,
     env: Env,
 }
@@ -214,10 +231,14 @@ impl Master {
             leading_since: AtomicU64::new(0),
             soft_pin_ttl: config.soft_pin_ttl.as_millis() as Millis,
             soft_pins_yield: config.soft_pins_yield,
+            eviction: config.eviction,
+            max_keys: config.max_keys,
+            admission: Admission::default(),
             lease_ttl: config.lease_ttl.as_millis() as Millis,
             patience: Patience {
                 suspect: SUSPECT_AFTER,
                 node: config.node_ttl.as_millis() as Millis,
+                disk: config.disk_ttl.as_millis().try_into().unwrap_or(Millis::MAX),
                 client: CLIENT_TTL,
             },
             env,

@@ -3,13 +3,16 @@
 use std::{io, sync::Arc, time::Duration};
 
 use shardwell_store::{
-    Found, Key, Millis, NodeId, NodeInfo, Object, SessionId, Ticket, Touch,
+    AllocationId, Extent, Found, Key, Millis, Namespace, NodeId, NodeInfo, Object, SessionId, Ticket, Touch,
     catalog::{
-        Catalog, Command, EvictionInFlight, Mode, Outcome, Put, Removal, Reply, RequestId, Reserved, Standing,
+        Account, Catalog, Command, EvictionInFlight, Mode, NodeState, Outcome, Put, Removal, Reply,
+        RequestId, Reserved, Standing,
     },
-    eviction::Need,
+    eviction::{Need, Scope},
     ledger::{Claim, Verdict},
-    limits::{MAX_HELD_EXTENTS, MAX_KEY_BYTES, MAX_REQUEST_KEYS, MAX_TTL, REQUEST_BYTES_TARGET},
+    limits::{
+        MAX_HELD_EXTENTS, MAX_KEY_BYTES, MAX_NAMESPACES, MAX_REQUEST_KEYS, MAX_TTL, REQUEST_BYTES_TARGET,
+    },
     models,
     repair::{Copied, Job},
     roster::{Frees, WriteState},
@@ -50,6 +53,13 @@ fn check_keys(keys: &[Key]) -> Answer<()> {
     check_request(keys.iter().map(|key| key.as_bytes().len()))
 }
 
+fn only_outcome(reply: Reply) -> Answer<Outcome> {
+    match reply {
+        Reply::Outcomes(outcomes) => outcomes.first().copied().ok_or(Refusal::NotLeader),
+        _ => Err(Refusal::NotLeader),
+    }
+}
+
 impl Server {
     /// Reads linearizably.
     async fn read<T>(&self, query: impl Fn(&Catalog) -> Result<T, EvictionInFlight>) -> Answer<T> {
@@ -71,12 +81,14 @@ impl Server {
 
     async fn map(&self) -> Answer<ClusterMap> {
         let nodes = self.0.warden.ask(Message::Nodes).await.ok_or(Refusal::NotLeader)?;
-        let masters = self.0.replica.masters();
+        let (masters, catalog) = (self.0.replica.masters(), self.0.replica.catalog());
+        let away = catalog.nodes().filter(|(.., state)| *state == NodeState::Away);
         Ok(ClusterMap {
             leader: self.0.address.clone(),
             masters,
             nodes,
-            keys: self.0.replica.catalog().key_count(),
+            away: away.map(|(id, info, _)| (id, info.clone())).collect(),
+            keys: catalog.key_count(),
             lease_ttl: self.0.lease_ttl,
         })
     }
@@ -179,7 +191,7 @@ impl MasterRpc for Server {
     }
 
     async fn list(self, _: Context, prefix: Key, after: Option<Key>) -> Answer<Page> {
-        if prefix.as_bytes().len() > MAX_KEY_BYTES {
+        if shardwell_store::namespace::split(prefix.as_bytes()).1.len() > MAX_KEY_BYTES {
             return Err(Refusal::Invalid(format!("a prefix is limited to {MAX_KEY_BYTES} bytes")));
         }
         self.read(|catalog| {
@@ -201,7 +213,9 @@ impl MasterRpc for Server {
         if !puts.iter().all(|put| put.object.is_well_formed()) {
             return Err(Refusal::Invalid("an object's extents or tensor do not match its size".into()));
         }
-        Ok(self.0.replica.propose(&Command::Put { request, puts: Arc::unwrap_or_clone(puts) }).await?)
+        let _admitted = self.0.admit(&puts).await;
+        let command = Command::Put { request, puts: Arc::unwrap_or_clone(puts), max_keys: self.0.max_keys };
+        Ok(self.0.replica.propose(&command).await?)
     }
 
     async fn remove(self, _: Context, request: RequestId, keys: Arc<[Key]>, spared: Spared) -> Answer<Reply> {
@@ -338,24 +352,21 @@ impl MasterRpc for Server {
         Ok(standings.into_iter().zip(writes).zip(claims.iter()).map(verdict).collect())
     }
 
-    async fn make_room(self, _: Context, beat: NodeBeat, need: Need) -> Answer<Room<Frees>> {
+    async fn make_room(self, _: Context, beat: NodeBeat, need: Need) -> Answer<(Room<Frees>, Vec<Job>)> {
         self.0.replica.check_lease().await?;
         // Space that is already on its way back spares an eviction.
         let waiting = self.orders(beat, false).await?.frees;
         if waiting.cursor != beat.freed {
-            return Ok(Room::Made(waiting));
+            return Ok((Room::Made(waiting), Vec::new()));
         }
-        match self
-            .0
-            .evictor
-            .ask(|reply| MakeRoom { node: beat.node, need, reply })
-            .await
-            .ok_or(Refusal::NotLeader)?
-        {
-            Room::Made(()) => Ok(Room::Made(self.orders(beat, false).await?.frees)),
-            Room::Later => Ok(Room::Later),
-            Room::Impossible { evictable } => Ok(Room::Impossible { evictable }),
-        }
+        let wish = |reply| MakeRoom { scope: Scope::Node(beat.node), need, reply };
+        let (room, saves) = self.0.evictor.ask(wish).await.ok_or(Refusal::NotLeader)?;
+        let room = match room {
+            Room::Made(()) => Room::Made(self.orders(beat, false).await?.frees),
+            Room::Later => Room::Later,
+            Room::Impossible { evictable } => Room::Impossible { evictable },
+        };
+        Ok((room, saves))
     }
 
     async fn take_repairs(self, _: Context, node: NodeId) -> Answer<Vec<Job>> {
@@ -380,5 +391,49 @@ impl MasterRpc for Server {
 
     async fn leave(self, _: Context, node: NodeId) -> Answer<()> {
         Ok(self.0.replica.propose(&Command::Expire(node)).await.map(drop)?)
+    }
+
+    async fn floor(self, _: Context, disk: NodeId) -> Answer<Option<u32>> {
+        let floor = self.read(|catalog| Ok(catalog.floor(disk))).await?;
+        // The node discards its data if there is none.
+        self.0.replica.durable().await?;
+        Ok(floor)
+    }
+
+    async fn resume(self, _: Context, disk: NodeId, floor: u32, info: NodeInfo) -> Answer<Outcome> {
+        info.check().map_err(Refusal::Invalid)?;
+        let announce = async || {
+            self.0.warden.ask(|reply| Message::Resuming(disk, reply)).await.ok_or(Refusal::NotLeader)
+        };
+        // First so that its silence ends, and again for what was freed in between.
+        announce().await?;
+        let outcome = only_outcome(self.issue(Command::Resume { disk, floor, info }).await?)?;
+        announce().await.map(|()| outcome)
+    }
+
+    async fn extents(self, _: Context, disk: NodeId, from: u32) -> Answer<(Vec<Extent>, Option<u32>)> {
+        self.read(|catalog| Ok(catalog.extents_on(disk, from, 4 * MAX_REQUEST_KEYS as u32))).await
+    }
+
+    async fn lose(self, _: Context, node: NodeId, ids: Vec<AllocationId>) -> Answer<()> {
+        check_request(ids.iter().map(size_of_val))?;
+        Ok(self.0.replica.propose(&Command::Lose { node, ids }).await.map(drop)?)
+    }
+
+    async fn park(self, _: Context, disk: NodeId) -> Answer<()> {
+        Ok(self.0.replica.propose(&Command::Park(disk)).await.map(drop)?)
+    }
+
+    async fn namespaces(self, _: Context) -> Answer<Vec<(Namespace, Account, Option<u64>)>> {
+        self.read(|catalog| Ok(catalog.namespaces())).await
+    }
+
+    async fn set_quota(self, _: Context, namespace: Namespace, quota: Option<u64>) -> Answer<()> {
+        match only_outcome(self.0.replica.propose(&Command::SetQuota(namespace, quota)).await?)? {
+            Outcome::Done => Ok(()),
+            _ => {
+                Err(Refusal::Invalid(format!("{MAX_NAMESPACES} namespaces have quotas, which is the limit")))
+            }
+        }
     }
 }

@@ -10,7 +10,7 @@ use shardwell_store::{
     Millis, NodeId, Ticket,
     catalog::{Catalog, Command, Freed, NodeState},
     repair::{Drain, Job, Repairs},
-    roster::{Roster, WriteState},
+    roster::{Cursor, Roster, WriteState},
 };
 use tokio::{sync::oneshot::Sender, task::JoinSet};
 
@@ -32,6 +32,8 @@ pub(super) enum Message {
         hold: bool,
         reply: Sender<Orders>,
     },
+    /// A disk is back. Nothing was queued for it to free while it was away.
+    Resuming(NodeId, Sender<()>),
     ClientBeat(ClientBeat, Sender<()>),
     TakeRepairs(NodeId, Sender<Vec<Job>>),
     Nodes(Sender<Vec<NodeReport>>),
@@ -134,6 +136,11 @@ impl Role for Warden {
                     reply.send(orders).ok();
                 }
             }
+            Message::Resuming(disk, reply) => {
+                reign.roster.heard_node(disk, 0, Cursor::default(), now);
+                reign.roster.forget_frees(disk);
+                reply.send(()).ok();
+            }
             Message::ClientBeat(beat, reply) => {
                 reign.roster.heard_client(beat.session, beat.writer, beat.progress, now);
                 reply.send(()).ok();
@@ -202,8 +209,14 @@ async fn expire(core: Arc<Core>, commands: Vec<Command>) -> bool {
         return false;
     }
     for command in commands {
-        if let Command::Expire(node) = command {
-            tracing::warn!("node {node:?} has been silent for too long; its replicas are lost");
+        match command {
+            Command::Expire(node) => {
+                tracing::warn!("node {node:?} has been silent for too long; its replicas are lost")
+            }
+            Command::Park(disk) => {
+                tracing::warn!("disk {disk:?} is silent; its replicas are kept until it is back")
+            }
+            _ => {}
         }
         if core.propose_for_models(&command).await.is_err() {
             return false;

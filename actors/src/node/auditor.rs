@@ -59,11 +59,12 @@ impl Role for Auditor {
     const NAME: &'static str = "node's auditor";
 
     async fn handle(&mut self, _: AuditNow) {
+        self.core.report_damage().await;
         self.audit_unsettled().await;
     }
 
     async fn tick(&mut self) -> Option<Duration> {
-        self.audit_unsettled().await;
+        self.handle(AuditNow).await;
         let free_list = self.core.memory.free_list();
         if free_list != self.free_list {
             (self.free_list, self.next_slot, self.hurried) = (free_list, 0, true);

@@ -2,7 +2,8 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use shardwell_store::repair::Drain;
+use futures::future::OptionFuture;
+use shardwell_store::{NodeId, repair::Drain};
 use tokio::time::Instant;
 
 use super::{Core, ERRAND_TIMEOUT, repairer::Wake};
@@ -13,12 +14,23 @@ const PAUSE: Duration = Duration::from_millis(5);
 
 pub(super) struct Heartbeat(pub Arc<Core>);
 
-/// Begins a new incarnation.
+/// Begins a new incarnation, or for a disk takes the last one up again.
 pub(super) async fn join(core: &Core, deadline: Instant) -> Result<()> {
     let nonce = core.env.random() as u32;
+    let attempt = async |deadline| -> Result<NodeId> {
+        let shelf = core.memory.segment.shelf();
+        if let Some(shelf) = shelf
+            && let Some(disk) = core.resume(shelf, deadline).await?
+        {
+            return Ok(disk);
+        }
+        core.memory.drop_data();
+        let node = ask!(core.masters, deadline, join(nonce, core.info.clone()))?;
+        OptionFuture::from(shelf.map(|shelf| shelf.relabel(node))).await.transpose()?;
+        Ok(node)
+    };
     let node = loop {
-        let attempt_deadline = deadline.min(Instant::now() + ERRAND_TIMEOUT);
-        match ask!(core.masters, attempt_deadline, join(nonce, core.info.clone())) {
+        match attempt(deadline.min(Instant::now() + ERRAND_TIMEOUT)).await {
             Err(crate::Error::Unavailable(cause)) if Instant::now() < deadline => {
                 tracing::warn!("waiting to join: {cause}")
             }
@@ -36,9 +48,10 @@ impl Heartbeat {
         let Some(orders) = ask!(core.masters, deadline, node_beat(beat))? else {
             core.memory.end_incarnation();
             if core.drain.borrow().is_some() {
+                core.memory.drop_data();
                 core.drain.send_replace(Some(Drain::Done));
             } else {
-                tracing::warn!("the cluster has given this node up; dropping its data and joining again");
+                tracing::warn!("the cluster has given node {:?} up; joining again", core.info.name);
             }
             return Ok(());
         };

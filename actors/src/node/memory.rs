@@ -1,11 +1,10 @@
 //! A node's segment and ledger, kept in step. Allocation runs on its caller's thread.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, MutexGuard};
 use shardwell_store::{
-    AllocationId, Extents, NodeId, WriterId,
-    allocator::ALIGNMENT,
+    AllocationId, Extent, Extents, Medium, NodeId, WriterId,
     eviction::headroom,
     ledger::Ledger,
     limits::{MAX_KEY_EXTENTS, MAX_REQUEST_KEYS},
@@ -16,7 +15,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{auditor::AuditNow, reclaimer};
 use crate::{
-    protocol::{Allocate, Allocated, NodeBeat, Room, Shortage},
+    protocol::{Allocate, Allocated, NodeBeat, Room, Shortage, Urgency},
     supervise::Mailbox,
 };
 
@@ -25,7 +24,10 @@ const ROOM_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Memory {
     pub segment: Arc<Segment>,
+    grain: u64,
     engine: Engine,
+    /// Extents that did not read back, until the leader has heard of them.
+    pub(super) damage: Mutex<BTreeSet<AllocationId>>,
     state: Mutex<State>,
     pub(super) auditor: Mailbox<AuditNow>,
     pub(super) reclaimer: Mailbox<reclaimer::Message>,
@@ -34,23 +36,28 @@ pub(crate) struct Memory {
 struct State {
     ledger: Ledger,
     incarnation: Option<NodeId>,
+    /// Until its first incarnation.
+    is_blank: bool,
     freed: Cursor,
     /// Whether a request to restore the headroom is already with the reclaimer.
     restoring: bool,
 }
 
 impl Memory {
-    pub(super) fn new(segment: Segment) -> Self {
+    pub(super) fn new(segment: Segment, medium: Medium) -> Self {
         let state = State {
-            ledger: Ledger::new(segment.capacity()),
+            ledger: Ledger::new(segment.capacity(), medium),
             incarnation: None,
+            is_blank: true,
             freed: Cursor::default(),
             restoring: false,
         };
         let (auditor, reclaimer) = (Mailbox::new(1), Mailbox::new(1024));
         Self {
             segment: Arc::new(segment),
+            grain: medium.grain(),
             engine: Engine::default(),
+            damage: Mutex::default(),
             state: Mutex::new(state),
             auditor,
             reclaimer,
@@ -75,12 +82,30 @@ impl Memory {
     }
 
     pub(super) fn begin_incarnation(&self, node: NodeId) {
-        self.state.lock().incarnation = Some(node);
+        let mut state = self.state.lock();
+        (state.incarnation, state.is_blank) = (Some(node), false);
+    }
+
+    pub(super) fn end_incarnation(&self) {
+        self.state.lock().incarnation = None;
+    }
+
+    pub(super) fn is_blank(&self) -> bool {
+        self.state.lock().is_blank
+    }
+
+    /// Takes back a disk's extents. Those that it no longer has room for count as damaged.
+    pub(super) fn restore(&self, floor: u32, extents: &[Extent]) {
+        let ledger = &mut self.state.lock().ledger;
+        ledger.set_floor(floor);
+        self.damage
+            .lock()
+            .extend(extents.iter().filter(|extent| !ledger.restore(extent)).map(|extent| extent.id));
     }
 
     /// Drops the committed data. Unfinished writes stay, since their writers may not have stopped.
-    pub(super) fn end_incarnation(&self) {
-        self.state.lock().incarnation = None;
+    pub(super) fn drop_data(&self) {
+        self.damage.lock().clear();
         self.change(|ledger| {
             let (claims, _) = ledger.inventory(0, u32::MAX);
             claims.iter().filter(|claim| claim.owner.is_none()).for_each(|claim| ledger.free(claim.id));
@@ -124,12 +149,16 @@ impl Memory {
                     .iter()
                     .zip(&granted)
                     .filter(|(size, got)| got.is_none() && **size <= capacity);
-                sizes.map(|(size, _)| size.next_multiple_of(ALIGNMENT))
+                sizes.map(|(size, _)| size.next_multiple_of(self.grain))
             };
-            let Some(smallest) = missing().min().filter(|_| request.evict && room == Room::Made(())) else {
+            let Some(smallest) = missing()
+                .min()
+                .filter(|_| request.urgency != Urgency::FreeRoomOnly && room == Room::Made(()))
+            else {
                 break;
             };
-            let wish = |reply| reclaimer::Message::MakeRoom { smallest, total: missing().sum(), free, reply };
+            let (total, hurry) = (missing().sum(), request.urgency == Urgency::EvictAtOnce);
+            let wish = |reply| reclaimer::Message::MakeRoom { smallest, total, free, hurry, reply };
             room = match timeout_at(deadline, self.reclaimer.ask(wish)).await {
                 Ok(Some(room)) if Instant::now() < deadline => room,
                 _ => Room::Later,
@@ -198,6 +227,17 @@ impl Owner for Memory {
 
     fn end_writes(&self, ids: &[AllocationId]) {
         self.change(|ledger| ids.iter().for_each(|id| ledger.end_transfer(*id)));
+    }
+
+    fn extent(&self, id: AllocationId) -> Option<Range<u64>> {
+        self.ledger().range(id)
+    }
+
+    fn damaged(&self, id: AllocationId) {
+        if self.extent(id).is_some() {
+            self.damage.lock().insert(id);
+            self.auditor.offer(AuditNow);
+        }
     }
 }
 

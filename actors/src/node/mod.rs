@@ -1,23 +1,27 @@
 //! A node: it owns a segment, serves transfers, and alone decides when a byte of it is reused.
 
 mod auditor;
+mod disk;
 mod heartbeat;
 mod memory;
+mod promotion;
 mod reclaimer;
 mod repairer;
 
 use std::{io, sync::Arc, time::Duration};
 
+pub use disk::DiskConfig;
 pub(crate) use memory::Memory;
 use shardwell_store::{
-    NodeInfo,
+    DISK_PAGE, Medium, NodeInfo,
     allocator::ALIGNMENT,
     catalog::Outcome,
     repair::{Drain, Job},
 };
 use shardwell_transport::{
     Segment,
-    net::{self, BoxStream, Service, rpc},
+    disk::{Files, Shelf, Volume},
+    net::{self, BoxStream, Listener, Service, rpc},
     tcp,
 };
 use tarpc::context::Context;
@@ -27,7 +31,9 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use self::{auditor::Auditor, heartbeat::Heartbeat, reclaimer::Reclaimer, repairer::Repairer};
+use self::{
+    auditor::Auditor, heartbeat::Heartbeat, promotion::Promotions, reclaimer::Reclaimer, repairer::Repairer,
+};
 use crate::{
     Client, Env, Error, Result,
     env::deadline_after,
@@ -40,6 +46,9 @@ use crate::{
 /// How long a background request may look for the leader before its actor moves on.
 const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A new disk tier's size, in multiples of the memory.
+const DISK_PER_MEMORY: u64 = 8;
+
 /// How to run a node.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -48,6 +57,11 @@ pub struct NodeConfig {
     pub masters: String,
     /// Bytes of DRAM to lend.
     pub memory: u64,
+    /// Where objects go that the memory has no room for. It is served on a free port of the same host.
+    pub disk: Option<DiskConfig>,
+    /// Takes the place of `disk`.
+    #[doc(hidden)]
+    pub volume: Option<Arc<dyn Volume>>,
     /// `HOST:PORT`, which clients must be able to reach. Port 0 picks a free one.
     pub listen: String,
     /// What writers call it when they prefer it. The default is its address.
@@ -68,6 +82,8 @@ impl NodeConfig {
         Self {
             masters: masters.into(),
             memory,
+            disk: None,
+            volume: None,
             listen: "127.0.0.1:0".into(),
             name: None,
             domain: None,
@@ -81,6 +97,7 @@ impl NodeConfig {
 /// A running node. If it is dropped, the cluster notices by its silence.
 pub struct Node {
     core: Arc<Core>,
+    disk: Option<Box<Node>>,
     actors: Vec<Supervised>,
     _tasks: JoinSet<()>,
 }
@@ -89,6 +106,9 @@ pub struct Node {
 struct Core {
     info: NodeInfo,
     memory: Arc<Memory>,
+    /// The node that has the disk behind this memory.
+    disk: Option<Arc<Core>>,
+    promotions: Promotions,
     masters: Masters,
     /// For copying from other nodes. The first copy starts it, since most nodes never make one.
     client: OnceCell<Client>,
@@ -102,53 +122,78 @@ struct Core {
 impl Node {
     /// Sets the memory aside, starts serving, and then joins the cluster.
     pub async fn start(config: NodeConfig) -> Result<Self> {
-        Self::start_with(config, None).await
-    }
-
-    /// Starts another node, which lends the memory of a GPU. It is named after this one, as in `name/gpu0`, and
-    /// listens on a free port of the same host. The two never hold replicas of one object.
-    pub async fn lend_gpu(&self, ordinal: u32, memory: u64) -> Result<Self> {
-        let Core { info, masters, repair_rate, env, .. } = &*self.core;
-        let host = info.address.rsplit_once(':').map_or("", |(host, _)| host);
-        let config = NodeConfig {
-            listen: format!("{host}:0"),
-            name: Some(format!("{}/gpu{ordinal}", info.name)),
-            domain: Some(info.domain.clone()),
-            repair_rate: *repair_rate,
-            env: env.clone(),
-            ..NodeConfig::new(masters.addresses().join(","), memory)
-        };
-        Self::start_with(config, Some((ordinal, info.name.clone()))).await
-    }
-
-    async fn start_with(config: NodeConfig, gpu: Option<(u32, String)>) -> Result<Self> {
-        let (ordinal, gpu_of) = gpu.unzip();
-        let (env, capacity) = (config.env, config.memory / ALIGNMENT * ALIGNMENT);
-        let masters = Masters::new(env.network.clone(), &config.masters)?;
         let host = host_of(&config.listen)?;
         if is_wildcard(host) {
             return Err(invalid!(
                 "a node tells clients where it listens, so {host} will not do; name an interface"
             ));
         }
-        if capacity == 0 {
-            return Err(invalid!("a node needs at least {ALIGNMENT} bytes of memory"));
-        }
         if config.repair_rate == 0 {
             return Err(invalid!("the repair rate must be above zero"));
         }
-        let (listener, address) = env.listen(&config.listen).await?;
+        crate::parse_addresses(&config.masters)?;
+        let (listener, address) = config.env.listen(&config.listen).await?;
+        let name = config.name.clone().unwrap_or_else(|| address.clone());
         let info = NodeInfo {
-            name: config.name.unwrap_or_else(|| address.clone()),
+            name,
             address,
-            host: env.sharing.as_ref().map(|sharing| sharing.host().into()).unwrap_or_default(),
-            domain: config.domain.unwrap_or_else(|| host.into()),
-            socket: env.sharing.is_some().then(|| format!("shardwell-{:016x}", env.random())),
-            capacity,
-            gpu_of,
+            host: config.env.sharing.as_ref().map(|sharing| sharing.host().into()).unwrap_or_default(),
+            domain: config.domain.clone().unwrap_or_else(|| host.into()),
+            socket: None,
+            capacity: usable(config.memory)?,
+            medium: Medium::Dram,
+            process: config.env.random(),
         };
         info.check().map_err(Error::InvalidArgument)?;
-        let memory = Arc::new(Memory::new(Segment::create(capacity, ordinal)?));
+        let open = |disk: &DiskConfig| {
+            let default_size = config.memory.saturating_mul(DISK_PER_MEMORY).next_multiple_of(DISK_PAGE);
+            Files::open(&disk.directory, disk.size, default_size)
+                .map(|files| Arc::new(files) as Arc<dyn Volume>)
+        };
+        let volume = config.disk.as_ref().map(open).transpose()?.or(config.volume.clone());
+        let (segment, mut disk) = (Segment::create(info.capacity, None)?, None);
+        // The disk joins first, so that its objects are back once the node is listed.
+        if let Some(volume) = volume {
+            let segment = Segment::on_disk(Shelf::new(volume))?;
+            disk = Some(Box::new(Self::start_beside(&config, &info, "disk", Medium::Disk, segment).await?));
+        }
+        Self::launch(&config, info, listener, segment, disk).await
+    }
+
+    /// Starts another node, which lends the memory of a GPU. It is named after this one, as in `name/gpu0`, and
+    /// listens on a free port of the same host. The two never hold replicas of one object.
+    pub async fn lend_gpu(&self, ordinal: u32, memory: u64) -> Result<Self> {
+        let Core { info, masters, repair_rate, env, .. } = &*self.core;
+        let config = NodeConfig::new(masters.addresses().join(","), memory);
+        let config = NodeConfig { repair_rate: *repair_rate, env: env.clone(), ..config };
+        let segment = Segment::create(usable(memory)?, Some(ordinal))?;
+        Self::start_beside(&config, info, &format!("gpu{ordinal}"), Medium::Gpu, segment).await
+    }
+
+    async fn start_beside(
+        config: &NodeConfig,
+        dram: &NodeInfo,
+        suffix: &str,
+        medium: Medium,
+        segment: Segment,
+    ) -> Result<Self> {
+        let (listener, address) = config.env.listen(&format!("{}:0", host_of(&dram.address)?)).await?;
+        let name = format!("{}/{suffix}", dram.name);
+        let info = NodeInfo { name, address, capacity: segment.capacity(), medium, ..dram.clone() };
+        Self::launch(config, info, listener, segment, None).await
+    }
+
+    async fn launch(
+        config: &NodeConfig,
+        mut info: NodeInfo,
+        listener: Box<dyn Listener>,
+        segment: Segment,
+        disk: Option<Box<Node>>,
+    ) -> Result<Self> {
+        let (env, masters) = (config.env.clone(), Masters::new(config.env.network.clone(), &config.masters)?);
+        let mappable = env.sharing.is_some() && info.medium != Medium::Disk;
+        info.socket = mappable.then(|| format!("shardwell-{:016x}", env.random()));
+        let memory = Arc::new(Memory::new(segment, info.medium));
 
         let mut tasks = JoinSet::new();
         if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {
@@ -157,6 +202,8 @@ impl Node {
         let core = Arc::new(Core {
             info,
             memory: memory.clone(),
+            disk: disk.as_ref().map(|disk| disk.core.clone()),
+            promotions: Promotions::default(),
             masters,
             client: OnceCell::new(),
             repairer: Mailbox::new(1),
@@ -176,7 +223,7 @@ impl Node {
             memory.reclaimer.supervise(move || Reclaimer::new(for_reclaim.clone())).await?,
             core.repairer.supervise(move || Repairer(for_repair.clone())).await?,
         ];
-        Ok(Self { core, actors, _tasks: tasks })
+        Ok(Self { core, disk, actors, _tasks: tasks })
     }
 
     /// Where it listens, with the port that was really bound.
@@ -186,17 +233,31 @@ impl Node {
 
     /// Returns when an operator has drained this node and it has left the cluster.
     pub async fn drained(&self) {
-        self.core.drain.subscribe().wait_for(|drain| *drain == Some(Drain::Done)).await.ok();
+        let is_over = |drain: &Option<Drain>| *drain == Some(Drain::Done);
+        self.core.drain.subscribe().wait_for(is_over).await.ok();
+        if let Some(disk) = self.core.disk.as_ref().filter(|disk| disk.drain.borrow().is_some()) {
+            disk.drain.subscribe().wait_for(is_over).await.ok();
+        }
     }
 
     /// Moves this node's objects to other nodes for at most `grace`, and leaves. It does not wait for those
-    /// that have nowhere to go.
+    /// that have nowhere to go. What is on its disk stays there, for when it starts again.
     pub async fn leave(self, grace: Duration) {
         self.withdraw(true, grace).await;
     }
 
     /// Without `cache`, only pinned and replicated objects are moved.
     pub(crate) async fn withdraw(mut self, cache: bool, grace: Duration) {
+        self.drain(cache, grace).await;
+        let Some(mut disk) = self.disk.take() else { return };
+        disk.actors.clear();
+        let Some(node) = disk.incarnation() else { return };
+        if let Err(error) = ask!(disk.core.masters, Instant::now() + ERRAND_TIMEOUT, park(node)) {
+            tracing::debug!("left the masters to notice that the disk is away: {error}");
+        }
+    }
+
+    async fn drain(&mut self, cache: bool, grace: Duration) {
         let (core, deadline) = (self.core.clone(), deadline_after(grace));
         let Some(node) = core.memory.incarnation() else { return };
         // From here on the end of the incarnation is no reason to join again.
@@ -230,8 +291,20 @@ impl Node {
         self.core.memory.incarnation()
     }
 
+    #[doc(hidden)]
+    pub fn disk(&self) -> Option<&Node> {
+        self.disk.as_deref()
+    }
+
     pub(crate) fn memory(&self) -> &Arc<Memory> {
         &self.core.memory
+    }
+}
+
+fn usable(memory: u64) -> Result<u64> {
+    match memory / ALIGNMENT * ALIGNMENT {
+        0 => Err(invalid!("a node needs at least {ALIGNMENT} bytes of memory")),
+        capacity => Ok(capacity),
     }
 }
 
@@ -256,5 +329,9 @@ impl NodeRpc for Server {
 
     async fn masters(self, _: Context) -> Vec<String> {
         self.0.masters.addresses()
+    }
+
+    async fn promote(self, _: Context, jobs: Vec<Job>) {
+        self.0.promote(jobs).await;
     }
 }

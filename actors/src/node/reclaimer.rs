@@ -1,15 +1,33 @@
-//! The actor that asks the leader for evictions, one request at a time so that none is made twice.
+//! The actor that asks the leader for evictions, one request at a time so that none is made twice. With a disk, it
+//! first has the victims copied there.
 
 use std::{sync::Arc, time::Duration};
 
-use shardwell_store::eviction::{Need, headroom};
-use tokio::{sync::oneshot::Sender, time::Instant};
+use shardwell_store::{
+    NodeId,
+    catalog::Outcome,
+    eviction::{Need, headroom},
+    repair::Job,
+};
+use tokio::{
+    sync::oneshot::Sender,
+    task::JoinSet,
+    time::{Instant, timeout},
+};
 
 use super::{Core, ERRAND_TIMEOUT};
-use crate::{masters::ask, protocol::Room, supervise::Role};
+use crate::{
+    masters::ask,
+    protocol::{Room, Setback},
+    supervise::Role,
+};
 
 /// How long a node that is full of pinned data goes without asking for its headroom again.
 const HEADROOM_PAUSE: Duration = Duration::from_millis(250);
+/// How long one request waits for the disk before others get their turn.
+const DISK_PATIENCE: Duration = Duration::from_millis(250);
+/// How long victims are dropped after the disk has failed or stalled.
+const DISK_PAUSE: Duration = Duration::from_secs(10);
 
 pub(super) enum Message {
     /// Allocations of these sizes failed when `free` bytes were free.
@@ -17,32 +35,94 @@ pub(super) enum Message {
         smallest: u64,
         total: u64,
         free: u64,
+        /// Whether the writer can no longer wait for the disk.
+        hurry: bool,
         reply: Sender<Room<()>>,
     },
     RestoreHeadroom,
 }
 
+/// How a batch of copies to the disk ended.
+enum Saved {
+    All,
+    /// The leader would choose the same victims again, so its next choice has to do without the disk.
+    Some,
+    DiskFailed,
+}
+
 pub(super) struct Reclaimer {
     core: Arc<Core>,
     resting_until: Instant,
+    /// At most one batch.
+    saving: JoinSet<Saved>,
+    skips_disk: bool,
+    disk_rests_until: Instant,
 }
 
 impl Reclaimer {
     pub fn new(core: Arc<Core>) -> Self {
         core.memory.headroom_handled();
-        Self { core, resting_until: Instant::now() }
+        let now = Instant::now();
+        Self { core, resting_until: now, saving: JoinSet::new(), skips_disk: false, disk_rests_until: now }
     }
 
-    async fn make_room(&self, need: Need) -> Room<()> {
+    /// With `wait`, a copy to the disk that ends soon counts as room made, so that the caller asks again.
+    async fn make_room(&mut self, required: u64, wanted: u64, disk: Option<NodeId>, wait: bool) -> Room<()> {
         let Some(beat) = self.core.memory.beat() else { return Room::Later };
-        match ask!(self.core.masters, Instant::now() + ERRAND_TIMEOUT, make_room(beat, need)) {
-            Ok(Room::Made(frees)) => {
-                self.core.memory.apply_frees(&frees);
-                Room::Made(())
-            }
-            Ok(Room::Impossible { evictable }) => Room::Impossible { evictable },
-            Ok(Room::Later) | Err(_) => Room::Later,
+        let need = Need { required, wanted, disk };
+        let Ok((room, saves)) =
+            ask!(self.core.masters, Instant::now() + ERRAND_TIMEOUT, make_room(beat, need))
+        else {
+            return Room::Later;
+        };
+        if !saves.is_empty() && self.saving.is_empty() {
+            self.saving.spawn(save(self.core.clone(), saves));
         }
+        match room {
+            Room::Made(frees) => self.core.memory.apply_frees(&frees),
+            Room::Impossible { evictable } => return Room::Impossible { evictable },
+            Room::Later if !wait || disk.is_none() => return Room::Later,
+            Room::Later => match timeout(DISK_PATIENCE, self.saving.join_next()).await {
+                Ok(Some(saved)) => self.note(saved.ok()),
+                _ => return Room::Later,
+            },
+        }
+        Room::Made(())
+    }
+
+    /// The disk, if it can be counted on for the next choice.
+    fn disk(&mut self) -> Option<NodeId> {
+        if let Some(saved) = self.saving.try_join_next() {
+            self.note(saved.ok());
+        }
+        let memory = &self.core.disk.as_ref()?.memory;
+        let hangs = self.saving.is_empty() && memory.segment.shelf()?.is_writing();
+        let usable =
+            !std::mem::take(&mut self.skips_disk) && !hangs && Instant::now() >= self.disk_rests_until;
+        memory.incarnation().filter(|_| usable)
+    }
+
+    fn note(&mut self, saved: Option<Saved>) {
+        match saved {
+            Some(Saved::All) => {}
+            Some(Saved::Some) => self.skips_disk = true,
+            Some(Saved::DiskFailed) | None => {
+                tracing::warn!("the disk has failed or is too slow; evicted objects are dropped for a while");
+                self.disk_rests_until = Instant::now() + DISK_PAUSE;
+            }
+        }
+    }
+}
+
+async fn save(core: Arc<Core>, jobs: Vec<Job>) -> Saved {
+    let (Some(disk), Ok(client)) = (&core.disk, core.client().await) else { return Saved::Some };
+    let Ok(ends) = client.demote(&core.memory, &disk.memory, &jobs).await else { return Saved::Some };
+    // A key that was removed or copied meanwhile needs nothing more.
+    let settled = |end: &_| matches!(end, Ok(Outcome::Done | Outcome::Missing | Outcome::Exists));
+    match ends.contains(&Err(Setback::Unreachable)) {
+        true => Saved::DiskFailed,
+        false if ends.iter().all(settled) => Saved::All,
+        false => Saved::Some,
     }
 }
 
@@ -51,25 +131,25 @@ impl Role for Reclaimer {
     const NAME: &'static str = "node's reclaimer";
 
     async fn handle(&mut self, message: Message) {
-        let memory = &self.core.memory;
+        let memory = self.core.memory.clone();
         let (free_now, headroom) = (memory.ledger().free_bytes(), headroom(memory.segment.capacity()));
         match message {
             Message::MakeRoom { reply, .. } if reply.is_closed() => {}
             Message::MakeRoom { free, reply, .. } if free_now > free => drop(reply.send(Room::Made(()))),
-            Message::MakeRoom { smallest, total, reply, .. } => {
+            Message::MakeRoom { smallest, total, hurry, reply, .. } => {
                 // Free space too scattered to use lacks no bytes, and still needs an eviction.
                 let required = smallest.saturating_sub(free_now).max(1);
                 let wanted =
                     total.saturating_sub(free_now).max(if free_now < smallest { 0 } else { headroom });
-                reply.send(self.make_room(Need { required, wanted }).await).ok();
+                let disk = self.disk().filter(|_| !hurry);
+                reply.send(self.make_room(required, wanted, disk, true).await).ok();
             }
             Message::RestoreHeadroom => {
-                let due = free_now < headroom / 2 && Instant::now() >= self.resting_until;
-                if due
-                    && self.make_room(Need { required: 0, wanted: headroom - free_now }).await
-                        != Room::Made(())
-                {
-                    self.resting_until = Instant::now() + HEADROOM_PAUSE;
+                if free_now < headroom / 2 && Instant::now() >= self.resting_until {
+                    let disk = self.disk();
+                    if self.make_room(0, headroom - free_now, disk, false).await != Room::Made(()) {
+                        self.resting_until = Instant::now() + HEADROOM_PAUSE;
+                    }
                 }
                 memory.headroom_handled();
             }

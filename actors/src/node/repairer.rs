@@ -19,12 +19,15 @@ pub(super) struct Repairer(pub Arc<Core>);
 
 impl Core {
     /// Boxed, because starting a client can start a node, which has a repairer.
-    fn client(&self) -> BoxFuture<'_, Result<&Client>> {
+    pub(super) fn client(&self) -> BoxFuture<'_, Result<&Client>> {
         Box::pin(self.client.get_or_try_init(async || {
             let config = Config::cluster(self.masters.addresses().join(","));
             let transport = Some(Transport::Auto);
             let config = Config { timeout: ERRAND_TIMEOUT, transport, env: self.env.clone(), ..config };
-            Client::start(config).await.inspect(|client| client.adopt(self.memory.clone()))
+            let client = Client::start(config).await?;
+            client.adopt(self.memory.clone());
+            self.disk.iter().for_each(|disk| client.adopt(disk.memory.clone()));
+            Ok(client)
         }))
     }
 

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     AllocationId, Entry, Extent, Found, Key, NodeId, NodeInfo, Object, SessionId, Ticket,
+    eviction::history::Access,
     limits::{
         MAX_GROUP_KEYS, MAX_KEY_EXTENTS, MAX_OBJECT_BYTES, MAX_RESERVATIONS, MAX_SHARDS, MAX_SLOTS,
         MAX_STAGERS,
@@ -27,12 +28,12 @@ impl Catalog {
                 return Reply::Session(session);
             }
             Command::Join { nonce, info } => return Reply::Node(self.join(nonce, info)),
-            Command::Put { request, puts } => {
+            Command::Put { request, puts, max_keys } => {
                 return self.once(request, |catalog| {
-                    let ticks = catalog.take_ticks(puts.len());
+                    let accesses = catalog.history.batch(puts.len());
                     puts.into_iter()
-                        .zip(ticks)
-                        .map(|(put, tick)| catalog.put(put, tick, request.session, freed))
+                        .zip(accesses)
+                        .map(|(put, access)| catalog.put(put, access, request.session, max_keys, freed))
                         .collect()
                 });
             }
@@ -46,26 +47,28 @@ impl Catalog {
                     self.sessions.remove(&session);
                 }
             }
-            Command::Expire(node) if self.is_member(node) => {
+            Command::Expire(node) if self.kept(node).is_some() => {
                 self.set_state(node, NodeState::Expired { swept: 0 })
             }
             Command::Drain { node, cache } if self.is_serving(node) => {
                 self.set_state(node, NodeState::Draining { cache })
             }
-            Command::Expire(_) | Command::Drain { .. } => {}
+            Command::Park(disk) if self.floor(disk).is_some() => self.set_state(disk, NodeState::Away),
+            Command::Expire(_) | Command::Drain { .. } | Command::Park(_) => {}
             Command::AddReplicas(copies) => {
                 return Reply::Outcomes(
                     copies.into_iter().map(|copy| self.add_replica(copy, freed)).collect(),
                 );
             }
             Command::Sweep(node) => self.sweep(node, freed),
-            Command::Evict(victims) => {
-                for (key, version) in victims {
-                    if self.index.get(key.as_bytes()).is_some_and(|entry| entry.found.version == version) {
-                        self.discard(key.as_bytes(), freed);
-                    }
-                }
+            Command::Evict(victims) => victims.into_iter().for_each(|victim| self.evict(victim, freed)),
+            Command::SetQuota(namespace, quota) => {
+                return Reply::Outcomes(vec![self.set_quota(namespace, quota)]);
             }
+            Command::Resume { disk, floor, info } => {
+                return Reply::Outcomes(vec![self.resume(disk, floor, info)]);
+            }
+            Command::Lose { node, ids } => ids.into_iter().for_each(|id| self.lose(node, id, freed)),
             Command::Abandon { node, ids } => {
                 for id in ids {
                     self.retire(node, id);
@@ -132,11 +135,19 @@ impl Catalog {
         version
     }
 
-    fn put(&mut self, mut put: Put, tick: u64, author: SessionId, freed: &mut Freed) -> Outcome {
-        if put.key.check().is_err() || !put.object.is_well_formed() {
+    fn put(
+        &mut self,
+        mut put: Put,
+        access: Access,
+        author: SessionId,
+        max_keys: u64,
+        freed: &mut Freed,
+    ) -> Outcome {
+        if put.key.check_enclosed().is_err() || !put.object.is_well_formed() {
             return Outcome::Malformed;
         }
-        let old = self.index.get(put.key.as_bytes()).cloned();
+        let hash = self.index.hash(put.key.as_bytes());
+        let old = self.index.get_hashed(put.key.as_bytes(), hash).cloned();
         let stored = old.as_ref().and_then(|old| self.surviving(old));
         let policy = &mut put.object.policy;
         if let Some(kept) = stored.as_ref().map(|stored| stored.parts[0].policy)
@@ -155,6 +166,8 @@ impl Catalog {
                 return Err(Outcome::Exists);
             }
             let parts = siblings(&put, stored)?;
+            let charge = parts.iter().chain([&put.object]).map(Object::charge).sum();
+            catalog.check_limits(put.key.as_bytes(), old.as_ref(), charge, max_keys)?;
             let group = put.object.policy.group.and_then(|group| catalog.index.groups.get(&group));
             match group {
                 Some(keys) if keys.len() >= MAX_GROUP_KEYS && !keys.contains(put.key.as_bytes()) => {
@@ -174,10 +187,14 @@ impl Catalog {
         let same_size = old.as_ref().is_some_and(|old| old.found.parts[0].size == put.object.size);
         parts.push(put.object);
         let found = Found { version, parts: parts.into_iter().collect() };
+        let stamp = match &old {
+            Some(old) => self.history.used(hash, old.usage.stamp(), access),
+            None => self.history.added(hash, access, self.key_count()),
+        };
         let usage = Usage::written(
             old.as_ref().map(|old| &old.usage),
             same_size,
-            tick,
+            stamp,
             self.clock.load(Relaxed),
             author,
         );
@@ -187,7 +204,7 @@ impl Catalog {
 
     fn reserve(&mut self, holder: Ticket, key: Key, size: u64, mode: Mode) -> Reserved {
         let refused = |outcome| Reserved { outcome, version: 0, size };
-        if key.check().is_err() || size > MAX_OBJECT_BYTES {
+        if key.check_enclosed().is_err() || size > MAX_OBJECT_BYTES {
             return refused(Outcome::Malformed);
         }
         if let Some(stored) = self.index.get(key.as_bytes()).and_then(|entry| self.surviving(entry)) {
@@ -234,7 +251,7 @@ impl Catalog {
         let entry = self
             .index
             .get(removal.key.as_bytes())
-            .filter(|entry| self.survives(entry) && models::parse_key(entry.key()).is_none())
+            .filter(|entry| self.is_retained(entry) && models::parse_key(entry.key()).is_none())
             .cloned();
         match (entry, removal.only_on) {
             (None, _) => Outcome::Missing,
@@ -261,7 +278,11 @@ impl Catalog {
         for extent in entry.found.extents() {
             self.nodes.entry(extent.node).and_modify(|node| node.slots.set(extent.id, Some(entry.clone())));
         }
-        if let Some(old) = self.index.insert(entry) {
+        let lacks = |part: &Object| {
+            part.size > 0 && part.policy.replicas > 1 && self.copies(part, |_| true) < part.policy.replicas
+        };
+        let lacks_replicas = entry.found.parts.iter().any(lacks);
+        if let Some(old) = self.index.insert(entry, lacks_replicas) {
             self.unlink(&old, freed);
         }
     }

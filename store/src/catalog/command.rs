@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{AllocationId, Key, NodeId, NodeInfo, Object, SessionId, Ticket, models, repair::Copied};
+use crate::{
+    AllocationId, Key, Namespace, NodeId, NodeInfo, Object, SessionId, Ticket, models, repair::Copied,
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Command {
@@ -23,13 +25,14 @@ pub enum Command {
     Put {
         request: RequestId,
         puts: Vec<Put>,
+        /// The leader's setting. It is logged so that every master gives the same answer.
+        max_keys: u64,
     },
     Remove {
         request: RequestId,
         removals: Vec<Removal>,
     },
-    /// Removes each key that still has the given version.
-    Evict(Vec<(Key, u64)>),
+    Evict(Vec<Victim>),
     /// Makes sure that those of the extents that no object refers to can never be committed.
     Abandon {
         node: NodeId,
@@ -51,6 +54,29 @@ pub enum Command {
     /// Ends each ticket's reservation of one key, or else everything that it holds.
     Release(Vec<(Ticket, Option<Key>)>),
     Model(models::Change),
+    SetQuota(Namespace, Option<u64>),
+    /// Puts a disk's replicas out of reach, until it resumes or expires.
+    Park(NodeId),
+    /// Gives a disk to a process, if its floor is still this one. That fences the last process's writes.
+    Resume {
+        disk: NodeId,
+        floor: u32,
+        info: NodeInfo,
+    },
+    /// Drops the replicas that have these extents.
+    Lose {
+        node: NodeId,
+        ids: Vec<AllocationId>,
+    },
+}
+
+/// A key to evict, if it still has this version.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Victim {
+    pub key: Key,
+    pub version: u64,
+    /// Only its copies on this node go, and only if it lives on in another tier.
+    pub only_on: Option<NodeId>,
 }
 
 /// Makes a retry harmless. A lane carries one request at a time, so the catalog remembers one answer for it.
@@ -124,6 +150,8 @@ pub enum Outcome {
     Malformed,
     /// The key, its group or the reservations would exceed a limit.
     TooManyParts,
+    OverQuota,
+    TooManyKeys,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

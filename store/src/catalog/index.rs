@@ -7,7 +7,8 @@ use std::{
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
-use crate::{Entry, GroupId};
+use super::Account;
+use crate::{Entry, GroupId, namespace};
 
 /// Growing one table of all keys would stall the master, so there are many.
 const TABLES: usize = 1024;
@@ -23,6 +24,7 @@ pub(super) struct Index {
     /// Those with fewer replicas than their writer asked for.
     pub lacking: imbl::OrdSet<Entry>,
     pub groups: BTreeMap<GroupId, BTreeSet<Entry>>,
+    pub accounts: BTreeMap<Box<[u8]>, Account>,
 }
 
 impl Index {
@@ -34,29 +36,44 @@ impl Index {
             ordered: imbl::OrdSet::new(),
             lacking: imbl::OrdSet::new(),
             groups: BTreeMap::new(),
+            accounts: BTreeMap::new(),
         }
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&Entry> {
-        let (table, hash) = self.locate(key);
-        self.tables[table].find(hash, |entry| entry.key() == key)
+        self.get_hashed(key, self.hash(key))
+    }
+
+    pub fn hash(&self, key: &[u8]) -> u64 {
+        self.hasher.hash_one(key)
+    }
+
+    pub fn get_hashed(&self, key: &[u8], hash: u64) -> Option<&Entry> {
+        self.tables[table_of(hash)].find(hash, |entry| entry.key() == key)
     }
 
     /// Returns the entry that had the key.
-    pub fn insert(&mut self, entry: Entry) -> Option<Entry> {
+    pub fn insert(&mut self, entry: Entry, lacks_replicas: bool) -> Option<Entry> {
         let key = entry.key();
-        let ((table, hash), parts) = (self.locate(key), &entry.found.parts);
+        let (table, hash) = self.locate(key);
         // The tree replaces an equal element, which spares a second walk: each one is a chain of cache misses.
         self.ordered.insert(entry.clone());
-        if parts.iter().any(|part| part.size > 0 && part.replicas().count() < part.policy.replicas.into()) {
+        if lacks_replicas {
             self.lacking.insert(entry.clone());
         } else {
             self.lacking.remove(key);
         }
         let old = self.tables[table].find_mut(hash, |old| *old == entry);
         let old = old.map(|old| std::mem::replace(old, entry.clone()));
+        let name = namespace::split(key).0;
+        let account = match self.accounts.get_mut(name) {
+            Some(account) => account,
+            None => self.accounts.entry(name.into()).or_default(),
+        };
+        *account =
+            Account { keys: account.keys + 1, bytes: account.bytes.wrapping_add(entry.found.charge()) };
         match &old {
-            Some(old) => self.leave_group(old),
+            Some(old) => self.forget(old),
             None => drop(
                 self.tables[table]
                     .insert_unique(hash, entry.clone(), |entry| self.hasher.hash_one(entry.key())),
@@ -80,11 +97,20 @@ impl Index {
         let (entry, _) = self.tables[table].find_entry(hash, |entry| entry.key() == key).ok()?.remove();
         self.ordered.remove(key);
         self.lacking.remove(key);
-        self.leave_group(&entry);
+        self.forget(&entry);
         Some(entry)
     }
 
-    fn leave_group(&mut self, entry: &Entry) {
+    /// Takes an entry out of its account and its group.
+    fn forget(&mut self, entry: &Entry) {
+        let name = namespace::split(entry.key()).0;
+        if let Some(account) = self.accounts.get_mut(name) {
+            *account =
+                Account { keys: account.keys - 1, bytes: account.bytes.wrapping_sub(entry.found.charge()) };
+            if account.keys == 0 {
+                self.accounts.remove(name);
+            }
+        }
         if let Some(group) = entry.found.group()
             && self.groups.get_mut(&group).is_some_and(|members| members.remove(entry) && members.is_empty())
         {
@@ -96,9 +122,30 @@ impl Index {
         self.ordered.range::<_, [u8]>((start, Bound::Unbounded))
     }
 
-    fn locate(&self, key: &[u8]) -> (usize, u64) {
-        let hash = self.hasher.hash_one(key);
-        // A table itself uses the lowest and the highest bits.
-        ((hash >> 32) as usize % TABLES, hash)
+    /// The entries from `start` on that begin with `prefix`. Those of a namespace need a prefix that names it.
+    pub fn with_prefix<'a>(
+        &'a self,
+        prefix: &'a [u8],
+        start: Bound<&'a [u8]>,
+    ) -> impl Iterator<Item = &'a Entry> {
+        let skips = !prefix.starts_with(namespace::PREFIX);
+        let before =
+            self.starting_at(start).take_while(move |entry| !skips || entry.key() < namespace::PREFIX);
+        let resumed = match start {
+            Bound::Included(key) | Bound::Excluded(key) if key >= namespace::PAST_PREFIX => start,
+            _ => Bound::Included(namespace::PAST_PREFIX),
+        };
+        let after = skips.then(|| self.starting_at(resumed)).into_iter().flatten();
+        before.chain(after).take_while(move |entry| entry.key().starts_with(prefix))
     }
+
+    fn locate(&self, key: &[u8]) -> (usize, u64) {
+        let hash = self.hash(key);
+        (table_of(hash), hash)
+    }
+}
+
+fn table_of(hash: u64) -> usize {
+    // A table itself uses the lowest and the highest bits.
+    (hash >> 32) as usize % TABLES
 }

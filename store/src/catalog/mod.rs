@@ -3,11 +3,13 @@
 mod apply;
 mod command;
 mod index;
+mod quotas;
 mod replicas;
 mod reservations;
 mod shards;
 mod slots;
 mod snapshot;
+mod tiers;
 
 use std::{
     collections::BTreeMap,
@@ -15,15 +17,18 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-pub use command::{Command, Mode, Outcome, Put, Removal, Reply, RequestId, Reserved};
+pub use command::{Command, Mode, Outcome, Put, Removal, Reply, RequestId, Reserved, Victim};
+pub use quotas::{Account, Demand};
 use serde::{Deserialize, Serialize};
 pub use slots::Standing;
 pub use snapshot::{Image, Record};
 
 use self::{index::Index, reservations::Reservations, slots::Slots};
 use crate::{
-    AllocationId, Entry, Found, Key, Millis, NodeId, NodeInfo, SessionId, Ticket, Touch,
+    AllocationId, Entry, Found, Key, Millis, Namespace, NodeId, NodeInfo, SessionId, Ticket, Touch,
+    eviction::history::History,
     models::{self, Models},
+    namespace::{PAST_PREFIX, PREFIX},
 };
 
 /// Extents that no object refers to any more, and that their nodes should free.
@@ -40,6 +45,8 @@ pub enum NodeState {
     Expired {
         swept: u32,
     },
+    /// A disk whose process is down. Its replicas are kept, but count for nothing.
+    Away,
 }
 
 #[derive(Debug, Clone)]
@@ -66,8 +73,9 @@ pub struct Catalog {
     reservations: Reservations,
     models: Models,
     counters: Counters,
-    /// Orders accesses for eviction. Like `clock`, it is not replicated.
-    ticks: AtomicU64,
+    quotas: BTreeMap<Namespace, u64>,
+    /// Like `clock`, it is not replicated.
+    pub(crate) history: History,
     clock: AtomicU64,
 }
 
@@ -76,7 +84,7 @@ pub struct Catalog {
 pub struct EvictionInFlight;
 
 impl Catalog {
-    /// `seed` only varies the hashing of keys, which no result depends on.
+    /// `seed` only varies the hashing of keys, which no command's result depends on.
     pub fn new(seed: u64) -> Self {
         Self {
             index: Index::new(seed),
@@ -85,7 +93,8 @@ impl Catalog {
             counters: Counters::default(),
             reservations: Reservations::default(),
             models: Models::default(),
-            ticks: AtomicU64::new(0),
+            quotas: BTreeMap::new(),
+            history: History::default(),
             clock: AtomicU64::new(0),
         }
     }
@@ -104,7 +113,7 @@ impl Catalog {
         &self.models
     }
 
-    /// Keys, counting those of an expired node until it is swept.
+    /// Keys, counting those on disks that are away, and those of an expired node until it is swept.
     pub fn key_count(&self) -> u64 {
         self.index.ordered.len() as u64
     }
@@ -115,6 +124,11 @@ impl Catalog {
 
     pub fn is_member(&self, node: NodeId) -> bool {
         self.member(node).is_some()
+    }
+
+    /// `None` if the node is not a member.
+    pub fn info(&self, node: NodeId) -> Option<&NodeInfo> {
+        self.member(node).map(|node| &node.info)
     }
 
     pub fn is_serving(&self, node: NodeId) -> bool {
@@ -153,7 +167,9 @@ impl Catalog {
         };
         let touched = self.touch(keys, touch, now, ttl).zip(keys);
         touched.map(move |(entry, key)| {
-            Ok(entry?.and_then(|entry| self.surviving(entry)).or_else(|| staged(key)))
+            let entry = entry?;
+            let away = || entry.and_then(|entry| self.retained(entry)).map(|_| Found::away());
+            Ok(entry.and_then(|entry| self.surviving(entry)).or_else(away).or_else(|| staged(key)))
         })
     }
 
@@ -188,7 +204,7 @@ impl Catalog {
     }
 
     /// The keys with this prefix that come after `after`, in order, each with whether to show it: a key is
-    /// hidden if nothing of it survives, or if it belongs to a version.
+    /// hidden if it is lost, or belongs to a version. One on a disk that is away is shown, so that it can be removed.
     pub fn list<'a>(
         &'a self,
         prefix: &'a [u8],
@@ -196,14 +212,13 @@ impl Catalog {
     ) -> impl Iterator<Item = (&'a [u8], bool)> {
         let after = after.map(Key::as_bytes).filter(|after| *after >= prefix);
         self.index
-            .starting_at(after.map_or(Bound::Included(prefix), Bound::Excluded))
-            .take_while(move |entry| entry.key().starts_with(prefix))
-            .map(|entry| (entry.key(), self.survives(entry) && models::parse_key(entry.key()).is_none()))
+            .with_prefix(prefix, after.map_or(Bound::Included(prefix), Bound::Excluded))
+            .map(|entry| (entry.key(), self.is_retained(entry) && models::parse_key(entry.key()).is_none()))
     }
 
     /// Checks that the index and the nodes' slots describe the same extents.
     pub fn validate(&self) -> Result<(), String> {
-        let mut referenced = 0;
+        let (mut referenced, mut accounts) = (0, BTreeMap::<Box<[u8]>, Account>::new());
         for entry in self.index.starting_at(Bound::Unbounded) {
             let same = |other: &Entry| entry.is(other);
             let linked = entry.found.extents().all(|extent| {
@@ -222,6 +237,11 @@ impl Catalog {
                 return Err(format!("key {entry:?} is not in its group"));
             }
             referenced += entry.found.extents().count();
+            let account = accounts.entry(crate::namespace::split(entry.key()).0.into()).or_default();
+            *account = Account { keys: account.keys + 1, bytes: account.bytes + entry.found.charge() };
+        }
+        if accounts != self.index.accounts {
+            return Err("the namespaces' accounts do not match their keys".into());
         }
         let pages = self.nodes.values().flat_map(|node| node.slots.pages.iter().flatten());
         match pages.flat_map(|page| page.iter()).filter(|slot| slot.entry.is_some()).count() {
@@ -237,16 +257,40 @@ impl Catalog {
     }
 
     pub(crate) fn slot_count(&self, node: NodeId) -> usize {
-        self.member(node).map_or(0, |node| node.slots.len() as usize)
+        self.kept(node).map_or(0, |node| node.slots.len() as usize)
     }
 
-    /// The entries in a member's slots, starting at slot `from` and wrapping round, each with its slot.
+    /// The entries in a node's slots, starting at slot `from` and wrapping round, each with its slot.
     pub(crate) fn entries_on(&self, node: NodeId, from: u32) -> impl Iterator<Item = (u32, Option<&Entry>)> {
-        self.member(node).into_iter().flat_map(move |node| {
+        self.kept(node).into_iter().flat_map(move |node| {
             let from = from.min(node.slots.len());
             let order = (from..node.slots.len()).chain(0..from);
             order.map(|slot| (slot, node.slots.get(slot).and_then(|slot| slot.entry.as_ref())))
         })
+    }
+
+    /// The entries of one namespace or of all, starting after a key and wrapping round.
+    pub(crate) fn entries_in<'a, 'k>(
+        &'a self,
+        namespace: Option<&Namespace>,
+        after: Option<&'k Key>,
+    ) -> impl Iterator<Item = &'a Entry> + use<'a, 'k> {
+        let prefix = namespace.map(|namespace| namespace.enclose(Key::default()));
+        let ranges: Vec<(Vec<u8>, Option<Vec<u8>>)> = match prefix.as_ref().map(Key::as_bytes) {
+            None => vec![(Vec::new(), None)],
+            Some([]) => vec![(Vec::new(), Some(PREFIX.into())), (PAST_PREFIX.into(), None)],
+            // The prefix ends in a zero byte.
+            Some(prefix) => vec![(prefix.into(), Some([&prefix[..prefix.len() - 1], &[1]].concat()))],
+        };
+        let after = after.map_or(&[][..], Key::as_bytes);
+        let from = move |(start, end): (Vec<u8>, Option<Vec<u8>>), after: &[u8]| {
+            let start = if after < &start[..] { Bound::Included(&start[..]) } else { Bound::Excluded(after) };
+            let entries = self.index.ordered.range::<_, [u8]>((start, Bound::Unbounded));
+            entries.take_while(move |entry| end.as_ref().is_none_or(|end| entry.key() < end))
+        };
+        let earlier = ranges.clone().into_iter().flat_map(move |range| from(range, &[]));
+        let later = ranges.into_iter().flat_map(move |range| from(range, after));
+        later.chain(earlier.take_while(move |entry| entry.key() <= after))
     }
 
     fn touch<'a>(
@@ -256,21 +300,22 @@ impl Catalog {
         now: Millis,
         ttl: Millis,
     ) -> impl Iterator<Item = Result<Option<&'a Entry>, EvictionInFlight>> {
-        keys.iter().zip(self.take_ticks(keys.len())).map(move |(key, tick)| {
-            match self.index.get(key.as_bytes()) {
-                Some(entry) if !entry.usage.record(touch, tick, now, ttl) => Err(EvictionInFlight),
+        keys.iter().zip(self.history.batch(keys.len())).map(move |(key, access)| {
+            let hash = self.index.hash(key.as_bytes());
+            let restamp = |old| self.history.used(hash, old, access);
+            match self.index.get_hashed(key.as_bytes(), hash) {
+                Some(entry) if !entry.usage.record(touch, restamp, now, ttl) => Err(EvictionInFlight),
                 entry => Ok(entry),
             }
         })
     }
 
-    /// Ticks for a batch, descending: the tail of a prefix chain is useless without its head, so it goes first.
-    fn take_ticks(&self, count: usize) -> impl Iterator<Item = u64> + use<> {
-        let start = self.ticks.fetch_add(count as u64, Relaxed) + 1;
-        (start..start + count as u64).rev()
+    fn member(&self, node: NodeId) -> Option<&Node> {
+        self.kept(node).filter(|node| node.state != NodeState::Away)
     }
 
-    fn member(&self, node: NodeId) -> Option<&Node> {
+    /// A member, or a disk that is away.
+    fn kept(&self, node: NodeId) -> Option<&Node> {
         self.nodes.get(&node).filter(|node| !matches!(node.state, NodeState::Expired { .. }))
     }
 
@@ -282,7 +327,18 @@ impl Catalog {
         self.is_intact(entry) || self.surviving(entry).is_some()
     }
 
+    fn is_retained(&self, entry: &Entry) -> bool {
+        self.is_intact(entry) || self.retained(entry).is_some()
+    }
+
     /// The entry without what was on expired nodes.
+    fn retained(&self, entry: &Entry) -> Option<Found> {
+        let parts =
+            entry.found.parts.iter().filter_map(|part| part.surviving(|node| self.kept(node).is_some()));
+        entry.found.with_parts(parts)
+    }
+
+    /// What can be read of the entry: also without what is on disks that are away.
     pub(crate) fn surviving(&self, entry: &Entry) -> Option<Found> {
         let parts = entry.found.parts.iter().filter_map(|part| part.surviving(|node| self.is_member(node)));
         entry.found.with_parts(parts)

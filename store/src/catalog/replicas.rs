@@ -14,7 +14,7 @@ impl Catalog {
     pub(super) fn add_replica(&mut self, copy: Copied, freed: &mut Freed) -> Outcome {
         let extend = |catalog: &Self| {
             let old = catalog.index.get(copy.key.as_bytes()).ok_or(Outcome::Missing)?;
-            let mut found = catalog.surviving(old).ok_or(Outcome::Missing)?;
+            let mut found = catalog.retained(old).ok_or(Outcome::Missing)?;
             let extent_count = found.extents().count() + copy.extents.len();
             let object = found
                 .parts
@@ -33,7 +33,7 @@ impl Catalog {
                 return Err(Outcome::Malformed);
             }
             match copy.purpose {
-                Purpose::Restore => {}
+                Purpose::Restore | Purpose::ChangeTier => {}
                 Purpose::Add => object.policy.replicas = object.policy.replicas.max(catalog.staying(object)),
                 Purpose::Move => {
                     let moved = object.surviving(|node| node != copy.source.node);
@@ -43,6 +43,7 @@ impl Catalog {
                     }
                 }
             }
+            catalog.check_limits(old.key(), Some(old), found.charge(), u64::MAX)?;
             Ok(old.rearranged(found))
         };
         self.claim(&copy.extents, freed, extend)
@@ -53,14 +54,13 @@ impl Catalog {
 
     /// The replicas that are on no draining node.
     fn staying(&self, object: &Object) -> u8 {
-        object.replicas().filter(|replica| replica.iter().all(|extent| self.is_serving(extent.node))).count()
-            as u8
+        self.copies(object, |node| self.is_serving(node))
     }
 
     /// Drops the replicas that lie on a node, and the key if it has no others.
     pub(super) fn vacate(&mut self, entry: &Entry, node: NodeId, freed: &mut Freed) -> Outcome {
         let lies_there = |part: &Object| part.extents.iter().any(|extent| extent.node == node);
-        let Some(found) = self.surviving(entry).filter(|found| found.parts.iter().any(lies_there)) else {
+        let Some(found) = self.retained(entry).filter(|found| found.parts.iter().any(lies_there)) else {
             return Outcome::Missing;
         };
         let keep = |part: &Object| {
@@ -81,7 +81,7 @@ impl Catalog {
         let (start, end, total) = (*swept, swept + SWEEP_SLOTS, slots.len());
         for slot in start..end {
             if let Some(entry) = self.nodes[&id].slots.get(slot).and_then(|slot| slot.entry.clone()) {
-                self.rearrange(&entry, self.surviving(&entry), freed);
+                self.rearrange(&entry, self.retained(&entry), freed);
             }
         }
         self.set_state(id, NodeState::Expired { swept: end });
@@ -90,7 +90,7 @@ impl Catalog {
         }
     }
 
-    fn rearrange(&mut self, entry: &Entry, left: Option<Found>, freed: &mut Freed) {
+    pub(super) fn rearrange(&mut self, entry: &Entry, left: Option<Found>, freed: &mut Freed) {
         match left {
             Some(found) => self.install(entry.rearranged(found), freed),
             None => self.discard(entry.key(), freed),

@@ -26,6 +26,10 @@ pub(super) struct Slot {
 #[derive(Debug, Clone, Default)]
 pub(super) struct Slots {
     pub pages: Vec<Option<Arc<[Slot; PAGE]>>>,
+    /// No id up to this generation is fresh.
+    pub floor: u32,
+    /// The highest generation of any slot.
+    highest: u32,
 }
 
 impl Slots {
@@ -49,7 +53,7 @@ impl Slots {
     pub fn standing(&self, id: AllocationId) -> Standing {
         match self.get(id.slot()).map_or((0, false), |slot| (slot.generation, slot.entry.is_some())) {
             (generation, true) if generation == id.generation() => Standing::Referenced,
-            (generation, _) if generation < id.generation() => Standing::Fresh,
+            (generation, _) if generation.max(self.floor) < id.generation() => Standing::Fresh,
             _ => Standing::Retired,
         }
     }
@@ -61,5 +65,12 @@ impl Slots {
 
     pub fn set(&mut self, id: AllocationId, entry: Option<Entry>) {
         *self.get_mut(id.slot()) = Slot { generation: id.generation(), entry };
+        self.highest = self.highest.max(id.generation());
+    }
+
+    /// Retires every id that the node may have handed out. It frees a slot only once the catalog has retired
+    /// its id, and so is at most one generation ahead.
+    pub fn raise_floor(&mut self) {
+        self.floor = self.floor.max(self.highest).saturating_add(1);
     }
 }

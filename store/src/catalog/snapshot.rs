@@ -1,6 +1,6 @@
 //! The catalog as a stream of bounded records.
 
-use std::{borrow::Cow, collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+use std::{borrow::Cow, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::Bytes;
@@ -11,7 +11,8 @@ use super::{
     slots::{PAGE, Slots},
 };
 use crate::{
-    Entry, Found, Key, NodeId, NodeInfo, SessionId,
+    AllocationId, Entry, Found, Key, Namespace, NodeId, NodeInfo, SessionId,
+    eviction::history::Stamp,
     limits::MAX_SLOTS,
     models::{Models, Version},
     usage::Usage,
@@ -23,7 +24,8 @@ pub enum Record<'a> {
     /// With the number of entries to come.
     Counters(Counters, usize),
     Session(SessionId, Cow<'a, Session>),
-    Node(NodeId, Cow<'a, NodeInfo>, NodeState),
+    /// With its floor.
+    Node(NodeId, Cow<'a, NodeInfo>, NodeState, u32),
     Generations {
         node: NodeId,
         first_slot: u32,
@@ -33,6 +35,7 @@ pub enum Record<'a> {
     Reservation(Cow<'a, Key>, Cow<'a, Reservation>),
     ModelRevision(u64),
     Version(u64, Cow<'a, Version>),
+    Quota(Cow<'a, Namespace>, u64),
 }
 
 /// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
@@ -44,6 +47,7 @@ pub struct Image {
     entries: imbl::OrdSet<Entry>,
     reservations: imbl::OrdMap<Key, Reservation>,
     models: Models,
+    quotas: BTreeMap<Namespace, u64>,
 }
 
 impl Image {
@@ -54,7 +58,9 @@ impl Image {
                 let generations = page.as_ref()?.iter().map(|slot| slot.generation).collect();
                 Some(Record::Generations { node: id, first_slot: (number * PAGE) as u32, generations })
             });
-            [Record::Node(id, Cow::Borrowed(&node.info), node.state)].into_iter().chain(pages)
+            [Record::Node(id, Cow::Borrowed(&node.info), node.state, node.slots.floor)]
+                .into_iter()
+                .chain(pages)
         });
         let entries = self
             .entries
@@ -70,6 +76,7 @@ impl Image {
             .chain(nodes)
             .chain(entries)
             .chain(reservations)
+            .chain(self.quotas.iter().map(|(name, quota)| Record::Quota(Cow::Borrowed(name), *quota)))
             .chain([Record::ModelRevision(self.models.revision)])
             .chain(
                 self.models.versions.iter().map(|(id, version)| Record::Version(*id, Cow::Borrowed(version))),
@@ -86,6 +93,7 @@ impl Catalog {
             entries: self.index.ordered.clone(),
             reservations: self.reservations.by_key.clone(),
             models: self.models.clone(),
+            quotas: self.quotas.clone(),
         }
     }
 
@@ -95,18 +103,20 @@ impl Catalog {
             Record::Counters(counters, entries) => {
                 self.index.reserve(entries);
                 self.counters = counters;
-                self.ticks.store(counters.versions, Relaxed);
+                self.history.start_at(Stamp::at(counters.versions).tick());
             }
             Record::Session(id, session) => drop(self.sessions.insert(id, session.into_owned())),
-            Record::Node(id, info, state) => {
-                self.nodes.insert(id, Node { info: info.into_owned(), state, slots: Slots::default() });
+            Record::Node(id, info, state, floor) => {
+                let mut slots = Slots::default();
+                slots.floor = floor;
+                self.nodes.insert(id, Node { info: info.into_owned(), state, slots });
             }
             Record::Generations { node, first_slot, generations } => {
                 let in_range = first_slot as usize + generations.len() <= MAX_SLOTS as usize;
                 let node =
                     self.nodes.get_mut(&node).filter(|_| in_range).ok_or("slots of an unknown node")?;
                 for (slot, generation) in (first_slot..).zip(generations) {
-                    node.slots.get_mut(slot).generation = generation;
+                    node.slots.set(AllocationId::new(slot, generation), None);
                 }
             }
             Record::Entry(key, found) => {
@@ -117,6 +127,7 @@ impl Catalog {
                 let usage = Usage::used_at(found.version);
                 self.install(Entry::new(key, found.into_owned(), usage), &mut Vec::new());
             }
+            Record::Quota(name, quota) => drop(self.quotas.insert(name.into_owned(), quota)),
             Record::ModelRevision(revision) => self.models.revision = revision,
             Record::Version(id, version) => drop(self.models.versions.insert(id, version.into_owned())),
             Record::Reservation(key, reserved) => {

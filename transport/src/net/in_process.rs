@@ -28,8 +28,10 @@ impl Network for InProcess {
 
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
         let (sender, incoming) = mpsc::channel(BACKLOG);
-        self.listeners.lock().insert(address.into(), sender);
-        let port = address.rsplit_once(':').and_then(|(_, port)| port.parse().ok()).unwrap_or(0);
+        let (mut listeners, (host, port)) =
+            (self.listeners.lock(), address.rsplit_once(':').unwrap_or_default());
+        let port = port.parse().ok().filter(|port| *port != 0).unwrap_or(u16::MAX - listeners.len() as u16);
+        listeners.insert(format!("{host}:{port}"), sender);
         Box::pin(async move { Ok(Box::new(InProcessListener { incoming, port }) as _) })
     }
 }

@@ -4,13 +4,14 @@ use shardwell_store::{AllocationId, NodeId};
 use shardwell_tensor::MAX_DIMS;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    time::Instant,
+    time::{Instant, timeout_at},
 };
 
 use super::{Header, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, STALL_TIMEOUT, payload};
 use crate::{
-    Engine, Plan, Segment, TransferError,
+    Engine, Plan, Segment, Source, Target, TransferError,
     codec::{self, malformed},
+    disk::{self, Shelf},
     net::{BoxStream, within},
 };
 
@@ -29,6 +30,12 @@ pub trait Owner: Send + Sync {
     fn begin_writes(&self, ids: &[AllocationId]) -> Option<Vec<Range<u64>>>;
 
     fn end_writes(&self, ids: &[AllocationId]);
+
+    /// Where an extent lies, while it is allocated.
+    fn extent(&self, id: AllocationId) -> Option<Range<u64>>;
+
+    /// Hears that an extent did not read back from the disk. It may have been freed meanwhile.
+    fn damaged(&self, id: AllocationId);
 }
 
 /// Answers one stream's requests until it closes or sends something malformed.
@@ -50,7 +57,10 @@ pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> 
         let answered = async {
             let answer = match header.write {
                 true => write(&mut stream, owner, &header, payload_len, deadline).await,
-                false => read(&mut stream, owner, &header, deadline).await,
+                false => match owner.segment().shelf() {
+                    Some(shelf) => read_disk(&mut stream, owner, shelf, &header, payload_len).await,
+                    None => read(&mut stream, owner, &header, deadline).await,
+                },
             };
             answer.map_err(|error| match error {
                 TransferError::Io(error) => error,
@@ -90,6 +100,43 @@ async fn read(
     let valid = |piece: &Piece| u8::from(segment.holds(piece.id) && owner.is_incarnation(header.node));
     let validate = || header.pieces.iter().map(valid).collect();
     payload::send(stream, owner.engine(), &[], &plan(segment, &header.pieces)?, validate, deadline).await
+}
+
+/// The answer is gathered whole, since no byte may be trusted before its page is.
+async fn read_disk(
+    stream: &mut BoxStream,
+    owner: &impl Owner,
+    shelf: &Shelf,
+    header: &Header<'_>,
+    payload_len: u64,
+) -> Result<(), TransferError> {
+    // By then the client has given up.
+    let deadline = Instant::now() + STALL_TIMEOUT;
+    let room = timeout_at(deadline, shelf.answers.acquire_many(payload_len as u32)).await;
+    let _room = room.map_err(|_| TransferError::Deadline)?;
+    let mut answer = owner.engine().buffer(payload_len)?;
+    let (memory, mut plans, mut filled) = (Target::from(&mut *answer), Vec::new(), 0);
+    for piece in header.pieces.iter() {
+        let mut plan = Plan::default();
+        for span in &piece.spans {
+            // The disk takes the place of an object, whose runs ascend.
+            let ascends =
+                span.dims.iter().rev().filter(|dim| dim.count > 1).try_fold(span.run, |reach, dim| {
+                    let stride = u64::try_from(dim.memory_stride).ok().filter(|stride| *stride >= reach)?;
+                    (dim.count - 1).checked_mul(stride)?.checked_add(reach)
+                });
+            ascends.and(span.memory_bounds()).ok_or(TransferError::OutOfBounds)?;
+            plan.push(&memory, span.packed(filled).reversed())?;
+            filled += span.len();
+        }
+        plans.push((piece.id, plan));
+    }
+    let transfers: Vec<_> = plans.iter().map(|(id, plan)| (*id, plan)).collect();
+    let valid = disk::read(shelf, owner, &transfers, deadline).await?;
+    let valid = valid.into_iter().map(|valid| u8::from(valid && owner.is_incarnation(header.node))).collect();
+    let mut plan = Plan::default();
+    plan.push_pieces(&[Source::from(&*answer)], 0..payload_len)?;
+    payload::send(stream, owner.engine(), &[], &plan, || valid, Instant::now() + REQUEST_TIMEOUT).await
 }
 
 async fn write(

@@ -173,7 +173,7 @@ impl Client {
                 };
                 let get = Get::pages(key.clone(), Pages { planes, blocks });
                 gets.push(match source {
-                    Source::Found(found) => get.located(found),
+                    Source::Found(found) => get.looked_up(found),
                     Source::Leased(lease) => get.under(lease),
                 });
             }

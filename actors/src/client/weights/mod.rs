@@ -34,7 +34,7 @@ impl VersionInfo {
     /// With its place in the order of publication.
     fn of(summary: &Summary) -> Option<(u64, Self)> {
         let State::Published { order, tensors, bytes } = summary.state else { return None };
-        Some((order, Self { model: summary.terms.model.clone(), step: summary.terms.step, tensors, bytes }))
+        Some((order, Self { model: summary.terms.name().into(), step: summary.terms.step, tensors, bytes }))
     }
 }
 
@@ -64,7 +64,12 @@ impl Client {
 
     /// With a revision that was `seen`, the leader waits a moment for a newer one.
     async fn summaries(&self, model: Option<&str>, seen: Option<u64>) -> Result<(u64, Vec<Summary>)> {
-        ask!(self.links.masters, self.begin(0)?, versions(model.map(String::from), seen))
+        let namespace = &self.shared.namespace;
+        let model = model.map(|model| namespace.enclose_model(model));
+        let (revision, mut summaries) =
+            ask!(self.links.masters, self.begin(0)?, versions(model.clone(), seen))?;
+        summaries.retain(|summary| namespace.has_model(&summary.terms.model));
+        Ok((revision, summaries))
     }
 
     async fn change_model(&self, change: Change) -> Result<Option<Summary>> {

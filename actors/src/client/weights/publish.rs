@@ -86,7 +86,12 @@ impl Client {
 
     /// Like [`publish`](Self::publish), for tensors that come bit by bit. It returns when all ranks have begun.
     pub async fn draft(&self, model: &str, step: u64, options: &PublishOptions) -> Result<Draft> {
-        let terms = Terms { model: model.into(), step, ranks: options.ranks, keep: options.keep };
+        let terms = Terms {
+            model: self.shared.namespace.enclose_model(model),
+            step,
+            ranks: options.ranks,
+            keep: options.keep,
+        };
         terms.check(options.rank).map_err(Error::InvalidArgument)?;
         let (deadline, mut restarts) = (deadline_after(options.wait), 0..MAX_RESTARTS);
         loop {
@@ -117,7 +122,7 @@ impl Client {
 }
 
 fn describe(terms: &Terms, cause: &str) -> String {
-    format!("cannot publish step {} of model {:?}: {cause}", terms.step, terms.model)
+    format!("cannot publish step {} of model {:?}: {cause}", terms.step, terms.name())
 }
 
 fn aborted(terms: &Terms, cause: &str) -> Error {
@@ -162,6 +167,7 @@ impl Draft {
                 self.id,
                 self.options.rank,
                 self.shards,
+                &self.client.shared.namespace,
                 put.key.as_bytes(),
             )));
             self.shards += 1;
@@ -259,7 +265,7 @@ impl Draft {
                 summary = newer;
                 settled(&summary).then_some(true)
             };
-            match self.client.watch(&self.terms.model, deadline, ready).await? {
+            match self.client.watch(self.terms.name(), deadline, ready).await? {
                 Some(true) => {}
                 Some(false) => return Err(self.unknown("this rank was silent for too long")),
                 None => {

@@ -181,8 +181,13 @@ impl Client {
     pub async fn open_version(&self, model: &str, which: Which, wait: Duration) -> Result<Version> {
         let (ticket, deadline) = (self.shared.session.tickets.open(), deadline_after(wait));
         let summary = loop {
-            if let Some(summary) =
-                self.change_model(Change::Open { model: model.into(), which, holder: ticket.ticket }).await?
+            if let Some(summary) = self
+                .change_model(Change::Open {
+                    model: self.shared.namespace.enclose_model(model),
+                    which,
+                    holder: ticket.ticket,
+                })
+                .await?
             {
                 break summary;
             }

@@ -35,6 +35,7 @@ class KeyInfo:
     _size: int = 0
     _address: int = 0
     _ranks: Sequence[int] = ()
+    _media: Sequence[int] = ()
 
     def size(self) -> int:
         return self._size
@@ -46,7 +47,7 @@ class KeyInfo:
         return list(self._ranks)
 
     def type_list(self) -> list[int]:
-        return [_DRAM] * len(self._ranks)
+        return list(self._media)
 
 
 class Objects(Connection):
@@ -135,11 +136,11 @@ class Objects(Connection):
 
     def batch_get_key_info(self, keys: Keys, flag: int = 1) -> list[KeyInfo]:
         def describe(report: Any) -> KeyInfo:
-            _, _, [(size, _, replicas, _), *_], address = report
+            _, _, [(size, _, replicas, _, tiers), *_], address = report
+            ranks = [self._rank_of(nodes[0].removesuffix("/disk") if nodes else None) for nodes in replicas]
+            media = [_SSD if tier == "disk" else _DRAM for tier in tiers]
             # Only its writer knows where an unpublished value is.
-            return KeyInfo(
-                size, address, [self._rank_of(nodes[0]) for nodes in replicas if nodes] or [NO_RANK]
-            )
+            return KeyInfo(size, address, ranks or [NO_RANK], media or [_DRAM])
 
         infos = self._for_keys(
             keys, lambda keys: [report and describe(report) for report in self._client.stat(keys, False)]
@@ -157,15 +158,15 @@ class Objects(Connection):
         return statuses(attempt(1, lambda: [self._client.remove_prefix("", False)]))[0]
 
     def evict(self, keys: Keys, src_media: int = _DRAM, dst_media: int = _SSD, flags: int = 0) -> int:
-        log.error("evict is not supported: objects are kept in memory only")
+        log.error("evict is not supported: nodes move objects to their disks by themselves")
         return INVALID
 
     def prefetch(self, keys: Keys, src_media: int = _SSD, dst_media: int = _DRAM, flags: int = 0) -> int:
-        """Whatever exists is in DRAM already."""
+        """Reading any byte of an object promotes all of it."""
         if (src_media, dst_media) != (_SSD, _DRAM):
             return INVALID
-        results = self._for_keys(keys, lambda keys: self._client.exists(keys, False))
-        return first_failure(statuses([result or NotFoundError() for result in results]))
+        results = self._for_keys(keys, lambda keys: self._client.get_bytes([(k, 0, 1, None) for k in keys]))
+        return first_failure(statuses(results))
 
     def _for_keys(self, keys: Keys, call: Any) -> list[Any]:
         return attempt(

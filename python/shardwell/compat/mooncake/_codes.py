@@ -18,6 +18,7 @@ NO_TASK = -1400
 
 _CODES: dict[type[errors.ShardwellError], int] = {
     errors.NoSpaceError: -200,
+    errors.OverQuotaError: -1700,
     errors.InvalidArgumentError: INVALID,
     errors.ClosedError: INVALID,
     errors.IncompleteError: UNFINISHED,

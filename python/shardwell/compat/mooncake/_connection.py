@@ -1,12 +1,15 @@
 """The store's life cycle, and the memory that it lends."""
 
 import contextlib
+import fcntl
+import os
 import random
 import socket
 import threading
 import uuid
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, overload
 
 from ... import _native
@@ -20,6 +23,7 @@ _TIMEOUT = 30.0
 _DEFAULT_SIZE = 16 << 20
 # Callers check that a segment's name has a port in this range.
 _PORTS = range(12300, 14301)
+_MAX_DISKS = 1024
 
 
 class Connection:
@@ -31,6 +35,7 @@ class Connection:
     def _forget(self) -> None:
         self._name = self._host = self._masters = ""
         self._local_buffer_size = self._pool_left = 0
+        self._has_disk = False
         self._segments: dict[str, _native.Client] = {}
         self._pool = MooncakeHostMemAllocator()
 
@@ -89,17 +94,24 @@ class Connection:
         enable_client_http_server: bool = False,
         client_http_port: int = 9300,
     ) -> int:
-        if enable_ssd_offload or enable_client_http_server:
-            name = "enable_ssd_offload" if enable_ssd_offload else "enable_client_http_server"
-            return _refuse(f"{name} is not supported")
+        if enable_client_http_server:
+            return _refuse("enable_client_http_server is not supported")
+        disks = (
+            str.strip(ssd_offload_path) or os.environ.get("MOONCAKE_OFFLOAD_FILE_STORAGE_PATH", "").strip()
+        )
+        if enable_ssd_offload and not disks:
+            return _refuse("enable_ssd_offload needs an ssd_offload_path")
         if str.strip(protocol).lower() not in ("tcp", "rdma"):
             return _refuse(f"protocol {protocol!r} is not tcp or rdma", INTERNAL)
         if protocol.strip().lower() == "rdma":
             warn_once("this build has no RDMA transport; using shared memory and TCP")
-        if str.strip(tenant_id) not in ("", "default"):
-            warn_once("tenant_id isolates nothing: all clients share one space of keys")
         return self._join(
-            str.strip(local_hostname), master_server_addr, global_segment_size, local_buffer_size
+            str.strip(local_hostname),
+            master_server_addr,
+            global_segment_size,
+            local_buffer_size,
+            tenant=str.strip(tenant_id),
+            disks=disks if enable_ssd_offload and global_segment_size else None,
         )
 
     def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
@@ -112,20 +124,37 @@ class Connection:
         master = _native.DEFAULT_MASTER
         return self._setup("localhost", "", mount_segment_size, _DEFAULT_SIZE, protocol, device_name, master)
 
-    def _join(self, hostname: str, masters: str, memory: int, buffer: int, through_node: bool = False) -> int:
+    def _join(
+        self,
+        hostname: str,
+        masters: str,
+        memory: int,
+        buffer: int,
+        *,
+        through_node: bool = False,
+        tenant: str | None = None,
+        disks: str | None = None,
+    ) -> int:
         if self._connected is not None:
             return _refuse("the store is already set up")
         with contextlib.ExitStack() as cleanup:
             try:
                 host, name = _split_hostname(hostname)
                 name = name or _claim_name(host, cleanup)
-                client = _native.Client(masters, memory, f"{host}:0", name, _TIMEOUT, None, through_node)
+                disk, size = (_claim_disk(Path(disks), cleanup), _disk_size()) if disks else (None, None)
+                arguments = masters, memory, f"{host}:0", name, _TIMEOUT, None
+                client = _native.Client(
+                    *arguments, through_node=through_node, namespace=tenant, disk=disk, disk_size=size
+                )
             except ShardwellError as error:
                 return _refuse(error, code_of(error))
+            except OSError as error:
+                return _refuse(error)
             cleanup.callback(client.close)
             self._cleanup = cleanup.pop_all()
         weakref.finalize(self, self._cleanup.close)
         self._name, self._host, self._local_buffer_size = name, host, buffer
+        self._has_disk = disk is not None
         self._connected, self._masters = client, "" if through_node else masters
         return 0
 
@@ -192,11 +221,11 @@ class Connection:
         return {"ret": UNSUPPORTED, "segment_ids": []}
 
     def unmount_local_disk_segment(self, grace_period_seconds: float = 0) -> int:
-        """There is never one to unmount."""
-        return 0 if self._connected else INVALID
+        """A disk goes only with its store."""
+        return (UNSUPPORTED if self._has_disk else 0) if self._connected else INVALID
 
     def get_offload_rpc_read_count(self) -> int:
-        """Nothing is offloaded."""
+        """Reads from disks are not counted apart."""
         return 0
 
 
@@ -222,3 +251,24 @@ def _claim_name(host: str, cleanup: contextlib.ExitStack) -> str:
             claim.bind(f"\0shardwell-segment-{port}")
             return f"{host}:{port}"
     raise ShardwellError(f"{len(_PORTS)} stores on this host have names already; give local_hostname a port")
+
+
+def _claim_disk(parent: Path, cleanup: contextlib.ExitStack) -> Path:
+    """The first folder that no other store has, since an engine's ranks are all given the same path."""
+    for number in range(_MAX_DISKS):
+        folder = parent / f"shardwell-{number}"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+        else:
+            cleanup.callback(os.close, descriptor)
+            return folder
+    raise ShardwellError(f"{_MAX_DISKS} stores are using {parent} already")
+
+
+def _disk_size() -> int | None:
+    size = os.environ.get("MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES", "").strip()
+    return _native.parse_size(size) if size else None

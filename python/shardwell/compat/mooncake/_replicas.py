@@ -59,22 +59,25 @@ class MemoryDescriptor:
 @dataclasses.dataclass(frozen=True)
 class ReplicaDescriptor:
     _memory: MemoryDescriptor
+    _on_disk: bool = False
     status: ReplicaStatus = ReplicaStatus.COMPLETE
 
     def is_memory_replica(self) -> bool:
-        return True
+        return not self._on_disk
 
     def is_disk_replica(self) -> bool:
         return False
 
     def is_local_disk_replica(self) -> bool:
-        return False
+        return self._on_disk
 
     def get_memory_descriptor(self) -> MemoryDescriptor:
+        if self._on_disk:
+            raise RuntimeError("this replica is on a node's disk, not in memory")
         return self._memory
 
     def get_disk_descriptor(self) -> NoReturn:
-        raise RuntimeError("this replica is in memory, not on a disk")
+        raise RuntimeError("this replica is not in a shared file system")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,9 +110,10 @@ class Replicas(Objects):
             if isinstance(report, tuple) and report[1]:
                 _, _, parts, address = report
                 descriptors[key] = [
-                    ReplicaDescriptor(MemoryDescriptor(Descriptor(size, address, nodes[0])))
-                    for size, _, replicas, _ in parts
-                    for nodes in filter(None, replicas)
+                    ReplicaDescriptor(MemoryDescriptor(Descriptor(size, address, nodes[0])), tier == "disk")
+                    for size, _, replicas, _, tiers in parts
+                    for nodes, tier in zip(replicas, tiers, strict=True)
+                    if nodes
                 ]
         return descriptors
 

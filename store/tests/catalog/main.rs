@@ -1,17 +1,22 @@
 //! The catalog against a map, and the protocols that rest on it.
 
+mod hit_ratio;
+mod quotas;
+mod tiers;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 use shardwell_store::{
-    AllocationId, Extent, Found, GroupId, Key, NodeId, NodeInfo, Object, Pin, Policy, SessionId, Ticket,
-    Touch, WriterId,
+    AllocationId, Extent, Found, GroupId, Key, Medium, NodeId, NodeInfo, Object, Pin, Policy, SessionId,
+    Ticket, Touch, WriterId,
     catalog::{
         Catalog, Command, EvictionInFlight, Freed, Mode, Outcome, Put, Removal, Reply, RequestId, Standing,
+        Victim,
     },
-    eviction::{self, Choice, Hand, Need, Protection},
+    eviction::{Choice, Chooser, Eviction, Hand, Need, Protection, Scope, Victims},
     holds::Holds,
-    repair::{Copied, Drain, Purpose, Repairs},
+    repair::{Copied, Drain, Job, Purpose, Repairs},
     roster::{Patience, Roster},
 };
 
@@ -26,6 +31,13 @@ struct Fixture {
     freed: Freed,
     holds: Holds,
     counter: u32,
+    policy: Eviction,
+    max_keys: u64,
+}
+
+fn keys_of(victims: &Victims) -> Vec<Key> {
+    let Command::Evict(victims) = victims.command() else { panic!() };
+    victims.into_iter().map(|victim| victim.key).collect()
 }
 
 impl Fixture {
@@ -42,6 +54,8 @@ impl Fixture {
             freed: Freed::new(),
             holds: Holds::default(),
             counter: 0,
+            policy: Eviction::Lru,
+            max_keys: u64::MAX,
         };
         (0..nodes).for_each(|_| fixture.join());
         fixture
@@ -54,9 +68,22 @@ impl Fixture {
     }
 
     fn join(&mut self) {
+        let ((name, address, host, domain), process) = (Default::default(), self.nodes.len() as u64);
+        let medium = Medium::Dram;
+        self.join_as(NodeInfo {
+            name,
+            address,
+            host,
+            domain,
+            socket: None,
+            capacity: 1 << 20,
+            medium,
+            process,
+        });
+    }
+
+    fn join_as(&mut self, info: NodeInfo) {
         self.counter += 1;
-        let (name, address, host, domain) = Default::default();
-        let info = NodeInfo { name, address, host, domain, socket: None, capacity: 1 << 20, gpu_of: None };
         let Reply::Node(node) = self.apply(Command::Join { nonce: self.counter, info }) else { panic!() };
         self.nodes.push(node);
     }
@@ -71,7 +98,7 @@ impl Fixture {
         Extent { node: self.nodes[node], id: AllocationId::new(self.counter * 3, 1), offset: 0, len: SIZE }
     }
 
-    fn new_put(&mut self, key: &str, nodes: &[usize], pin: Pin) -> Put {
+    fn new_put(&mut self, key: impl Into<Key>, nodes: &[usize], pin: Pin) -> Put {
         let extents = nodes.iter().map(|node| self.extent(*node)).collect();
         let object = Object {
             size: SIZE,
@@ -84,7 +111,10 @@ impl Fixture {
 
     fn commit(&mut self, puts: Vec<Put>) -> Vec<Outcome> {
         let request = self.request();
-        let Reply::Outcomes(outcomes) = self.apply(Command::Put { request, puts }) else { panic!() };
+        let Reply::Outcomes(outcomes) = self.apply(Command::Put { request, puts, max_keys: self.max_keys })
+        else {
+            panic!()
+        };
         outcomes
     }
 
@@ -106,16 +136,20 @@ impl Fixture {
     }
 
     fn choose(&self, objects: u64, now: u64) -> Choice {
-        let need = Need { required: objects * SIZE, wanted: objects * SIZE };
+        self.choose_in(Scope::Node(self.nodes[0]), objects * SIZE, None, now).0
+    }
+
+    fn choose_in(&self, scope: Scope, amount: u64, disk: Option<NodeId>, now: u64) -> (Choice, Vec<Job>) {
+        let need = Need { required: amount, wanted: amount, disk };
         let protection =
             Protection { now, since: 0, soft_pin_ttl: 60_000, soft_pins_yield: true, holds: &self.holds };
-        eviction::choose(&self.catalog, self.nodes[0], need, protection, &mut Hand::default())
+        Chooser { catalog: &self.catalog, policy: self.policy, protection, scope: &scope, need }
+            .choose(&mut Hand::default())
     }
 
     fn victims(&self, objects: u64, now: u64) -> Vec<Key> {
         let Choice::Evict(victims) = self.choose(objects, now) else { return Vec::new() };
-        let Command::Evict(keys) = victims.command() else { panic!() };
-        keys.into_iter().map(|(key, _)| key).collect()
+        keys_of(&victims)
     }
 
     fn expire(&mut self, node: usize) {
@@ -208,7 +242,7 @@ fn random_commands_agree_with_a_map_and_free_each_extent_once() {
 fn a_retry_gets_the_first_answer_and_changes_nothing() {
     let mut fixture = Fixture::new(1);
     let (request, puts) = (fixture.request(), vec![fixture.new_put("key", &[0], Pin::None)]);
-    let command = Command::Put { request, puts };
+    let command = Command::Put { request, puts, max_keys: 9 };
     assert_eq!(
         [(); 2].map(|()| fixture.apply(command.clone())),
         [(); 2].map(|()| Reply::Outcomes(vec![Outcome::Done]))
@@ -269,7 +303,7 @@ fn a_lease_lasts_until_its_only_holder_reads_and_cannot_cross_an_eviction() {
 #[test]
 fn a_stalled_leader_does_not_blame_its_nodes() {
     let fixture = Fixture::new(1);
-    let mut roster = Roster::new(Patience { suspect: 1500, node: 8000, client: 60_000 }, 0, 0);
+    let mut roster = Roster::new(Patience { suspect: 1500, node: 8000, disk: 0, client: 60_000 }, 0, 0);
     let mut expiry = (0..1000).chain(30_000..60_000).step_by(100);
     assert_eq!(expiry.find(|now| !roster.tick(&fixture.catalog, *now).is_empty()), Some(38_100));
 }
@@ -285,7 +319,7 @@ fn a_repair_counts_only_for_the_object_that_it_copied() {
 
     let upsert = Put { mode: Mode::Replace, ..fixture.new_put("replaced", &[1], Pin::None) };
     fixture.commit(vec![upsert]);
-    let copy = |job: shardwell_store::repair::Job| Copied {
+    let copy = |job: Job| Copied {
         source: job.source.extents[0],
         key: job.key,
         extents: [fixture.extent(2)].into(),
@@ -368,7 +402,7 @@ fn held_extents_are_not_evicted_and_are_freed_by_their_last_lease() {
     [first, first, second].into_iter().for_each(|ticket| fixture.holds.hold(ticket, &found, 1000));
     assert_eq!(fixture.victims(1, 0), []);
 
-    fixture.apply(Command::Evict(vec![("key".into(), found.version)]));
+    fixture.apply(Command::Evict(vec![Victim { key: "key".into(), version: found.version, only_on: None }]));
     let orphans = fixture.freed.clone();
     fixture.holds.defer(&mut fixture.freed);
     assert_eq!((orphans.len(), fixture.freed.len()), (1, 0));

@@ -1,0 +1,62 @@
+//! Asks nodes to bring what a read needs from their disks into memory, where every path can reach it.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use futures::future::join_all;
+use shardwell_store::{Key, Medium, NodeId, Object, repair::Job};
+use tokio::time::Instant;
+
+use super::{
+    Client,
+    cluster::{Peer, Peers},
+    replicate::SLOWEST_COPY,
+    request_ranges,
+};
+use crate::protocol::NodeRpcClient;
+
+/// Longer than a node waits for room.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Jobs for each node with memory.
+pub(super) type Promotions = BTreeMap<NodeId, Vec<Job>>;
+
+/// Whether no replica lies in memory.
+pub(super) fn is_on_disk(object: &Object, peers: &Peers) -> bool {
+    let on_disk = |node| peers.get(&node).is_some_and(|peer| peer.info.medium == Medium::Disk);
+    object.size > 0 && object.extents.iter().all(|extent| on_disk(extent.node))
+}
+
+impl Client {
+    /// Plans a promotion if the object needs one and can have one, and says whether it did.
+    pub(super) fn plan_promotion(
+        &self,
+        key: &Key,
+        object: &Object,
+        peers: &Peers,
+        into: &mut Promotions,
+    ) -> bool {
+        let planned = Some(object).filter(|object| is_on_disk(object, peers)).and_then(|object| {
+            let replica = self.rank_replicas(object, peers).pop()?;
+            let process = peers.get(&replica[0].node)?.info.process;
+            let backed = |peer: &Peer| (peer.info.process, peer.info.medium) == (process, Medium::Dram);
+            let memory =
+                peers.values().find(|peer| backed(peer) && peer.takes_writes() && !peer.is_suspect())?;
+            Some((memory.id, Job::change_tier(self.shared.namespace.enclose(key.clone()), object, replica)))
+        });
+        planned.map(|(node, job)| into.entry(node).or_default().push(job)).is_some()
+    }
+
+    /// Whatever it leaves on a disk is read from there.
+    pub(super) async fn promote(&self, promotions: Promotions, peers: &Peers, deadline: Instant) {
+        let ask = async |(node, mut jobs): (NodeId, Vec<Job>)| {
+            let sizes = jobs.iter().map(|job| job.key.as_bytes().len() + job.source.encoded_len());
+            jobs.truncate(request_ranges(sizes)[0].end);
+            let bytes: u64 = jobs.iter().map(|job| job.source.size).sum();
+            let limit = (PATIENCE + Duration::from_secs(bytes / SLOWEST_COPY))
+                .min(deadline.saturating_duration_since(Instant::now()) / 2);
+            let send = async |node: NodeRpcClient, context| node.promote(context, jobs).await;
+            self.links.node(&peers[&node], &self.shared.cluster).control.call(limit, send).await.ok();
+        };
+        join_all(promotions.into_iter().map(ask)).await;
+    }
+}

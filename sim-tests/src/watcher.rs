@@ -1,0 +1,73 @@
+//! Looks at the leader's catalog all through a run: its limits must hold, and values are counted as they move.
+
+use std::{collections::BTreeMap, fmt};
+
+use shardwell_store::{Key, Medium, Namespace, Touch, catalog::Catalog};
+
+use crate::plan::{NAMESPACES, Plan};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Whereabouts {
+    Memory,
+    Disk,
+    Away,
+}
+
+#[derive(Default)]
+pub struct Watcher {
+    last: BTreeMap<Key, (u64, Whereabouts)>,
+    demoted: u32,
+    promoted: u32,
+    returned: u32,
+    /// Looks at which a quota was more than three quarters used.
+    near_quota: u32,
+}
+
+impl Watcher {
+    pub fn look(&mut self, catalog: &Catalog, plan: &Plan) -> Result<(), String> {
+        if catalog.key_count() > plan.max_keys {
+            return Err(format!("there are {} keys", catalog.key_count()));
+        }
+        for (name, account, quota) in catalog.namespaces() {
+            let Some(quota) = quota else { continue };
+            if account.bytes > quota {
+                return Err(format!("namespace {name} has {} bytes of {quota}", account.bytes));
+            }
+            self.near_quota += u32::from(account.bytes > quota / 4 * 3);
+        }
+
+        let keys = all_keys(catalog);
+        for (key, found) in keys.iter().zip(catalog.lookup(&keys, Touch::Peek, 0, 0).flatten()) {
+            let (Some(found), last) = (found, self.last.get(key).copied()) else { continue };
+            let on_disk = |node| catalog.info(node).is_some_and(|info| info.medium == Medium::Disk);
+            let now = match found.extents().all(|extent| on_disk(extent.node)) {
+                true if found.is_away() => (last.map_or(0, |(version, _)| version), Whereabouts::Away),
+                true => (found.version, Whereabouts::Disk),
+                false => (found.version, Whereabouts::Memory),
+            };
+            match (last.filter(|(version, _)| *version == now.0).map(|(_, was)| was), now.1) {
+                (Some(Whereabouts::Memory), Whereabouts::Disk) => self.demoted += 1,
+                (Some(Whereabouts::Disk), Whereabouts::Memory) => self.promoted += 1,
+                (Some(Whereabouts::Away), Whereabouts::Disk | Whereabouts::Memory) => self.returned += 1,
+                _ => {}
+            }
+            self.last.insert(key.clone(), now);
+        }
+        Ok(())
+    }
+}
+
+pub fn all_keys(catalog: &Catalog) -> Vec<Key> {
+    let keys_in = |name: &str| {
+        let prefix = name.parse::<Namespace>().expect("the name is valid").enclose_prefix(&Key::default());
+        Vec::from_iter(catalog.list(prefix.as_bytes(), None).map(|(key, _)| Key::from(key)))
+    };
+    NAMESPACES.into_iter().flat_map(keys_in).collect()
+}
+
+impl fmt::Display for Watcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { demoted, promoted, returned, near_quota, .. } = self;
+        write!(f, "{demoted} demoted, {promoted} promoted, {returned} returned, {near_quota} near quota")
+    }
+}

@@ -1,0 +1,104 @@
+//! Disks. Each is a node of its own, in the process of the node whose memory it backs. The catalog is a disk's
+//! index, and keeps its extents while that process is down.
+
+use super::{Catalog, Freed, NodeState, Outcome, Victim};
+use crate::{AllocationId, Entry, Extent, Found, Medium, NodeId, NodeInfo, Object};
+
+impl Catalog {
+    /// Of a disk that may resume: the generation up to which its ids can no longer be committed.
+    pub fn floor(&self, disk: NodeId) -> Option<u32> {
+        self.kept(disk).filter(|node| node.info.medium == Medium::Disk).map(|node| node.slots.floor)
+    }
+
+    /// The extents in up to `limit` of a node's slots from `from` on, and the slot to go on from, if any.
+    pub fn extents_on(&self, node: NodeId, from: u32, limit: u32) -> (Vec<Extent>, Option<u32>) {
+        let Some(slots) = self.kept(node).map(|node| &node.slots) else { return (Vec::new(), None) };
+        let end = from.saturating_add(limit).min(slots.len());
+        let extent = |slot| {
+            let entry = slots.get(slot)?.entry.as_ref()?;
+            entry.found.extents().find(|extent| extent.node == node && extent.id.slot() == slot).copied()
+        };
+        ((from..end).filter_map(extent).collect(), (end < slots.len()).then_some(end))
+    }
+
+    /// The entry without its copies on a node, if each object there lives on in another tier.
+    pub(crate) fn shed(&self, entry: &Entry, node: NodeId) -> Option<Found> {
+        let is_disk = |node| self.info(node).is_some_and(|info| info.medium == Medium::Disk);
+        let mut found = self.retained(entry)?;
+        for part in
+            found.parts.iter_mut().filter(|part| part.extents.iter().any(|extent| extent.node == node))
+        {
+            let mut kept = part.surviving(|other| other != node)?;
+            kept.extents
+                .iter()
+                .find(|extent| is_disk(extent.node) || (is_disk(node) && self.is_member(extent.node)))?;
+            if self.copies(&kept, |_| true) < self.copies(part, |_| true) {
+                kept.want_one_replica_fewer();
+            }
+            *part = kept;
+        }
+        Some(found)
+    }
+
+    /// The replicas that lie on nodes which count. Those in one process die together, so they count as one.
+    pub(crate) fn copies(&self, object: &Object, counts: impl Fn(NodeId) -> bool) -> u8 {
+        let counted = object.replicas().filter(|replica| replica.iter().all(|extent| counts(extent.node)));
+        let mut processes: smallvec::SmallVec<[u64; 4]> =
+            counted.filter_map(|replica| Some(self.kept(replica[0].node)?.info.process)).collect();
+        processes.sort_unstable();
+        processes.dedup();
+        processes.len() as u8
+    }
+
+    pub(super) fn evict(&mut self, Victim { key, version, only_on }: Victim, freed: &mut Freed) {
+        let Some(entry) =
+            self.index.get(key.as_bytes()).filter(|entry| entry.found.version == version).cloned()
+        else {
+            return;
+        };
+        match only_on.map(|node| self.shed(&entry, node)) {
+            Some(Some(found)) => self.install(entry.rearranged(found), freed),
+            // The other copy has gone meanwhile, so the choice no longer stands.
+            Some(None) => {}
+            None => {
+                self.history.evicted(self.index.hash(entry.key()), entry.usage.stamp(), self.key_count());
+                self.discard(entry.key(), freed);
+            }
+        }
+    }
+
+    /// Of two attempts that saw the same floor only the first counts, so a dead process's cannot come late.
+    pub(super) fn resume(&mut self, disk: NodeId, floor: u32, info: NodeInfo) -> Outcome {
+        let resumes = self.floor(disk) == Some(floor) && info.medium == Medium::Disk;
+        let Some(node) = self.nodes.get_mut(&disk).filter(|_| resumes) else { return Outcome::Conflict };
+        node.slots.raise_floor();
+        let (before, after) = (node.info.process, info.process);
+        if before != after || node.state == NodeState::Away {
+            node.state = NodeState::Serving;
+        }
+        node.info = info;
+        // A disk has one user at a time, so whatever else the last one lent is gone.
+        for node in self.nodes.values_mut().filter(|node| before != after && node.info.process == before) {
+            if !matches!(node.state, NodeState::Expired { .. }) {
+                node.state = NodeState::Expired { swept: 0 };
+            }
+        }
+        Outcome::Done
+    }
+
+    /// Drops the replica that has this extent, which can no longer be read.
+    pub(super) fn lose(&mut self, node: NodeId, id: AllocationId, freed: &mut Freed) {
+        let slot = self.member(node).and_then(|node| node.slots.get(id.slot()));
+        let Some(entry) =
+            slot.filter(|slot| slot.generation == id.generation()).and_then(|slot| slot.entry.clone())
+        else {
+            return;
+        };
+        let parts = entry.found.parts.iter().filter_map(|part| {
+            let damaged = part.extents.iter().any(|extent| (extent.node, extent.id) == (node, id));
+            part.surviving(|other| self.kept(other).is_some() && !(damaged && other == node))
+        });
+        let left = entry.found.with_parts(parts);
+        self.rearrange(&entry, left, freed);
+    }
+}
