@@ -4,31 +4,46 @@ PYTHON ?= python3
 # A model's name on Hugging Face, or a folder of safetensors files.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
+FEATURES := $(shell $(PYTHON) tools/build_backend.py)
+
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: demo test lint install wheel interop
+.PHONY: demo develop test test-rdma lint install wheel interop
 
 demo: install .venv/demo
 	python examples/reshard_model.py "$(MODEL)"
 
-test: .venv/test
-	cargo test --workspace --locked
-	maturin develop --locked
+test: develop
 	pytest
+	cargo test --workspace --locked $(FEATURES)
+
+# The RDMA tests, in a virtual machine with Soft-RoCE. It needs x86-64 Debian, and root or sudo to install packages.
+test-rdma: develop
+	SHARDWELL_TEST_RDMA=1 SHARDWELL_TEST_PROGRAM=$(CURDIR)/target/debug/shardwell tools/rdma-lab \
+		.venv/bin/python -m pytest -m rdma python/tests/test_transports.py python/tests/test_rdma.py
+
+# maturin would compile most crates a second time, since the binding alone has other features than the workspace.
+develop: .venv/test
+	cargo build --workspace --locked $(FEATURES)
+	install target/debug/lib_native.so python/shardwell/_native.abi3.so
+	echo $(CURDIR)/python > "$$(python -c 'import site; print(site.getsitepackages()[0])')/shardwell.pth"
+	printf '#!%s\nfrom shardwell.__main__ import main\nmain()\n' $(VIRTUAL_ENV)/bin/python > .venv/bin/shardwell
+	chmod +x .venv/bin/shardwell
 
 lint: .venv/test
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	nice cargo clippy --workspace --all-targets --locked $(FEATURES) -- -D warnings
+	nice cargo clippy --package shardwell-transport --locked -- -D warnings
 	ruff format --check
 	ruff check
 	mypy
 
 install: .venv/build
-	maturin develop --locked --release
+	maturin develop --locked $(FEATURES) --release
 
 wheel: .venv/build
-	maturin build --locked --release --out dist
+	maturin build --locked $(FEATURES) --release --out dist
 
 # Other projects' own clients against the wheel. It downloads about 20 GB.
 interop: wheel .venv/interop

@@ -1,18 +1,22 @@
 use std::{
     fmt,
     hash::{BuildHasher, RandomState},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
 use parking_lot::Mutex;
 use shardwell_transport::{
     net::{Listener, Network, OsNetwork},
+    rdma::Nics,
     shm::{OsSharing, Sharing},
 };
 use tokio::time::Instant;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Transport, error::invalid};
 
 /// A timeout too long to add to the clock means "never".
 pub(crate) fn deadline_after(timeout: Duration) -> Instant {
@@ -27,17 +31,59 @@ pub struct Env {
     pub(crate) network: Arc<dyn Network>,
     /// `None` keeps this process's memory to itself.
     pub(crate) sharing: Option<Arc<dyn Sharing>>,
+    /// Whether RDMA devices and `SHARDWELL_` variables count.
+    is_real: bool,
     random: Arc<Mutex<fastrand::Rng>>,
 }
 
 impl Env {
     /// A world with the given network, shared memory and randomness.
     pub fn new(network: Arc<dyn Network>, sharing: Option<Arc<dyn Sharing>>, seed: u64) -> Self {
-        Self { network, sharing, random: Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))) }
+        Self {
+            network,
+            sharing,
+            is_real: false,
+            random: Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))),
+        }
     }
 
     pub(crate) fn random(&self) -> u64 {
         self.random.lock().u64(..)
+    }
+
+    /// The transport and the NICs, from these settings or else from the environment's.
+    pub(crate) fn paths(
+        &self,
+        transport: Option<Transport>,
+        devices: Option<&str>,
+    ) -> Result<(Transport, Nics)> {
+        let setting = |name| std::env::var_os(name).filter(|_| self.is_real).unwrap_or_default();
+        let from_environment = || {
+            let text = setting("SHARDWELL_TRANSPORT");
+            text.to_string_lossy().parse().map_err(|error| invalid!("SHARDWELL_TRANSPORT: {error}"))
+        };
+        let transport = transport.map_or_else(from_environment, Ok)?;
+        if transport == Transport::Tcp || !self.is_real {
+            return Ok((transport, Nics::default()));
+        }
+        let fallback = setting("SHARDWELL_RDMA_DEVICES");
+        let devices =
+            devices.filter(|list| !list.trim().is_empty()).map_or(fallback.to_string_lossy(), Into::into);
+        let nics = Nics::open(&devices).map_err(Error::InvalidArgument)?;
+        if nics.usable.is_empty() && transport == Transport::Rdma {
+            return Err(Error::System(format!("the transport is rdma, but {}", nics.why_none())));
+        }
+        // Hosts often have ports without a cable, which are only worth a word if they were asked for.
+        let were_named = !["", "none"].contains(&&*devices.trim().to_ascii_lowercase());
+        static WARNED: AtomicBool = AtomicBool::new(false);
+        match (nics.usable.is_empty(), nics.problems.is_empty(), were_named) {
+            (true, false, _) | (true, _, true) if !WARNED.swap(true, Relaxed) => {
+                tracing::warn!("no RDMA, so other hosts are reached over TCP: {}", nics.why_none());
+            }
+            (false, false, true) => tracing::warn!("left out of RDMA: {}", nics.problems.join("; ")),
+            _ => {}
+        }
+        Ok((transport, nics))
     }
 
     /// Returns the listener and its address with the port that was really bound.
@@ -55,7 +101,7 @@ impl Default for Env {
     fn default() -> Self {
         // A forked child inherits its parent's hash keys, so they alone would repeat the parent's ids.
         let seed = RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()));
-        Self::new(Arc::new(OsNetwork), Some(Arc::new(OsSharing::default())), seed)
+        Self { is_real: true, ..Self::new(Arc::new(OsNetwork), Some(Arc::new(OsSharing::default())), seed) }
     }
 }
 

@@ -76,7 +76,7 @@ impl From<TransferError> for Error {
     fn from(error: TransferError) -> Self {
         match error {
             TransferError::OutOfBounds => Self::InvalidArgument(error.to_string()),
-            TransferError::Deadline => Self::Unavailable(error.to_string()),
+            TransferError::Deadline | TransferError::Fabric(_) => Self::Unavailable(error.to_string()),
             TransferError::Io(_) | TransferError::Device(_) => Self::System(error.to_string()),
         }
     }

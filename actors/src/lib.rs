@@ -40,6 +40,9 @@ mod supervise;
 /// Where a master listens, and where clients look for one, unless told otherwise.
 pub const DEFAULT_MASTER: &str = "127.0.0.1:50051";
 
+/// Whether this build has the `rdma` feature. Without it no RDMA device is ever found.
+pub const HAS_RDMA: bool = shardwell_transport::rdma::IS_BUILT_IN;
+
 pub use admin::Admin;
 pub use client::{
     Blocking, Client, Config, Draft, Fill, Get, Got, KvCache, KvOptions, KvPrefix, Lease, Part, Prompt,

@@ -93,6 +93,8 @@ pub struct NodeStatus {
     pub used: u64,
     /// `serving`, `suspect` while it is silent, `draining`, or `blocked` if its drain has nowhere to go.
     pub state: &'static str,
+    /// How many RDMA ports it serves on.
+    pub rdma_ports: u8,
     /// Its disk tier, if it has one.
     pub disk: Option<DiskStatus>,
 }
@@ -121,6 +123,7 @@ impl Status {
         };
         let nodes = nodes.into_iter().map(|node| NodeStatus {
             disk: disk_of(&node),
+            rdma_ports: node.info.nics,
             id: format!("{:?}", node.id),
             name: node.info.name,
             address: node.info.address,

@@ -1,11 +1,16 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use shardwell::{DEFAULT_MASTER, parse_size};
+use shardwell::{DEFAULT_MASTER, Transport, parse_size};
+
+const VERSION: &str = match shardwell::HAS_RDMA {
+    true => env!("CARGO_PKG_VERSION"),
+    false => concat!(env!("CARGO_PKG_VERSION"), " (built without RDMA)"),
+};
 
 /// A distributed store for tensors.
 #[derive(Parser)]
-#[command(name = "shardwell", bin_name = "shardwell", version)]
+#[command(name = "shardwell", bin_name = "shardwell", version = VERSION)]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -29,6 +34,8 @@ pub enum Command {
     Export(Export),
     /// Move a node's objects to other nodes, and stop it.
     Drain(Drain),
+    /// Measure writes and reads against a running cluster.
+    Bench(Bench),
     /// Limit the bytes in a namespace, and shelter that much of it from eviction.
     Quota(Quota),
     /// Change the set of masters. A new one adds itself with `master --join`.
@@ -124,9 +131,50 @@ pub struct Cluster {
 }
 
 #[derive(Args)]
+pub struct Paths {
+    /// auto, tcp, or rdma to refuse anything else [default: SHARDWELL_TRANSPORT, or auto]
+    #[arg(long, value_name = "NAME")]
+    pub transport: Option<Transport>,
+    /// none, or a list like mlx5_0,mlx5_1:1:3 with ports and GID indices [default: SHARDWELL_RDMA_DEVICES, or all]
+    #[arg(long, value_name = "LIST")]
+    pub rdma_devices: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub space: Space,
+    #[command(flatten)]
+    pub paths: Paths,
+    /// Bytes in each object.
+    #[arg(long, default_value = "2MiB", value_name = "SIZE", value_parser = parse_size)]
+    pub size: u64,
+    /// Objects in each call.
+    #[arg(long, default_value_t = 32, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    pub batch: u32,
+    /// Calls at a time, each on a thread of its own.
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=32))]
+    pub threads: u32,
+    /// Measured calls of each kind on each thread. One more comes first, to warm up.
+    #[arg(long, default_value_t = 20, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    pub rounds: u32,
+    /// Copies of each object.
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    pub replicas: u8,
+    /// The node to write to [default: as any client would choose]
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+    /// Print JSON instead of a table.
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
 pub struct Node {
     #[command(flatten)]
     pub cluster: Cluster,
+    #[command(flatten)]
+    pub paths: Paths,
     /// How much DRAM to lend, like 2GiB.
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory: u64,

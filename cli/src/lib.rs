@@ -1,6 +1,7 @@
 //! The `shardwell` program. It is a library too, so that the Python package can carry it.
 
 mod arguments;
+mod bench;
 mod http;
 mod models;
 mod mooncake_flags;
@@ -62,6 +63,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>
         Command::Drain(arguments) => {
             block_on(async { Ok(arguments.leader.admin()?.drain(&arguments.node).await?) })
         }
+        Command::Bench(arguments) => bench::bench(&arguments),
         Command::Quota(Quota { namespace, size, leader }) => {
             block_on(async { Ok(leader.admin()?.set_quota(&namespace, size.0).await?) })
         }

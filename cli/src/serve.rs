@@ -83,6 +83,7 @@ pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
     let mut config = NodeConfig::new(arguments.cluster.masters, arguments.memory);
     (config.listen, config.name, config.domain) = (arguments.listen, arguments.name, arguments.domain);
     config.repair_rate = arguments.repair_rate.unwrap_or(config.repair_rate);
+    (config.transport, config.rdma_devices) = (arguments.paths.transport, arguments.paths.rdma_devices);
     config.disk = arguments.disk.map(DiskConfig::new);
     config.disk.iter_mut().for_each(|disk| disk.size = arguments.disk_size);
     let node = tokio::select! {

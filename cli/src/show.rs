@@ -39,7 +39,7 @@ pub async fn ls(client: &Client, arguments: &arguments::Ls) -> anyhow::Result<()
     print(arguments.json, &json!({"model": model, "step": step, "tensors": tensors}), text)
 }
 
-fn print(json: bool, value: &impl Serialize, text: String) -> anyhow::Result<()> {
+pub fn print(json: bool, value: &impl Serialize, text: String) -> anyhow::Result<()> {
     let text = if json { serde_json::to_string_pretty(value)? + "\n" } else { text };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -72,7 +72,7 @@ fn tables(status: &Status) -> String {
     format!("{}\n{} objects\n", tables.join("\n"), status.objects)
 }
 
-fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     // Names are users' text, and must not be able to steer the terminal.
     let escaped = rows.map(|row| row.map(|cell| cell.escape_debug().to_string()));
     let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(escaped).collect();

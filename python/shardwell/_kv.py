@@ -120,7 +120,9 @@ class KVCache:
         tables = [(n, list(g.layers), g.tokens_per_block, g.window, 0, False) for n, g in enumerate(groups)]
         # An alias keeps the memory, even if the engine points its own tensor elsewhere.
         owned = [[v._replace(owner=_storage(v.owner)) for v in item] for item in items]
-        self._cache = _native.KvCache(model, owned, (formats, chunk, block_size, tables, rank, ranks))
+        self._cache = _native.KvCache(
+            store._client, model, owned, (formats, chunk, block_size, tables, rank, ranks)
+        )
         self._places: list[tuple[Any, int]] = [
             (v.owner, v.address) for item in owned for v in item if v.library == "torch"
         ]

@@ -51,6 +51,10 @@ class Traffic:
     shm_written: int
     tcp_read: int
     tcp_written: int
+    rdma_read: int
+    rdma_written: int
+    rdma_fallbacks: int
+    """Not bytes: requests that went over TCP because RDMA had failed."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ def connect(
     listen: str | None = None,
     name: str | None = None,
     timeout: float = 30.0,
-    transport: Literal["auto", "tcp"] | None = None,
+    transport: Literal["auto", "tcp", "rdma"] | None = None,
+    rdma_devices: str | Sequence[str] | None = None,
 ) -> Store:
     """Joins a cluster.
 
@@ -61,14 +62,18 @@ def connect(
         listen: The `HOST:PORT` at which lent memory is served. The default is a free loopback port.
         name: The lent memory's node name. The default is its address.
         timeout: Seconds allowed for connecting, and for each call.
-        transport: `"tcp"` rules out shared memory. The default is `SHARDWELL_TRANSPORT`, or else `"auto"`.
+        transport: `"tcp"` or `"rdma"` rules out the rest. The default is `SHARDWELL_TRANSPORT`, or `"auto"`.
+        rdma_devices: Like `"mlx5_0,mlx5_1"`, or `"none"`. The default is `SHARDWELL_RDMA_DEVICES`, or all.
     """
     if masters is None:
         masters = os.environ.get("SHARDWELL_MASTERS", "").strip() or _native.DEFAULT_MASTER
     addresses = masters if isinstance(masters, str) else ",".join(masters)
     size = None if disk_size is None else _size(disk_size)
     arguments = addresses, _size(memory), listen, name, timeout, transport
-    return Store(_native.Client(*arguments, namespace=namespace, disk=disk, disk_size=size))
+    devices = rdma_devices if isinstance(rdma_devices, str | None) else ",".join(rdma_devices) or "none"
+    return Store(
+        _native.Client(*arguments, rdma_devices=devices, namespace=namespace, disk=disk, disk_size=size)
+    )
 
 
 class Store(Reader):

@@ -3,7 +3,9 @@
 use std::{path::PathBuf, time::Duration};
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
-use shardwell::{Blocking, Config, DiskConfig, Error, Get, Got, Put, PutOptions, Removal, Result, Source};
+use shardwell::{
+    Blocking, Config, DiskConfig, Error, Get, Got, Put, PutOptions, Removal, Result, Source, Traffic,
+};
 use shardwell_transport::{Access, Plan, ReadOnly, Registry, Writable};
 
 use crate::{
@@ -14,7 +16,7 @@ use crate::{
     errors::{exception, invalid, per_item},
     handles::Lease,
     interrupt::interruptible,
-    memory::{Value, View, pieces},
+    memory::{Value, View, pieces, register},
     reports,
 };
 
@@ -83,7 +85,7 @@ impl Client {
 #[pymethods]
 impl Client {
     #[new]
-    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, *, through_node = false, namespace = None, disk = None, disk_size = None))]
+    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, *, through_node = false, rdma_devices = None, namespace = None, disk = None, disk_size = None))]
     #[expect(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
@@ -94,6 +96,7 @@ impl Client {
         timeout: f64,
         transport: Option<&str>,
         through_node: bool,
+        rdma_devices: Option<String>,
         namespace: Option<String>,
         disk: Option<PathBuf>,
         disk_size: Option<i128>,
@@ -108,6 +111,7 @@ impl Client {
             (None, Some(_)) => return Err(invalid(py, "disk_size needs a disk")),
             (None, None) => {}
         }
+        config.rdma_devices = rdma_devices;
         config.transport =
             transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
         let store = interruptible(py, |interrupted| Blocking::start_unless(config, interrupted))?;
@@ -292,9 +296,18 @@ impl Client {
         self.run(py, async |client| client.status().await).map(|status| reports::status(&status))
     }
 
-    fn traffic(&self, py: Python<'_>) -> PyResult<(u64, u64, u64, u64)> {
-        let traffic = self.run(py, async |client| Ok(client.traffic()))?;
-        Ok((traffic.shm_read, traffic.shm_written, traffic.tcp_read, traffic.tcp_written))
+    fn traffic(&self, py: Python<'_>) -> PyResult<[u64; 7]> {
+        let Traffic {
+            shm_read,
+            shm_written,
+            tcp_read,
+            tcp_written,
+            rdma_read,
+            rdma_written,
+            rdma_fallbacks,
+            ..
+        } = self.run(py, async |client| Ok(client.traffic()))?;
+        Ok([shm_read, shm_written, tcp_read, tcp_written, rdma_read, rdma_written, rdma_fallbacks])
     }
 
     fn node_name(&self, py: Python<'_>) -> PyResult<Option<String>> {
@@ -302,7 +315,7 @@ impl Client {
     }
 
     fn register(&self, py: Python<'_>, address: u64, size: u64) -> PyResult<()> {
-        self.registry.register(address, size).map_err(|cause| invalid(py, cause))
+        self.run(py, async |client| register(&self.registry, client, address, size))
     }
 
     fn unregister(&self, py: Python<'_>, address: u64) -> PyResult<()> {

@@ -1,10 +1,13 @@
 //! An engine's paged KV cache.
 
+use std::sync::Arc;
+
 use pyo3::{
     prelude::*,
     types::{PyBytes, PyList},
 };
 use shardwell::{KvOptions, Prompt, TensorView};
+use shardwell_transport::rdma::Pinned;
 
 use crate::{
     arguments::{PyOptions, bounded},
@@ -22,6 +25,7 @@ type PyPrompt<'a> = (&'a [u8], &'a [u8]);
 #[pyclass(frozen, module = "shardwell._native")]
 pub struct KvCache {
     cache: Box<shardwell::KvCache>,
+    _pinned: Vec<Arc<Pinned>>,
     views: Vec<View>,
 }
 
@@ -50,7 +54,13 @@ impl KvCache {
 #[pymethods]
 impl KvCache {
     #[new]
-    fn new(py: Python<'_>, model: &str, items: Vec<Vec<View>>, options: Options) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        store: &Client,
+        model: &str,
+        items: Vec<Vec<View>>,
+        options: Options,
+    ) -> PyResult<Self> {
         let ((formats, chunk, slots, groups, rank, ranks), mut options) = (options, KvOptions::default());
         (options.formats, options.groups) = (to_formats(py, &formats)?, to_groups(py, groups)?);
         (options.chunk_tokens, options.block_slots) =
@@ -58,8 +68,15 @@ impl KvCache {
         (options.rank, options.ranks) = (bounded(py, "rank", rank)?, bounded(py, "ranks", ranks)?);
         let layouts = items.iter().map(|item| item.iter().map(|view| view.layout(py)).collect());
         let cache = shardwell::KvCache::new(model, &layouts.collect::<PyResult<Vec<_>>>()?, &options);
+        let (client, mut classifier) =
+            (store.run(py, async |client| Ok(client.clone()))?, store.registry.classifier());
         Ok(Self {
             cache: Box::new(cache.map_err(|error| exception(py, &error))?),
+            _pinned: items
+                .iter()
+                .flatten()
+                .map(|view| view.pin(py, &mut classifier, client.engine()))
+                .collect::<PyResult<_>>()?,
             views: items.into_iter().flatten().collect(),
         })
     }

@@ -1,6 +1,8 @@
 //! The pointer boundary: where addresses from Python become borrowed memory.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use pyo3::{
     exceptions::PyTypeError,
     ffi,
@@ -9,7 +11,7 @@ use pyo3::{
     types::{PyInt, PyList},
 };
 use shardwell::{After, Layout, Origin, Place, TensorView};
-use shardwell_transport::{Classifier, Memory};
+use shardwell_transport::{Classifier, Engine, Memory, Registry, rdma::Pinned};
 
 use crate::errors::{exception, invalid};
 
@@ -63,6 +65,18 @@ impl View {
     ) -> PyResult<TensorView<'_, A>> {
         let (memory, first, layout) = self.borrow(py, classifier, stream)?;
         TensorView::new(memory, first, layout).map_err(|error| exception(py, &error))
+    }
+
+    /// Lets RDMA reach the view's memory without a copy. The result must be dropped before the view.
+    pub fn pin(
+        &self,
+        py: Python<'_>,
+        classifier: &mut Classifier<'_>,
+        engine: &Engine,
+    ) -> PyResult<Arc<Pinned>> {
+        let (memory, ..) = self.borrow(py, classifier, None)?;
+        // SAFETY: the view keeps its owner alive, and the package checks that the owner's storage has not moved.
+        Ok(unsafe { engine.pin(&memory) })
     }
 
     /// The view's bytes, which must have no gaps.
@@ -175,4 +189,14 @@ fn general(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
     sequence
         .extract()
         .map_err(|error: PyErr| PyTypeError::new_err(format!("expected addresses or sizes: {error}")))
+}
+
+pub fn register(
+    registry: &Registry,
+    client: &shardwell::Client,
+    address: u64,
+    size: u64,
+) -> shardwell::Result<()> {
+    // SAFETY: the API's caller vouches for a bare address, until it unregisters it.
+    unsafe { registry.register(client.engine(), address, size) }.map_err(shardwell::Error::InvalidArgument)
 }

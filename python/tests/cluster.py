@@ -1,6 +1,7 @@
 """Real masters and nodes on loopback, as child processes."""
 
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import shardwell
 
-PROGRAM = shutil.which("shardwell", path=Path(sys.executable).parent) or "shardwell"
+# The RDMA lab names the native program, since Python is slow to start there.
+_INSTALLED = shutil.which("shardwell", path=Path(sys.executable).parent)
+PROGRAM = os.environ.get("SHARDWELL_TEST_PROGRAM") or _INSTALLED or "shardwell"
 
 
 def wait_for(condition, what, seconds=60):

@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 
@@ -58,3 +59,10 @@ def mooncake(shared_cluster):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs a store of 1 GiB")
+    config.addinivalue_line("markers", "rdma: needs the two Soft-RoCE devices of tools/rdma-lab")
+
+
+def pytest_runtest_setup(item):
+    # Some of them take links down, so they never run just because a device is there.
+    if item.get_closest_marker("rdma") and not os.environ.get("SHARDWELL_TEST_RDMA"):
+        pytest.skip("needs the RDMA lab: make test-rdma")

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -295,7 +297,17 @@ def test_setup_takes_a_dictionary_of_strings(shared_cluster, caplog):
             port
         ) <= 14300
         assert store.close() == 0
-    assert caplog.text.count("no RDMA") == 1
+
+
+def test_rdma_without_a_device_warns_once(shared_cluster):
+    script = f"""
+from shardwell.compat.mooncake.store import MooncakeDistributedStore as Store
+for protocol in ("tcp", "rdma", "rdma"):
+    assert Store().setup("localhost", "", 0, 0, protocol, "x", {shared_cluster.masters!r}) == 0
+    print(protocol, file=__import__("sys").stderr)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert ["no RDMA" in line for line in result.stderr.splitlines()] == [False, True, False, False]
 
 
 def test_init_all_joins_the_default_master(shared_cluster, monkeypatch):

@@ -23,6 +23,8 @@ pub struct NodeInfo {
     /// The abstract Unix socket that hands out the node's memory.
     pub socket: Option<String>,
     pub capacity: u64,
+    /// How many RDMA ports it serves on.
+    pub nics: u8,
     pub medium: Medium,
     /// Equal for the nodes of one process, which die together.
     pub process: u64,

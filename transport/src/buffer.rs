@@ -1,4 +1,4 @@
-//! Reusable host buffers, for results and for staging. They stay pinned once a GPU has used them.
+//! Reusable host buffers, for results and for staging. They stay pinned once a GPU or a NIC has used them.
 
 use std::{
     fmt, io,
@@ -9,18 +9,29 @@ use std::{
 use crate::{
     mapping::Mapping,
     pool::{Pool, Pooled},
+    rdma::Pins,
 };
 
 /// Smaller buffers come from the heap, which does its own pooling.
 const SMALLEST_POOLED: u64 = 128 << 10;
 const MAX_IDLE_BYTES: u64 = 1 << 30;
+const MAX_IDLE_STAGING_BYTES: u64 = 256 << 20;
 
 #[derive(Debug)]
-pub(crate) struct Buffers(Arc<Pool<Mapping>>);
+pub(crate) struct Buffers {
+    plain: Arc<Pool<Mapping>>,
+    /// For RDMA. They are kept apart so that few buffers count against the limit on locked memory.
+    staging: Arc<Pool<Mapping>>,
+    pub pins: Pins,
+}
 
 impl Default for Buffers {
     fn default() -> Self {
-        Self(Pool::new(MAX_IDLE_BYTES))
+        Self {
+            plain: Pool::new(MAX_IDLE_BYTES),
+            staging: Pool::new(MAX_IDLE_STAGING_BYTES),
+            pins: Pins::default(),
+        }
     }
 }
 
@@ -38,7 +49,22 @@ impl Buffers {
         // Eight sizes to each doubling, so that similar requests share buffers.
         let class = len.checked_next_multiple_of(1 << (len.max(SMALLEST_POOLED).ilog2() - 3));
         let class = class.ok_or(io::ErrorKind::OutOfMemory)?;
-        self.0.reuse(class..=class).map_or_else(|| Ok(self.0.adopt(class, Mapping::anonymous(class)?)), Ok)
+        let fresh = || {
+            let mapping = Mapping::anonymous(class)?;
+            self.pins.add(mapping.pinned.clone());
+            Ok(self.plain.adopt(class, mapping))
+        };
+        self.plain.reuse(class..=class).map_or_else(fresh, Ok)
+    }
+
+    pub fn trim(&self) {
+        [&self.plain, &self.staging].into_iter().for_each(|pool| pool.trim(0));
+    }
+
+    pub fn staging(&self, len: u64) -> io::Result<Pooled<Mapping>> {
+        self.staging
+            .reuse(len..=len)
+            .map_or_else(|| Ok(self.staging.adopt(len, Mapping::for_staging(len)?)), Ok)
     }
 }
 

@@ -1,13 +1,19 @@
 //! Runs a plan against memory that this process has mapped.
 
-use std::{collections::BTreeMap, io, num::NonZero, sync::OnceLock, time::Instant};
+use std::{
+    collections::BTreeMap,
+    io,
+    num::NonZero,
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use parking_lot::Mutex;
 use shardwell_tensor::{Converter, StridedCopy};
 
 use crate::{
-    Access, Buffer, Place, Plan, Segment, TransferError, Writable, buffer::Buffers, cuda, mapping::Mapping,
-    memory::Step, segment::Payload, shm::HostCopier,
+    Access, Buffer, Place, Plan, Segment, Target, TransferError, Writable, buffer::Buffers, cuda,
+    mapping::Mapping, memory::Step, rdma::Pinned, segment::Payload, shm::HostCopier,
 };
 
 /// Bytes that go through a pinned buffer at a time when a GPU cannot reach the other side.
@@ -24,6 +30,26 @@ impl Engine {
     /// A buffer for a read's result. Its contents are arbitrary.
     pub fn buffer(&self, len: u64) -> io::Result<Buffer> {
         self.pool.buffer(len)
+    }
+
+    /// Frees the idle buffers, which may be pinned.
+    pub fn trim(&self) {
+        self.pool.trim();
+    }
+
+    /// Lets RDMA reach a segment of this process's own without a copy.
+    pub fn adopt(&self, segment: &Segment) {
+        segment.pinned().into_iter().for_each(|pinned| drop(self.pool.pins.add(pinned.clone())));
+    }
+
+    /// Lets RDMA reach memory without a copy, for as long as the result is kept. It is registered when first used.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay mapped to the same pages until the result is dropped.
+    pub unsafe fn pin(&self, memory: &Target<'_>) -> Arc<Pinned> {
+        // SAFETY: the caller's promise. A plan keeps its memory borrowed, and so its owner from letting go.
+        self.pool.pins.add(unsafe { Pinned::new(memory.range(), memory.place(), false, u64::MAX) })
     }
 
     /// Runs plans whose object offsets are offsets in `segment`, which [reaches](Segment::reaches) them. The copy is over when this returns.
@@ -148,7 +174,7 @@ impl Engine {
 }
 
 /// The copy threads and the GPU run in real time, whatever clock the caller is on.
-fn in_real_time(deadline: tokio::time::Instant) -> Instant {
+pub(crate) fn in_real_time(deadline: tokio::time::Instant) -> Instant {
     Instant::now() + deadline.saturating_duration_since(tokio::time::Instant::now())
 }
 

@@ -13,6 +13,7 @@ mod memory;
 pub mod net;
 mod pointers;
 mod pool;
+pub mod rdma;
 mod segment;
 pub mod shm;
 pub mod tcp;
@@ -31,6 +32,9 @@ pub enum TransferError {
     Io(#[from] std::io::Error),
     #[error("{0}")]
     Device(String),
+    /// RDMA failed, and the node may well be fine.
+    #[error("{0}")]
+    Fabric(String),
     #[error("a copy reaches outside its buffer")]
     OutOfBounds,
     #[error("the deadline passed during a copy")]

@@ -1,13 +1,20 @@
-use std::{ffi::c_void, io, ops::Range, os::fd::BorrowedFd, ptr::null_mut, sync::OnceLock};
+use std::{
+    ffi::c_void,
+    io,
+    ops::Range,
+    os::fd::BorrowedFd,
+    ptr::null_mut,
+    sync::{Arc, OnceLock},
+};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::cuda;
+use crate::{Place, cuda, rdma::Pinned};
 
 pub(crate) const HUGE_PAGE: u64 = 2 << 20;
 pub(crate) const PAGE: u64 = 4096;
 
-/// Host memory from `mmap`, aligned for huge pages. GPUs can be given access to it.
+/// Host memory from `mmap`, aligned for huge pages. GPUs and NICs can be given access to it.
 #[derive(Debug)]
 pub(crate) struct Mapping {
     start: u64,
@@ -15,32 +22,42 @@ pub(crate) struct Mapping {
     /// The whole address range to unmap, with the slack that aligning left.
     reserved: Range<u64>,
     pub registration: OnceLock<Option<cuda::Registration>>,
+    pub pinned: Arc<Pinned>,
 }
 
 impl Mapping {
     pub fn anonymous(len: u64) -> io::Result<Self> {
-        let mapping = Self::reserve(len, ProtFlags::READ | ProtFlags::WRITE)?;
+        let mapping = Self::reserve(len, ProtFlags::READ | ProtFlags::WRITE, false)?;
         mapping.advise(0..len, Advice::LinuxHugepage).ok();
         Ok(mapping)
     }
 
+    /// Memory that a forked child does not get, so that the fork cannot move it away from a NIC.
+    pub fn for_staging(len: u64) -> io::Result<Self> {
+        let mapping = Self::reserve(len, ProtFlags::READ | ProtFlags::WRITE, true)?;
+        mapping.advise(0..len, Advice::LinuxHugepage).ok();
+        mapping.advise(0..len, Advice::LinuxDontFork).map(|()| mapping)
+    }
+
     /// Maps `len` bytes of a file, which must be sealed against shrinking.
     pub fn shared(file: BorrowedFd<'_>, offset: u64, len: u64, protection: ProtFlags) -> io::Result<Self> {
-        let mapping = Self::reserve(len, ProtFlags::empty())?;
+        let mapping = Self::reserve(len, ProtFlags::empty(), true)?;
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: this replaces only the reservation made above, which nothing refers to yet.
         unsafe { mm::mmap(mapping.start as *mut c_void, len as usize, protection, flags, file, offset) }?;
         Ok(mapping)
     }
 
-    fn reserve(len: u64, protection: ProtFlags) -> io::Result<Self> {
+    fn reserve(len: u64, protection: ProtFlags, fork_safe: bool) -> io::Result<Self> {
         let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
         let padded = len.checked_add(alignment).ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: without a fixed address the kernel picks a range that is not in use.
         let base =
             unsafe { mm::mmap_anonymous(null_mut(), padded as usize, protection, MapFlags::PRIVATE) }? as u64;
         let start = base.next_multiple_of(alignment);
-        Ok(Self { start, len, reserved: base..base + padded, registration: OnceLock::new() })
+        // SAFETY: the range is mapped until this mapping is dropped, and every plan in it borrows that.
+        let pinned = unsafe { Pinned::new(start..start + len, Place::Host, fork_safe, u64::MAX) };
+        Ok(Self { start, len, reserved: base..base + padded, registration: OnceLock::new(), pinned })
     }
 
     pub fn start(&self) -> u64 {

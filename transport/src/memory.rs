@@ -107,6 +107,14 @@ impl<A> Memory<'_, A> {
         Ok(Memory { start: self.start + start, len, ..self.reborrow() })
     }
 
+    pub(crate) fn range(&self) -> Range<u64> {
+        self.start..self.start.saturating_add(self.len)
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.place
+    }
+
     /// The number of bytes.
     pub fn len(&self) -> u64 {
         self.len
@@ -257,6 +265,16 @@ impl<'a, A> Plan<'a, A> {
                 copy.clip(range.clone(), &mut add);
             }
         }
+    }
+
+    /// The plan between the same memory and a buffer that holds its payload without gaps.
+    pub(crate) fn packed(&self) -> Self {
+        let mut position = 0;
+        let pack = |Step { copy, place }: &Step| {
+            position += copy.len();
+            Step { copy: copy.packed(position - copy.len()), place: *place }
+        };
+        Self { steps: self.steps.iter().map(pack).collect(), borrow: PhantomData }
     }
 
     /// Bytes that the plan moves.

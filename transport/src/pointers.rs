@@ -1,30 +1,37 @@
 //! Tells host addresses from GPU addresses, for callers who give only an integer.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use parking_lot::RwLock;
 
-use crate::{Place, cuda};
+use crate::{Engine, Memory, Place, cuda, rdma::Pinned};
 
 /// Address ranges that a caller has announced. Each is classified once.
 #[derive(Debug, Default)]
 pub struct Registry {
-    /// The end and place of each range, by its start.
-    ranges: RwLock<BTreeMap<u64, (u64, Place)>>,
+    /// By their start.
+    ranges: RwLock<BTreeMap<u64, Announced>>,
 }
 
+/// A range's end, its place, and what keeps it registered with NICs.
+type Announced = (u64, Place, Arc<Pinned>);
+
 impl Registry {
-    pub fn register(&self, start: u64, len: u64) -> Result<(), String> {
+    /// # Safety
+    ///
+    /// The range must stay mapped to the same pages until it is unregistered, or the registry is dropped.
+    pub unsafe fn register(&self, engine: &Engine, start: u64, len: u64) -> Result<(), String> {
         let end = start.checked_add(len).filter(|_| start != 0 && len != 0);
         let end = end.ok_or_else(|| format!("{len} bytes at {start:#x} are not a range of memory"))?;
         let place = cuda::device_range(start).map_or(Place::Host, |(_, place)| place);
         let mut ranges = self.ranges.write();
         if let Some((other, _)) =
-            ranges.range(..end).next_back().filter(|(_, (other_end, _))| *other_end > start)
+            ranges.range(..end).next_back().filter(|(_, (other_end, ..))| *other_end > start)
         {
             return Err(format!("the range at {start:#x} overlaps the one registered at {other:#x}"));
         }
-        ranges.insert(start, (end, place));
+        // SAFETY: the caller's promise.
+        ranges.insert(start, (end, place, unsafe { engine.pin(&Memory::from_raw(start, len, place)) }));
         Ok(())
     }
 
@@ -42,7 +49,7 @@ impl Registry {
             .read()
             .range(..=address)
             .next_back()
-            .map_or(0, |(_, (end, _))| end.saturating_sub(address))
+            .map_or(0, |(_, (end, ..))| end.saturating_sub(address))
     }
 
     /// For the addresses of one call.
@@ -64,7 +71,7 @@ impl Classifier<'_> {
         if !self.last.0.contains(&address) {
             let registered = {
                 let ranges = self.registry.ranges.read();
-                ranges.range(..=address).next_back().map(|(start, (end, place))| (*start..*end, *place))
+                ranges.range(..=address).next_back().map(|(start, (end, place, _))| (*start..*end, *place))
             };
             let known = registered
                 .filter(|(range, _)| range.contains(&address))

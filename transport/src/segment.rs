@@ -20,10 +20,13 @@ use crate::{
     cuda::SharedMemory,
     disk::Shelf,
     mapping::{HUGE_PAGE, Mapping, PAGE},
+    rdma::Pinned,
 };
 
 /// The unit in which threads share the work of faulting pages in.
 const PREFAULT_CHUNK: u64 = 32 * HUGE_PAGE;
+/// The unit in which NICs register the id table.
+const TABLE_PART: u64 = 256 << 10;
 
 /// A node's memory. One memfd holds the payload, unless that is on a GPU or a disk, and after it the allocation id in each slot.
 ///
@@ -33,9 +36,17 @@ const PREFAULT_CHUNK: u64 = 32 * HUGE_PAGE;
 pub struct Segment {
     file: OwnedFd,
     capacity: u64,
-    pub(crate) payload: Payload,
+    /// Present in its owner's process, and dropped before the mappings.
+    exposure: Option<Exposure>,
     table: Mapping,
-    owned: bool,
+    pub(crate) payload: Payload,
+}
+
+/// What NICs may register of a segment.
+#[derive(Debug)]
+struct Exposure {
+    payload: Option<Arc<Pinned>>,
+    table: Arc<Pinned>,
 }
 
 #[derive(Debug)]
@@ -84,7 +95,22 @@ impl Segment {
         fs::ftruncate(&file, table_offset + table_len)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let (payload, table) = (payload(&file)?, map(&file, table_offset, table_len, true)?);
-        Ok(Self { file, capacity, payload, table, owned: true })
+        // SAFETY: both are mapped as long as the segment, which every plan in them borrows, and which outlives the
+        // queue pairs that serve it. The table is sparse, so only small parts of it are pinned.
+        let exposure = unsafe {
+            Exposure {
+                table: Pinned::new(table.start()..table.start() + table_len, Place::Host, true, TABLE_PART),
+                payload: match payload {
+                    Payload::Host(ref mapping) => Some(mapping.pinned.clone()),
+                    Payload::Gpu { home: Some((ordinal, start)), .. } => {
+                        let place = Place::Cuda { ordinal, after: After::Device };
+                        Some(Pinned::new(start..start + capacity, place, true, u64::MAX))
+                    }
+                    _ => None,
+                },
+            }
+        };
+        Ok(Self { file, capacity, payload, table, exposure: Some(exposure) })
     }
 
     /// Maps another process's segment. Its page tables are filled in the background.
@@ -99,7 +125,7 @@ impl Segment {
             None => Payload::Host(map(&file, 0, capacity, true)?),
         };
         let table = map(&file, table_offset, table_len, false)?;
-        let segment = Arc::new(Self { file, capacity, payload, table, owned: false });
+        let segment = Arc::new(Self { file, capacity, payload, table, exposure: None });
         let weak = Arc::downgrade(&segment);
         let prefault = move || {
             (0..capacity).step_by(PREFAULT_CHUNK as usize).try_for_each(|start| {
@@ -119,6 +145,17 @@ impl Segment {
 
     pub fn shelf(&self) -> Option<&Shelf> {
         if let Payload::Disk(shelf) = &self.payload { Some(shelf) } else { None }
+    }
+
+    /// The payload, if it is this process's own and in memory.
+    pub(crate) fn pinned(&self) -> Option<&Arc<Pinned>> {
+        self.exposure.as_ref()?.payload.as_ref()
+    }
+
+    /// The id table and an extent's offset in it, while the extent is allocated.
+    pub(crate) fn slot_in_table(&self, id: AllocationId) -> Option<(&Pinned, u64)> {
+        let exposure = self.exposure.as_ref().filter(|_| id.generation() > 0 && self.holds(id))?;
+        Some((&exposure.table, u64::from(id.slot()) * 8))
     }
 
     /// What [`open`](Self::open) takes.
@@ -169,7 +206,7 @@ impl Segment {
     }
 
     fn store(&self, id: AllocationId, value: u64) {
-        assert!(self.owned, "only a segment's owner changes its table");
+        assert!(self.exposure.is_some(), "only a segment's owner changes its table");
         if let Some(slot) = self.slot(id) {
             slot.store(value, Ordering::SeqCst);
         }

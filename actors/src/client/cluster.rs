@@ -14,6 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use shardwell_store::{Medium, NodeId, NodeInfo, WriterId, placement::Candidate};
 use shardwell_transport::{
     Segment,
+    rdma::Rails,
     shm::{Attachment, Sharing, Visitors},
 };
 use tokio::{sync::OnceCell, time::Instant};
@@ -48,6 +49,7 @@ pub(super) struct Peer {
     pub id: NodeId,
     pub info: NodeInfo,
     pub grants: Grants,
+    pub rails: Rails,
     near: bool,
     free: AtomicU64,
     silent: AtomicBool,
@@ -59,7 +61,8 @@ pub(super) struct Peer {
 pub(super) enum Route {
     Own(Arc<Memory>),
     Mapped(Box<dyn Attachment>),
-    Tcp,
+    /// RDMA or TCP.
+    Network,
 }
 
 impl Route {
@@ -67,7 +70,7 @@ impl Route {
         match self {
             Route::Own(memory) => Some(&memory.segment),
             Route::Mapped(attachment) => Some(attachment.segment()),
-            Route::Tcp => None,
+            Route::Network => None,
         }
     }
 }
@@ -88,6 +91,10 @@ impl Cluster {
 
     pub fn peers(&self) -> Peers {
         self.peers.read().clone()
+    }
+
+    pub fn transport(&self) -> Transport {
+        self.transport
     }
 
     pub fn has_disks(&self) -> bool {
@@ -146,6 +153,7 @@ impl Cluster {
             id: report.id,
             info: report.info.clone(),
             grants: Grants::default(),
+            rails: Rails::default(),
             near: self.transport == Transport::Auto && (same_host || self.own_memory(report.id).is_some()),
             free: AtomicU64::new(0),
             silent: AtomicBool::new(false),
@@ -162,13 +170,14 @@ impl Cluster {
     /// The path to a node, chosen once. A writer must have it before it allocates there.
     pub async fn route<'p>(&self, peer: &'p Peer) -> io::Result<&'p Route> {
         let choose = async || {
-            if let Some(memory) = self.own_memory(peer.id).filter(|_| self.transport == Transport::Auto) {
+            let is_direct = self.transport == Transport::Auto || peer.info.medium == Medium::Disk;
+            if let Some(memory) = self.own_memory(peer.id).filter(|_| is_direct) {
                 return Ok(Route::Own(memory));
             }
             let Some((sharing, socket)) =
                 self.sharing.as_ref().zip(peer.info.socket.as_ref()).filter(|_| peer.near)
             else {
-                return Ok(Route::Tcp);
+                return Ok(Route::Network);
             };
             match sharing.attach(socket, self.writer).await {
                 Ok(attachment) => Ok(Route::Mapped(attachment)),
@@ -180,10 +189,10 @@ impl Cluster {
                 }
                 Err(error) => {
                     tracing::warn!(
-                        "using TCP for node {:?} on this host: cannot map its memory: {error}",
+                        "using the network for node {:?} on this host: cannot map its memory: {error}",
                         peer.info.name
                     );
-                    Ok(Route::Tcp)
+                    Ok(Route::Network)
                 }
             }
         };

@@ -6,11 +6,13 @@ use crate::{DiskConfig, Env, Error, Result, error::invalid};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Shared memory for nodes on this host, TCP for the rest.
+    /// Shared memory for nodes on this host. For the rest RDMA where it works, and else TCP.
     #[default]
     Auto,
     /// TCP for every node.
     Tcp,
+    /// RDMA for every node. A transfer that it cannot make fails.
+    Rdma,
 }
 
 impl FromStr for Transport {
@@ -20,8 +22,8 @@ impl FromStr for Transport {
         match text.trim().to_ascii_lowercase().as_str() {
             "" | "auto" => Ok(Self::Auto),
             "tcp" => Ok(Self::Tcp),
-            "rdma" => Err(invalid!("this build has no RDMA transport; use auto or tcp")),
-            _ => Err(invalid!("transport {text:?} is not one of auto, tcp")),
+            "rdma" => Ok(Self::Rdma),
+            _ => Err(invalid!("transport {text:?} is not one of auto, tcp, rdma")),
         }
     }
 }
@@ -46,6 +48,9 @@ pub struct Config {
     pub timeout: Duration,
     /// `None` takes it from `SHARDWELL_TRANSPORT`.
     pub transport: Option<Transport>,
+    /// `auto`, `none`, or a list like `mlx5_0,mlx5_1:1:3` of devices, ports and GID indices. `None` takes it from
+    /// `SHARDWELL_RDMA_DEVICES`, and else uses all.
+    pub rdma_devices: Option<String>,
     /// Whether `masters` is instead the address of a node, which is asked for them.
     #[doc(hidden)]
     pub through_node: bool,
@@ -70,16 +75,9 @@ impl Config {
             name: None,
             timeout: Duration::from_secs(30),
             transport: None,
+            rdma_devices: None,
             through_node: false,
             env: Env::default(),
         }
-    }
-
-    pub(super) fn transport(&self) -> Result<Transport> {
-        let from_environment = || {
-            let text = std::env::var_os("SHARDWELL_TRANSPORT").unwrap_or_default();
-            text.to_string_lossy().parse().map_err(|error| invalid!("SHARDWELL_TRANSPORT: {error}"))
-        };
-        self.transport.map_or_else(from_environment, Ok)
     }
 }

@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use shardwell_store::NodeId;
 use shardwell_transport::{
     net::{Network, Service, rpc::Link},
-    tcp::Connections,
+    rdma, tcp,
 };
 
 use super::cluster::{Cluster, Peer};
@@ -23,7 +23,8 @@ pub(super) struct Links {
 
 pub(super) struct NodeLinks {
     pub control: Link<NodeRpcRequest, NodeRpcResponse>,
-    pub data: Connections,
+    pub tcp: tcp::Connections,
+    pub rdma: rdma::Connections,
 }
 
 impl Links {
@@ -45,7 +46,13 @@ impl Links {
         }
         let connect = || NodeLinks {
             control: Link::new(self.network.clone(), &peer.info.address, Service::Node),
-            data: Connections::new(self.network.clone(), peer.id, peer.info.address.clone()),
+            tcp: tcp::Connections::new(self.network.clone(), peer.id, peer.info.address.clone()),
+            rdma: rdma::Connections::new(
+                self.network.clone(),
+                peer.id,
+                peer.info.address.clone(),
+                peer.info.nics,
+            ),
         };
         nodes.entry(name).or_insert_with(|| Arc::new(connect())).clone()
     }

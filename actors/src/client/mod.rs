@@ -4,6 +4,7 @@ mod allocate;
 mod blocking;
 mod cluster;
 mod config;
+mod errands;
 mod get;
 mod grants;
 mod keys;
@@ -20,6 +21,7 @@ mod session;
 mod stage;
 mod tensor;
 mod tickets;
+mod traffic;
 mod transfer;
 mod weights;
 mod write;
@@ -50,14 +52,15 @@ use shardwell_tensor::Selection;
 use shardwell_transport::{
     Access, Buffer, Engine, Plan,
     net::{InProcess, Service, rpc::Link},
+    rdma::Nics,
 };
 pub use stage::{Fill, Staged};
 pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
 use tokio::time::Instant;
-pub use transfer::Traffic;
+pub use traffic::Traffic;
 pub use weights::{Draft, PublishOptions, Pull, TensorSpec, Version, VersionInfo};
 
-use self::{cluster::Cluster, lanes::Lanes, links::Links, session::Session, transfer::Counters};
+use self::{cluster::Cluster, lanes::Lanes, links::Links, session::Session, traffic::Counters};
 use crate::{
     Env, Error, Result, Status,
     env::deadline_after,
@@ -91,6 +94,7 @@ struct Shared {
     session: Session,
     cluster: Cluster,
     engine: Engine,
+    nics: Nics,
     traffic: Counters,
     last_write_repeated: AtomicBool,
     closed: AtomicBool,
@@ -105,7 +109,9 @@ struct Attendants {
 impl Client {
     /// Connects, and starts the master and node that the configuration embeds.
     pub async fn start(config: Config) -> Result<Self> {
-        let transport = config.transport()?;
+        let chosen = config.transport.or(config.masters.is_none().then_some(Transport::Auto));
+        let devices = if config.masters.is_some() { config.rdma_devices.as_deref() } else { Some("none") };
+        let (transport, nics) = config.env.paths(chosen, devices)?;
         if config.timeout.is_zero() {
             return Err(invalid!("the timeout must be longer than zero"));
         }
@@ -139,6 +145,7 @@ impl Client {
             namespace,
             session,
             engine: Engine::default(),
+            nics,
             traffic: Counters::default(),
             last_write_repeated: AtomicBool::new(false),
             closed: AtomicBool::new(false),
@@ -154,6 +161,8 @@ impl Client {
                 listen: config.listen,
                 name: config.name,
                 disk: config.disk,
+                transport: Some(transport),
+                rdma_devices: config.rdma_devices,
                 join_timeout: config.timeout,
                 env,
                 ..lent
@@ -174,6 +183,7 @@ impl Client {
         let Some(Attendants { heartbeat, node, master }) = attendants else { return };
         drop(heartbeat);
         self.shared.cluster.clear();
+        self.shared.engine.trim();
         let leave = async {
             if let (Some(node), None) = (node, &master) {
                 node.withdraw(false, self.shared.timeout).await;
@@ -236,6 +246,16 @@ impl Client {
     /// The name of the node that this client lends its memory as, if it does.
     pub fn node_name(&self) -> Option<String> {
         self.shared.cluster.own_name()
+    }
+
+    /// Memory of arbitrary contents that every path can use without a further copy.
+    pub fn buffer(&self, len: u64) -> Result<Buffer> {
+        Ok(self.shared.engine.buffer(len)?)
+    }
+
+    #[doc(hidden)]
+    pub fn engine(&self) -> &Engine {
+        &self.shared.engine
     }
 
     /// Copies a few bytes to or from memory that may be on a GPU, for formats that keep a header there.

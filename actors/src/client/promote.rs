@@ -17,8 +17,8 @@ use crate::protocol::NodeRpcClient;
 /// Longer than a node waits for room.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-/// Jobs for each node with memory.
-pub(super) type Promotions = BTreeMap<NodeId, Vec<Job>>;
+/// A job, and the node whose memory it fills.
+pub(super) type Promotion = (NodeId, Job);
 
 /// Whether no replica lies in memory.
 pub(super) fn is_on_disk(object: &Object, peers: &Peers) -> bool {
@@ -27,27 +27,19 @@ pub(super) fn is_on_disk(object: &Object, peers: &Peers) -> bool {
 }
 
 impl Client {
-    /// Plans a promotion if the object needs one and can have one, and says whether it did.
-    pub(super) fn plan_promotion(
-        &self,
-        key: &Key,
-        object: &Object,
-        peers: &Peers,
-        into: &mut Promotions,
-    ) -> bool {
-        let planned = Some(object).filter(|object| is_on_disk(object, peers)).and_then(|object| {
-            let replica = self.rank_replicas(object, peers).pop()?;
-            let process = peers.get(&replica[0].node)?.info.process;
-            let backed = |peer: &Peer| (peer.info.process, peer.info.medium) == (process, Medium::Dram);
-            let memory =
-                peers.values().find(|peer| backed(peer) && peer.takes_writes() && !peer.is_suspect())?;
-            Some((memory.id, Job::change_tier(self.shared.namespace.enclose(key.clone()), object, replica)))
-        });
-        planned.map(|(node, job)| into.entry(node).or_default().push(job)).is_some()
+    /// `None` unless the object needs one and can have one.
+    pub(super) fn plan_promotion(&self, key: &Key, object: &Object, peers: &Peers) -> Option<Promotion> {
+        let replica = is_on_disk(object, peers).then(|| self.rank_replicas(object, peers))?.pop()?;
+        let process = peers.get(&replica[0].node)?.info.process;
+        let backed = |peer: &Peer| (peer.info.process, peer.info.medium) == (process, Medium::Dram);
+        let memory = peers.values().find(|peer| backed(peer) && peer.takes_writes() && !peer.is_suspect())?;
+        Some((memory.id, Job::change_tier(self.shared.namespace.enclose(key.clone()), object, replica)))
     }
 
     /// Whatever it leaves on a disk is read from there.
-    pub(super) async fn promote(&self, promotions: Promotions, peers: &Peers, deadline: Instant) {
+    pub(super) async fn promote(&self, promotions: Vec<Promotion>, deadline: Instant) {
+        let (peers, mut by_node) = (self.shared.cluster.peers(), BTreeMap::<_, Vec<_>>::new());
+        promotions.into_iter().for_each(|(node, job)| by_node.entry(node).or_default().push(job));
         let ask = async |(node, mut jobs): (NodeId, Vec<Job>)| {
             let sizes = jobs.iter().map(|job| job.key.as_bytes().len() + job.source.encoded_len());
             jobs.truncate(request_ranges(sizes)[0].end);
@@ -55,8 +47,8 @@ impl Client {
             let limit = (PATIENCE + Duration::from_secs(bytes / SLOWEST_COPY))
                 .min(deadline.saturating_duration_since(Instant::now()) / 2);
             let send = async |node: NodeRpcClient, context| node.promote(context, jobs).await;
-            self.links.node(&peers[&node], &self.shared.cluster).control.call(limit, send).await.ok();
+            self.links.node(peers.get(&node)?, &self.shared.cluster).control.call(limit, send).await.ok()
         };
-        join_all(promotions.into_iter().map(ask)).await;
+        join_all(by_node.into_iter().map(ask)).await;
     }
 }

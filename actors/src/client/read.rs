@@ -1,19 +1,25 @@
 //! The one read path: look up, plan, copy from the nearest replica, validate, and start over if that fails.
 
-use shardwell_store::{Extent, Found, Medium, Object, Touch};
+use std::collections::VecDeque;
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use shardwell_store::{DISK_PAGE, Extent, Found, Medium, Object, Touch};
 use shardwell_transport::{Plan, Writable};
 use tokio::time::Instant;
 
 use super::{
     Backoff, Client, Get, Got, Lease,
     cluster::Peers,
-    promote::{Promotions, is_on_disk},
+    promote::{Promotion, is_on_disk},
     transfer::{Fault, Transfers},
 };
 use crate::{Error, Result};
 
 /// Tries at replicas that the catalog keeps naming, before the read gives up on them.
 const TRIES_PER_VERSION: u32 = 3;
+/// Reads that wait for disks go on in groups of about this size.
+const WAVE_BYTES: u64 = 8 << 20;
+const WAVES_AT_ONCE: usize = 8;
 
 /// A read that has no result yet.
 struct Unfinished {
@@ -21,8 +27,9 @@ struct Unfinished {
     /// The versions that its last tries failed on, and how many tries that was.
     versions: Vec<u64>,
     tries: u32,
-    /// Whether it has asked for what it found on disks to be brought into memory.
-    promoted: bool,
+    /// It asks once for what it finds on disks to be brought into memory, and waits while these are.
+    may_promote: bool,
+    promotions: Vec<Promotion>,
     fault: Fault,
 }
 
@@ -47,37 +54,60 @@ impl Client {
             position,
             versions: Vec::new(),
             tries: 0,
-            promoted: false,
+            may_promote: true,
+            promotions: Vec::new(),
             fault: Fault::Stale,
         };
         let mut unfinished: Vec<_> =
             (0..gets.len()).filter(|position| results[*position].is_none()).map(fresh).collect();
-        let mut backoff = Backoff::until(deadline);
+        let (mut backoff, mut waves, mut promoting) = (Backoff::until(deadline), VecDeque::new(), None);
         while !unfinished.is_empty() && backoff.pause().await {
-            match self.try_reads(gets, &mut unfinished, &mut results, deadline).await {
-                Ok(true) => backoff.reset(),
-                Ok(false) => {}
-                Err(error) => {
-                    unfinished.iter_mut().for_each(|read| read.fault = Fault::Fatal(error.clone()));
-                    break;
-                }
+            if let Err(error) = self.try_reads(gets, &mut unfinished, &mut results, deadline).await {
+                unfinished.iter_mut().for_each(|read| read.fault = Fault::Fatal(error.clone()));
+                break;
             }
             unfinished.retain(|read| results[read.position].is_none());
+            waves.extend(in_waves(unfinished.extract_if(.., |read| !read.promotions.is_empty())));
+            if unfinished.is_empty() && (!waves.is_empty() || promoting.is_some()) {
+                // The disks go on with later waves while one is copied.
+                let promoting = promoting.get_or_insert_with(FuturesUnordered::new);
+                let due = waves.len().min(WAVES_AT_ONCE - promoting.len());
+                promoting.extend(waves.drain(..due).map(|wave| self.promote_wave(wave, deadline)));
+                unfinished = promoting.next().await.unwrap_or_default();
+                backoff.reset();
+            }
         }
+        let cause = unfinished
+            .iter()
+            .find(|read| matches!(read.fault, Fault::Fatal(_)))
+            .map(|read| read.fault.clone());
         for read in unfinished {
             results[read.position] = Some(Err(give_up(&gets[read.position], read.fault)));
+        }
+        for (get, result) in gets.iter().zip(&mut results).filter(|(_, result)| result.is_none()) {
+            let late = || Fault::Node("it did not come from its disk in time".into());
+            *result = Some(Err(give_up(get, cause.clone().unwrap_or_else(late))));
         }
         results.into_iter().flatten().collect()
     }
 
-    /// Says whether any read was only put off for a promotion.
+    async fn promote_wave(&self, mut wave: Vec<Unfinished>, deadline: Instant) -> Vec<Unfinished> {
+        let mut promotions = Vec::new();
+        for read in &mut wave {
+            read.may_promote = false;
+            promotions.append(&mut read.promotions);
+        }
+        self.promote(promotions, deadline).await;
+        wave
+    }
+
     async fn try_reads(
         &self,
         gets: &[Get<'_>],
         unfinished: &mut [Unfinished],
         results: &mut [Option<Result<Got>>],
         deadline: Instant,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         // The map may be why the same replicas keep failing.
         if unfinished.iter().any(|read| read.tries + 1 == TRIES_PER_VERSION) {
             Box::pin(self.refresh_map(deadline)).await?;
@@ -107,9 +137,9 @@ impl Client {
         let mut gots: Vec<_> =
             unfinished.iter().map(|_| Got { size: 0, buffer: None, tensor: None }).collect();
         let (mut faults, mut fetches) = (vec![None; unfinished.len()], Vec::with_capacity(unfinished.len()));
-        let (mut promotions, mut postponed) = (Promotions::new(), vec![false; unfinished.len()]);
         for (read, got) in gots.iter_mut().enumerate() {
-            let get = &gets[unfinished[read].position];
+            let Unfinished { position, may_promote, promotions, .. } = &mut unfinished[read];
+            let get = &gets[*position];
             let mut planned = match get.plan(found[read], &self.shared.engine, got) {
                 Ok(planned) => planned,
                 Err(error) => {
@@ -118,31 +148,20 @@ impl Client {
                 }
             };
             planned.retain(|(_, plan)| !plan.is_empty());
-            for (object, _) in
-                planned.iter().filter(|_| !unfinished[read].promoted && self.shared.cluster.has_disks())
-            {
+            for (object, _) in planned.iter().filter(|_| *may_promote && self.shared.cluster.has_disks()) {
                 let holds = |found: &Found| found.parts.iter().any(|part| std::ptr::eq(part, *object));
                 let key =
                     get.keys.iter().zip(found[read]).find(|(_, found)| found.as_ref().is_some_and(holds));
-                postponed[read] |=
-                    key.is_some_and(|(key, _)| self.plan_promotion(key, object, &peers, &mut promotions));
+                promotions.extend(key.and_then(|(key, _)| self.plan_promotion(key, object, &peers)));
             }
             let fetch = |(object, plan)| Fetch { read, plan, untried: self.rank_replicas(object, &peers) };
-            fetches.extend(planned.into_iter().filter(|_| !postponed[read]).map(fetch));
+            fetches.extend(planned.into_iter().filter(|_| promotions.is_empty()).map(fetch));
         }
-        // Promotions evict, so they come after the copies from memory.
         self.fetch(fetches, &peers, &mut faults, deadline).await;
-        let any_postponed = !promotions.is_empty();
-        if any_postponed {
-            Box::pin(self.promote(promotions, &peers, deadline)).await;
-        }
 
-        let outcomes = gots.into_iter().zip(faults).zip(found).zip(postponed);
-        for (read, (((got, fault), found), postponed)) in unfinished.iter_mut().zip(outcomes) {
-            read.promoted |= postponed;
-            if postponed {
-                continue;
-            }
+        let outcomes = unfinished.iter_mut().zip(gots).zip(faults).zip(found);
+        for (((read, got), fault), found) in outcomes.filter(|(((read, _), _), _)| read.promotions.is_empty())
+        {
             let Some(fault) = fault else {
                 results[read.position] =
                     Some(gets[read.position].lease.map_or(Ok(()), Lease::check).map(|()| got));
@@ -159,7 +178,7 @@ impl Client {
             }
             (read.versions, read.fault) = (versions, fault);
         }
-        Ok(any_postponed)
+        Ok(())
     }
 
     /// Tries each object's replicas in turn. A read gets a fault when one of its objects has none left.
@@ -202,6 +221,22 @@ impl Client {
         }
         replicas
     }
+}
+
+fn in_waves(reads: impl Iterator<Item = Unfinished>) -> Vec<Vec<Unfinished>> {
+    let (mut waves, mut bytes) = (Vec::<Vec<_>>::new(), 0);
+    for read in reads {
+        let size: u64 = read.promotions.iter().map(|(_, job)| job.source.size.max(DISK_PAGE)).sum();
+        match waves.last_mut().filter(|_| bytes < WAVE_BYTES) {
+            Some(wave) => wave.push(read),
+            None => {
+                waves.push(vec![read]);
+                bytes = 0;
+            }
+        }
+        bytes += size;
+    }
+    waves
 }
 
 fn same_values(earlier: &[Option<Found>], newer: &[Option<Found>]) -> bool {

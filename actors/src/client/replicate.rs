@@ -52,6 +52,7 @@ fn plan<'a, A>(segment: &'a Segment, replica: &[Extent]) -> Result<Plan<'a, A>> 
 
 impl Client {
     pub(crate) fn adopt(&self, memory: Arc<Memory>) {
+        self.shared.engine.adopt(&memory.segment);
         self.shared.cluster.adopt(memory);
     }
 

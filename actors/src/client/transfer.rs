@@ -2,19 +2,14 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use futures::future::join_all;
 use parking_lot::Mutex;
 use shardwell_store::{AllocationId, Extent, NodeId};
 use shardwell_transport::{
     Access, Plan, Segment, TransferError,
     disk::{self, Shelf},
-    tcp,
 };
 use tokio::time::{Instant, timeout_at};
 
@@ -23,41 +18,6 @@ use super::{
     cluster::{Peer, Peers, Route},
 };
 use crate::{Error, node::Memory};
-
-/// Small enough to share a transfer among streams, large enough to hide the round trip.
-const REQUEST_BYTES: u64 = 8 << 20;
-/// Two streams to a node keep it busy while one is between requests.
-const STREAMS_PER_NODE: usize = 2;
-const MAX_STREAMS_PER_THREAD: usize = 32;
-
-/// The payload that a client has moved, in bytes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Traffic {
-    /// Read from memory mapped into this process.
-    pub shm_read: u64,
-    /// Written to memory mapped into this process.
-    pub shm_written: u64,
-    /// Read over TCP.
-    pub tcp_read: u64,
-    /// Written over TCP.
-    pub tcp_written: u64,
-}
-
-/// For each path: bytes written, then bytes read.
-#[derive(Debug, Default)]
-pub(super) struct Counters {
-    shm: [AtomicU64; 2],
-    tcp: [AtomicU64; 2],
-}
-
-impl Counters {
-    pub fn read(&self) -> Traffic {
-        let [[shm_written, shm_read], [tcp_written, tcp_read]] =
-            [&self.shm, &self.tcp].map(|path| path.each_ref().map(|count| count.load(Relaxed)));
-        Traffic { shm_read, shm_written, tcp_read, tcp_written }
-    }
-}
 
 /// Why one replica's bytes were not moved. Later variants take precedence.
 #[derive(Debug, Clone)]
@@ -76,11 +36,11 @@ pub(super) struct Transfers<'a, A> {
     replicas: usize,
 }
 
-struct Transfer<'a, A> {
-    replica: usize,
-    id: AllocationId,
+pub(super) struct Transfer<'a, A> {
+    pub replica: usize,
+    pub id: AllocationId,
     /// Its object offsets are offsets in the node's segment.
-    plan: Plan<'a, A>,
+    pub plan: Plan<'a, A>,
 }
 
 impl<'a, A> Transfers<'a, A> {
@@ -107,10 +67,10 @@ impl<'a, A> Transfers<'a, A> {
     }
 }
 
-struct Faults(Mutex<Vec<Option<Fault>>>);
+pub(super) struct Faults(Mutex<Vec<Option<Fault>>>);
 
 impl Faults {
-    fn record(&self, replica: usize, fault: &Fault) {
+    pub fn record(&self, replica: usize, fault: &Fault) {
         let rank = |fault: &Fault| match fault {
             Fault::Stale => 0,
             Fault::Node(_) => 1,
@@ -121,15 +81,6 @@ impl Faults {
             *known = Some(fault.clone());
         }
     }
-}
-
-/// One TCP request, and the replica that each of its pieces belongs to.
-struct Errand<'p, 'a, A> {
-    peer: &'p Peer,
-    request: tcp::Request<'a, A>,
-    replicas: Vec<usize>,
-    /// Its place among its node's requests.
-    turn: usize,
 }
 
 async fn copy_on_disk<A: Access>(
@@ -193,22 +144,11 @@ impl Client {
                 (Route::Own(memory), None) if let Some(shelf) = memory.segment.shelf() => {
                     Box::pin(copy_on_disk(peer, shelf, memory, &transfers, &faults, deadline)).await;
                 }
-                (_, None) => {
-                    let requests = tcp::requests(
-                        transfers.iter().map(|transfer| (transfer.id, &transfer.plan)),
-                        REQUEST_BYTES,
-                    );
-                    errands.extend(requests.into_iter().enumerate().map(|(turn, request)| {
-                        let replicas =
-                            request.transfers.iter().map(|position| transfers[*position].replica).collect();
-                        Errand { peer, request, replicas, turn }
-                    }));
-                }
+                (_, None) => errands.extend(self.errands(peer, &transfers)),
             }
         }
         if !errands.is_empty() {
-            errands.sort_by_key(|errand| errand.turn);
-            Box::pin(self.run_errands(&errands, &faults, deadline)).await;
+            Box::pin(self.run_errands(errands, &faults, deadline)).await;
         }
         faults.0.into_inner()
     }
@@ -234,61 +174,5 @@ impl Client {
                 Ok(()) => {}
             }
         }
-    }
-
-    async fn run_errands<A: Access>(
-        &self,
-        errands: &[Errand<'_, '_, A>],
-        faults: &Faults,
-        deadline: Instant,
-    ) {
-        let (next, began) = (AtomicUsize::new(0), Instant::now());
-        let nodes = errands.iter().take_while(|errand| errand.turn == 0).count();
-        let work = async |client: &Client, streams: usize| {
-            let stream = async || {
-                while let Some(errand) = errands.get(next.fetch_add(1, Relaxed)) {
-                    client.run_errand(errand, faults, began, deadline).await;
-                }
-            };
-            join_all((0..streams.min(errands.len()).min(MAX_STREAMS_PER_THREAD)).map(|_| stream())).await;
-        };
-        // One thread cannot keep up with a fast network, so a large transfer takes several.
-        if let Some(helpers) = self.helpers.as_ref().filter(|_| errands.len() > nodes) {
-            helpers.share(self, errands.len(), |lane, threads| {
-                lane.run(async |client| work(client, nodes.div_ceil(threads)).await, || false);
-            });
-        }
-        work(self, nodes * STREAMS_PER_NODE).await;
-    }
-
-    async fn run_errand<A: Access>(
-        &self,
-        errand: &Errand<'_, '_, A>,
-        faults: &Faults,
-        began: Instant,
-        deadline: Instant,
-    ) {
-        let Errand { peer, request, replicas, .. } = errand;
-        // Each request to a silent node would wait out a timeout of its own.
-        let fault = if errand.turn > 0 && peer.failed_since(began) {
-            Fault::Node(format!("node {:?} failed during the transfer", peer.info.name))
-        } else {
-            let links = self.links.node(peer, &self.shared.cluster);
-            match timeout_at(deadline, links.data.exchange(&self.shared.engine, request, deadline)).await {
-                Ok(Ok(valid)) => {
-                    self.shared.traffic.tcp[usize::from(A::FILLS_MEMORY)]
-                        .fetch_add(request.payload_len(), Relaxed);
-                    let stale = replicas.iter().zip(valid).filter(|(_, valid)| !valid);
-                    return stale.for_each(|(replica, _)| faults.record(*replica, &Fault::Stale));
-                }
-                Ok(Err(TransferError::Io(error))) => Fault::Node(peer.fail(error)),
-                Ok(Err(error)) => Fault::Fatal(error.into()),
-                Err(_) => Fault::Fatal(Error::Unavailable(format!(
-                    "node {:?} did not finish in time",
-                    peer.info.name
-                ))),
-            }
-        };
-        replicas.iter().for_each(|replica| faults.record(*replica, &fault));
     }
 }

@@ -16,7 +16,7 @@ pub(super) struct Heartbeat(pub Arc<Core>);
 
 /// Begins a new incarnation, or for a disk takes the last one up again.
 pub(super) async fn join(core: &Core, deadline: Instant) -> Result<()> {
-    let nonce = core.env.random() as u32;
+    let nonce = core.config.env.random() as u32;
     let attempt = async |deadline| -> Result<NodeId> {
         let shelf = core.memory.segment.shelf();
         if let Some(shelf) = shelf

@@ -1,6 +1,14 @@
 //! A node's segment and ledger, kept in step. Allocation runs on its caller's thread.
 
-use std::{collections::BTreeSet, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use parking_lot::{Mutex, MutexGuard};
 use shardwell_store::{
@@ -25,6 +33,8 @@ const ROOM_PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) struct Memory {
     pub segment: Arc<Segment>,
     grain: u64,
+    /// Bytes that requests are waiting for, so that one eviction can serve them all.
+    pub(super) awaited: AtomicU64,
     engine: Engine,
     /// Extents that did not read back, until the leader has heard of them.
     pub(super) damage: Mutex<BTreeSet<AllocationId>>,
@@ -43,6 +53,22 @@ struct State {
     restoring: bool,
 }
 
+/// One request's part of a sum, until it is dropped.
+struct Awaited<'a>(&'a AtomicU64, u64);
+
+impl<'a> Awaited<'a> {
+    fn new(sum: &'a AtomicU64, bytes: u64) -> Self {
+        sum.fetch_add(bytes, Relaxed);
+        Self(sum, bytes)
+    }
+}
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
+
 impl Memory {
     pub(super) fn new(segment: Segment, medium: Medium) -> Self {
         let state = State {
@@ -53,10 +79,13 @@ impl Memory {
             restoring: false,
         };
         let (auditor, reclaimer) = (Mailbox::new(1), Mailbox::new(1024));
+        let engine = Engine::default();
+        engine.adopt(&segment);
         Self {
             segment: Arc::new(segment),
             grain: medium.grain(),
-            engine: Engine::default(),
+            awaited: AtomicU64::new(0),
+            engine,
             damage: Mutex::default(),
             state: Mutex::new(state),
             auditor,
@@ -157,8 +186,9 @@ impl Memory {
             else {
                 break;
             };
-            let (total, hurry) = (missing().sum(), request.urgency == Urgency::EvictAtOnce);
-            let wish = |reply| reclaimer::Message::MakeRoom { smallest, total, free, hurry, reply };
+            let _awaited = Awaited::new(&self.awaited, missing().sum());
+            let hurry = request.urgency == Urgency::EvictAtOnce;
+            let wish = |reply| reclaimer::Message::MakeRoom { smallest, free, hurry, reply };
             room = match timeout_at(deadline, self.reclaimer.ask(wish)).await {
                 Ok(Some(room)) if Instant::now() < deadline => room,
                 _ => Room::Later,

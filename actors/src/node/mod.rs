@@ -22,6 +22,7 @@ use shardwell_transport::{
     Segment,
     disk::{Files, Shelf, Volume},
     net::{self, BoxStream, Listener, Service, rpc},
+    rdma::{self, Exposed},
     tcp,
 };
 use tarpc::context::Context;
@@ -35,7 +36,7 @@ use self::{
     auditor::Auditor, heartbeat::Heartbeat, promotion::Promotions, reclaimer::Reclaimer, repairer::Repairer,
 };
 use crate::{
-    Client, Env, Error, Result,
+    Client, Env, Error, Result, Transport,
     env::deadline_after,
     error::invalid,
     masters::{Masters, ask, host_of, is_wildcard},
@@ -70,6 +71,11 @@ pub struct NodeConfig {
     pub domain: Option<String>,
     /// Bytes a second that this node copies from others, to restore replicas and to drain them.
     pub repair_rate: u64,
+    /// How it copies from others. `Tcp` also keeps it from serving RDMA, and `Rdma` from starting without it.
+    /// `None` takes it from `SHARDWELL_TRANSPORT`.
+    pub transport: Option<Transport>,
+    /// As in a client's [`Config`](crate::Config).
+    pub rdma_devices: Option<String>,
     /// How long to wait for the masters at the start.
     pub join_timeout: Duration,
     #[doc(hidden)]
@@ -88,6 +94,8 @@ impl NodeConfig {
             name: None,
             domain: None,
             repair_rate: 512 << 20,
+            transport: None,
+            rdma_devices: None,
             join_timeout: Duration::MAX,
             env: Env::default(),
         }
@@ -113,10 +121,10 @@ struct Core {
     /// For copying from other nodes. The first copy starts it, since most nodes never make one.
     client: OnceCell<Client>,
     repairer: Mailbox<repairer::Wake>,
-    repair_rate: u64,
+    exposed: Exposed,
     /// Present once the node drains. `Done` means that it has left.
     drain: watch::Sender<Option<Drain>>,
-    env: Env,
+    config: NodeConfig,
 }
 
 impl Node {
@@ -140,6 +148,7 @@ impl Node {
             host: config.env.sharing.as_ref().map(|sharing| sharing.host().into()).unwrap_or_default(),
             domain: config.domain.clone().unwrap_or_else(|| host.into()),
             socket: None,
+            nics: 0,
             capacity: usable(config.memory)?,
             medium: Medium::Dram,
             process: config.env.random(),
@@ -163,9 +172,8 @@ impl Node {
     /// Starts another node, which lends the memory of a GPU. It is named after this one, as in `name/gpu0`, and
     /// listens on a free port of the same host. The two never hold replicas of one object.
     pub async fn lend_gpu(&self, ordinal: u32, memory: u64) -> Result<Self> {
-        let Core { info, masters, repair_rate, env, .. } = &*self.core;
-        let config = NodeConfig::new(masters.addresses().join(","), memory);
-        let config = NodeConfig { repair_rate: *repair_rate, env: env.clone(), ..config };
+        let Core { info, masters, config, .. } = &*self.core;
+        let config = NodeConfig { masters: masters.addresses().join(","), ..config.clone() };
         let segment = Segment::create(usable(memory)?, Some(ordinal))?;
         Self::start_beside(&config, info, &format!("gpu{ordinal}"), Medium::Gpu, segment).await
     }
@@ -194,6 +202,12 @@ impl Node {
         let mappable = env.sharing.is_some() && info.medium != Medium::Disk;
         info.socket = mappable.then(|| format!("shardwell-{:016x}", env.random()));
         let memory = Arc::new(Memory::new(segment, info.medium));
+        let exposed =
+            Exposed::new(env.paths(config.transport, config.rdma_devices.as_deref())?.1, &memory.segment);
+        if let names @ [_, ..] = &exposed.names()[..] {
+            tracing::info!("node {:?} serves RDMA on {}", info.name, names.join(", "));
+            info.nics = names.len() as u8;
+        }
 
         let mut tasks = JoinSet::new();
         if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {
@@ -207,14 +221,16 @@ impl Node {
             masters,
             client: OnceCell::new(),
             repairer: Mailbox::new(1),
-            repair_rate: config.repair_rate,
+            exposed,
             drain: watch::Sender::new(None),
-            env,
+            config: NodeConfig { volume: None, ..config.clone() },
         });
         let served = core.clone();
-        tasks.spawn(net::serve(listener, &[Service::Node, Service::Data], move |kind, stream| {
-            serve(served.clone(), kind, stream)
-        }));
+        tasks.spawn(net::serve(
+            listener,
+            &[Service::Node, Service::Data, Service::Rdma],
+            move |kind, stream| serve(served.clone(), kind, stream),
+        ));
         heartbeat::join(&core, deadline_after(config.join_timeout)).await?;
         let [for_beat, for_audit, for_reclaim, for_repair] = [(); 4].map(|()| core.clone());
         let actors = vec![
@@ -311,6 +327,7 @@ fn usable(memory: u64) -> Result<u64> {
 async fn serve(core: Arc<Core>, kind: Service, stream: BoxStream) -> io::Result<()> {
     match kind {
         Service::Data => tcp::serve(stream, &*core.memory).await,
+        Service::Rdma => rdma::serve(stream, &*core.memory, &core.exposed).await,
         _ => rpc::serve(stream, move |request| request.execute(Server(core.clone()).serve())).await,
     }
 }

@@ -1,7 +1,10 @@
 //! The actor that asks the leader for evictions, one request at a time so that none is made twice. With a disk, it
 //! first has the victims copied there.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use shardwell_store::{
     NodeId,
@@ -30,10 +33,9 @@ const DISK_PATIENCE: Duration = Duration::from_millis(250);
 const DISK_PAUSE: Duration = Duration::from_secs(10);
 
 pub(super) enum Message {
-    /// Allocations of these sizes failed when `free` bytes were free.
+    /// Allocations from this size up failed when `free` bytes were free.
     MakeRoom {
         smallest: u64,
-        total: u64,
         free: u64,
         /// Whether the writer can no longer wait for the disk.
         hurry: bool,
@@ -136,7 +138,8 @@ impl Role for Reclaimer {
         match message {
             Message::MakeRoom { reply, .. } if reply.is_closed() => {}
             Message::MakeRoom { free, reply, .. } if free_now > free => drop(reply.send(Room::Made(()))),
-            Message::MakeRoom { smallest, total, hurry, reply, .. } => {
+            Message::MakeRoom { smallest, hurry, reply, .. } => {
+                let total = memory.awaited.load(Relaxed);
                 // Free space too scattered to use lacks no bytes, and still needs an eviction.
                 let required = smallest.saturating_sub(free_now).max(1);
                 let wanted =

@@ -6,8 +6,8 @@ use futures::future::BoxFuture;
 use shardwell_store::{catalog::Outcome, repair::Job};
 use tokio::time::{Instant, sleep_until};
 
-use super::{Core, ERRAND_TIMEOUT};
-use crate::{Client, Config, Result, Transport, masters::ask, protocol::Setback, supervise::Role};
+use super::{Core, ERRAND_TIMEOUT, NodeConfig};
+use crate::{Client, Config, Result, masters::ask, protocol::Setback, supervise::Role};
 
 /// After a batch in which nothing could be copied. The leader will assign it again.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
@@ -22,8 +22,8 @@ impl Core {
     pub(super) fn client(&self) -> BoxFuture<'_, Result<&Client>> {
         Box::pin(self.client.get_or_try_init(async || {
             let config = Config::cluster(self.masters.addresses().join(","));
-            let transport = Some(Transport::Auto);
-            let config = Config { timeout: ERRAND_TIMEOUT, transport, env: self.env.clone(), ..config };
+            let NodeConfig { transport, rdma_devices, env, .. } = self.config.clone();
+            let config = Config { timeout: ERRAND_TIMEOUT, transport, rdma_devices, env, ..config };
             let client = Client::start(config).await?;
             client.adopt(self.memory.clone());
             self.disk.iter().for_each(|disk| client.adopt(disk.memory.clone()));
@@ -52,7 +52,7 @@ impl Repairer {
             let copied = jobs.iter().zip(ends).filter(|(_, end)| end.is_ok());
             let pause = match copied.map(|(job, _)| job.source.size).sum::<u64>() {
                 0 => PAUSE_AFTER_FAILURE,
-                bytes => Duration::from_secs_f64(bytes as f64 / core.repair_rate as f64),
+                bytes => Duration::from_secs_f64(bytes as f64 / core.config.repair_rate as f64),
             };
             sleep_until(began + pause).await;
         }

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,3 +69,10 @@ def key_text(key: str | bytes) -> str:
     if not key:
         raise InvalidArgumentError("a key cannot be empty")
     return key if isinstance(key, str) else key.decode(errors="surrogateescape")
+
+
+def rdma_choice(wanted: bool, devices: str = "") -> str | None:
+    """The native `rdma_devices` for a named protocol. SHARDWELL_TRANSPORT=rdma overrules it."""
+    if wanted:
+        return devices or os.environ.get("SHARDWELL_RDMA_DEVICES", "").strip() or "auto"
+    return None if os.environ.get("SHARDWELL_TRANSPORT", "").strip().lower() == "rdma" else "none"

@@ -76,6 +76,7 @@ impl Fixture {
             host,
             domain,
             socket: None,
+            nics: 0,
             capacity: 1 << 20,
             medium,
             process,

@@ -52,6 +52,7 @@ impl Fixture {
             host,
             domain,
             socket: None,
+            nics: 0,
             capacity: 1 << 20,
             medium: Medium::Disk,
             process: 99,

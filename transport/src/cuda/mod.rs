@@ -9,7 +9,12 @@ mod queue;
 mod shared;
 mod tile;
 
-use std::{ffi::c_void, ops::Range, sync::OnceLock};
+use std::{
+    ffi::{CStr, c_void},
+    ops::Range,
+    os::fd::{FromRawFd, OwnedFd},
+    sync::OnceLock,
+};
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 pub(crate) use queue::{Queue, Registration};
@@ -39,6 +44,39 @@ macro_rules! driver {
 }
 use driver;
 
+/// Exports whole pages of one GPU allocation, for a NIC to register.
+pub(crate) fn dma_buf(ordinal: u32, range: &Range<u64>) -> Result<OwnedFd, TransferError> {
+    let (_current, mut file) = (device::Device::get(ordinal)?.enter()?, -1i32);
+    let (kind, len) =
+        (sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, range.end - range.start);
+    // SAFETY: the context is current, and the driver checks the range. On success `file` is a new descriptor.
+    unsafe {
+        driver!(cuMemGetHandleForAddressRange((&raw mut file).cast(), range.start, len as usize, kind, 0))?;
+        Ok(OwnedFd::from_raw_fd(file))
+    }
+}
+
+/// A number that no other allocation of this process has or will have.
+pub(crate) fn allocation_id(address: u64) -> Option<u64> {
+    let (mut id, mut attribute) = (0u64, Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID);
+    let mut value: *mut c_void = (&raw mut id).cast();
+    // SAFETY: the value has the type of its attribute, and any address may be asked about.
+    let ask = || unsafe { driver!(cuPointerGetAttributes(1, &mut attribute, &mut value, address)) }.ok();
+    driver_present().then(ask).flatten().map(|()| id).filter(|id| *id != 0)
+}
+
+pub(crate) fn numa_node(ordinal: u32) -> Option<u32> {
+    let (mut handle, mut name) = (0, [0u8; 32]);
+    device::Device::get(ordinal).ok()?;
+    // SAFETY: the driver is initialised, and each out-pointer is a local of the stated size.
+    unsafe {
+        driver!(cuDeviceGet(&mut handle, ordinal as i32)).ok()?;
+        driver!(cuDeviceGetPCIBusId(name.as_mut_ptr().cast(), name.len() as i32, handle)).ok()?;
+    }
+    let name = CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?.to_ascii_lowercase();
+    std::fs::read_to_string(format!("/sys/bus/pci/devices/{name}/numa_node")).ok()?.trim().parse().ok()
+}
+
 /// The GPU allocation that contains `address`, if any.
 pub(crate) fn device_range(address: u64) -> Option<(Range<u64>, Place)> {
     if !driver_present() {
@@ -59,4 +97,24 @@ pub(crate) fn device_range(address: u64) -> Option<(Range<u64>, Place)> {
         .ok()?;
     (kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
         .then(|| (start..start + len as u64, Place::Cuda { ordinal, after: After::Device }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn an_allocation_is_told_from_its_successor_and_offered_as_a_dma_buf() {
+        let allocate = || SharedMemory::create(0, 4 << 20).unwrap();
+        let (memory, address) = allocate();
+        let first = allocation_id(address).unwrap();
+        assert_eq!(allocation_id(address + 4096), Some(first));
+        // Both depend on the driver and the host, and callers do without either.
+        println!("dma-buf: {:?}; NUMA node: {:?}", dma_buf(0, &(address..address + 8192)), numa_node(0));
+        drop(memory);
+        assert_eq!(allocation_id(address), None);
+        let (_memory, address) = allocate();
+        assert_ne!(allocation_id(address).unwrap(), first);
+    }
 }

@@ -23,6 +23,7 @@ pub enum Service {
     Raft = 2,
     Node = 3,
     Data = 4,
+    Rdma = 5,
 }
 
 /// Connects to `address` and agrees on a protocol.

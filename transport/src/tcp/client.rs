@@ -5,9 +5,9 @@ use shardwell_store::{AllocationId, NodeId};
 use shardwell_tensor::StridedCopy;
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, payload};
+use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, frames, payload};
 use crate::{
-    Access, Engine, Plan, TransferError, codec,
+    Access, Engine, Plan, TransferError,
     memory::Step,
     net::{self, BoxStream, Network, Service},
 };
@@ -20,8 +20,8 @@ const MAX_STREAMS: usize = 8;
 pub struct Request<'a, A> {
     /// For each piece, the position of its transfer in the list given to [`requests`].
     pub transfers: Vec<usize>,
-    pieces: Vec<Piece>,
-    plan: Plan<'a, A>,
+    pub(crate) pieces: Vec<Piece>,
+    pub(crate) plan: Plan<'a, A>,
 }
 
 /// Groups transfers into requests of about `bytes` each. A plan's object offsets are segment offsets, and
@@ -105,13 +105,8 @@ impl Connections {
         deadline: Instant,
     ) -> Result<Vec<bool>, TransferError> {
         let _permit = self.permits.acquire().await.map_err(io::Error::other)?;
-        let mut frame = vec![0; 4];
-        codec::encode_into(
-            &mut frame,
-            &Header { node: self.node, write: !A::FILLS_MEMORY, pieces: (&request.pieces).into() },
-        )?;
-        let len = frame.len() as u32 - 4;
-        frame[..4].copy_from_slice(&len.to_le_bytes());
+        let header = Header { node: self.node, write: !A::FILLS_MEMORY, pieces: (&request.pieces).into() };
+        let frame = frames::encode(&header)?;
 
         let mut pooled = self.idle.lock().pop();
         loop {

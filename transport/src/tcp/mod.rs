@@ -5,6 +5,7 @@
 //! bytes had been moved.
 
 mod client;
+pub(crate) mod frames;
 mod payload;
 mod server;
 
@@ -13,15 +14,15 @@ use std::{borrow::Cow, time::Duration};
 pub use client::{Connections, Request, requests};
 use serde::{Deserialize, Serialize};
 pub use server::{Owner, serve};
+pub(crate) use server::{REQUEST_TIMEOUT, Writing, check_limits, gather_from_disk, plan};
 use shardwell_store::{AllocationId, NodeId};
 use shardwell_tensor::StridedCopy;
 
-const MAX_HEADER_BYTES: usize = 8 << 20;
 const MAX_PAYLOAD_BYTES: u64 = 64 << 20;
 /// Strided copies in one request, at most. Each takes under 1 KiB of header.
 const MAX_SPANS: usize = 8192;
 /// A transfer fails when no byte has moved for this long.
-const STALL_TIMEOUT: Duration = Duration::from_secs(3);
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Header<'a> {
@@ -32,7 +33,7 @@ struct Header<'a> {
 
 /// The bytes wanted of one extent. Only the memory side of a span counts: it is an offset in the segment.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Piece {
-    id: AllocationId,
-    spans: Vec<StridedCopy>,
+pub(crate) struct Piece {
+    pub id: AllocationId,
+    pub spans: Vec<StridedCopy>,
 }

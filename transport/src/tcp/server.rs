@@ -7,16 +7,16 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Header, MAX_HEADER_BYTES, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, STALL_TIMEOUT, payload};
+use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, STALL_TIMEOUT, frames, payload};
 use crate::{
     Engine, Plan, Segment, Source, Target, TransferError,
-    codec::{self, malformed},
+    codec::malformed,
     disk::{self, Shelf},
     net::{BoxStream, within},
 };
 
 /// Bounds how long a slow sender can keep extents from being freed.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The node whose segment is served.
 pub trait Owner: Send + Sync {
@@ -40,19 +40,8 @@ pub trait Owner: Send + Sync {
 
 /// Answers one stream's requests until it closes or sends something malformed.
 pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> {
-    loop {
-        let len = match stream.read_u32_le().await {
-            Ok(len) => len as usize,
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
-            Err(error) => return Err(error),
-        };
-        if len > MAX_HEADER_BYTES {
-            return Err(malformed(format!("a data header has {len} bytes; the limit is {MAX_HEADER_BYTES}")));
-        }
-        let mut frame = vec![0; len];
-        within(STALL_TIMEOUT, stream.read_exact(&mut frame)).await?;
-        let header: Header<'_> = codec::decode(&frame)?;
-        let payload_len = check_limits(&header.pieces)?;
+    while let Some(header) = frames::receive::<Header<'static>>(&mut stream).await? {
+        let payload_len = check_limits(&header.pieces, MAX_PAYLOAD_BYTES)?;
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         let answered = async {
             let answer = match header.write {
@@ -69,20 +58,21 @@ pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> 
         };
         within(REQUEST_TIMEOUT, answered).await?;
     }
+    Ok(())
 }
 
 /// Returns the length of the payload.
-fn check_limits(pieces: &[Piece]) -> io::Result<u64> {
+pub(crate) fn check_limits(pieces: &[Piece], max_len: u64) -> io::Result<u64> {
     let spans = || pieces.iter().flat_map(|piece| &piece.spans);
     let len = spans().map(|span| span.len()).fold(0, u64::saturating_add);
     let sane = spans().all(|span| span.dims.len() <= MAX_DIMS && !span.is_empty());
-    if !sane || len > MAX_PAYLOAD_BYTES || pieces.len().max(spans().count()) > MAX_SPANS {
+    if !sane || len > max_len || pieces.len().max(spans().count()) > MAX_SPANS {
         return Err(malformed("a data request exceeds the limits on its size"));
     }
     Ok(len)
 }
 
-fn plan<'a, A>(segment: &'a Segment, pieces: &[Piece]) -> Result<Plan<'a, A>, TransferError> {
+pub(crate) fn plan<'a, A>(segment: &'a Segment, pieces: &[Piece]) -> Result<Plan<'a, A>, TransferError> {
     let (memory, mut plan) = (segment.memory(), Plan::default());
     for span in pieces.iter().flat_map(|piece| &piece.spans) {
         plan.push(&memory, span.packed(0))?;
@@ -115,8 +105,22 @@ async fn read_disk(
     let room = timeout_at(deadline, shelf.answers.acquire_many(payload_len as u32)).await;
     let _room = room.map_err(|_| TransferError::Deadline)?;
     let mut answer = owner.engine().buffer(payload_len)?;
-    let (memory, mut plans, mut filled) = (Target::from(&mut *answer), Vec::new(), 0);
-    for piece in header.pieces.iter() {
+    let valid = gather_from_disk(owner, shelf, &header.pieces, &Target::from(&mut *answer)).await?;
+    let valid = valid.into_iter().map(|valid| u8::from(valid && owner.is_incarnation(header.node))).collect();
+    let mut plan = Plan::default();
+    plan.push_pieces(&[Source::from(&*answer)], 0..payload_len)?;
+    payload::send(stream, owner.engine(), &[], &plan, || valid, Instant::now() + REQUEST_TIMEOUT).await
+}
+
+/// Fills `memory` with the pieces' payload, and says of each whether it is valid.
+pub(crate) async fn gather_from_disk(
+    owner: &impl Owner,
+    shelf: &Shelf,
+    pieces: &[Piece],
+    memory: &Target<'_>,
+) -> Result<Vec<bool>, TransferError> {
+    let (mut plans, mut filled) = (Vec::new(), 0);
+    for piece in pieces {
         let mut plan = Plan::default();
         for span in &piece.spans {
             // The disk takes the place of an object, whose runs ascend.
@@ -126,17 +130,13 @@ async fn read_disk(
                     (dim.count - 1).checked_mul(stride)?.checked_add(reach)
                 });
             ascends.and(span.memory_bounds()).ok_or(TransferError::OutOfBounds)?;
-            plan.push(&memory, span.packed(filled).reversed())?;
+            plan.push(memory, span.packed(filled).reversed())?;
             filled += span.len();
         }
         plans.push((piece.id, plan));
     }
     let transfers: Vec<_> = plans.iter().map(|(id, plan)| (*id, plan)).collect();
-    let valid = disk::read(shelf, owner, &transfers, deadline).await?;
-    let valid = valid.into_iter().map(|valid| u8::from(valid && owner.is_incarnation(header.node))).collect();
-    let mut plan = Plan::default();
-    plan.push_pieces(&[Source::from(&*answer)], 0..payload_len)?;
-    payload::send(stream, owner.engine(), &[], &plan, || valid, Instant::now() + REQUEST_TIMEOUT).await
+    disk::read(shelf, owner, &transfers, Instant::now() + STALL_TIMEOUT).await
 }
 
 async fn write(
@@ -146,35 +146,48 @@ async fn write(
     payload_len: u64,
     deadline: Instant,
 ) -> Result<(), TransferError> {
-    let ids: Vec<_> = header.pieces.iter().map(|piece| piece.id).collect();
-    let ranges = owner.is_incarnation(header.node).then(|| owner.begin_writes(&ids)).flatten();
-    if let Some(ranges) = &ranges {
-        let _held = Held { owner, ids: &ids };
+    let accepted = match Writing::begin(owner, header.node, &header.pieces)? {
+        Some(_writing) => {
+            let plan = plan(owner.segment(), &header.pieces)?;
+            payload::receive(stream, owner.engine(), &plan, &mut [], deadline).await.map(|()| true)?
+        }
+        None => tokio::io::copy(&mut (&mut *stream).take(payload_len), &mut tokio::io::sink())
+            .await
+            .map(|_| false)?,
+    };
+    Ok(stream.write_all(&vec![u8::from(accepted); header.pieces.len()]).await?)
+}
+
+/// Holds extents in place however the transfer into them ends.
+pub(crate) struct Writing<'a, O: Owner> {
+    owner: &'a O,
+    ids: Vec<AllocationId>,
+}
+
+impl<'a, O: Owner> Writing<'a, O> {
+    /// `None` if any of them takes no more bytes.
+    pub fn begin(owner: &'a O, node: NodeId, pieces: &[Piece]) -> Result<Option<Self>, TransferError> {
+        let ids: Vec<_> = pieces.iter().map(|piece| piece.id).collect();
+        let Some(ranges) = owner.is_incarnation(node).then(|| owner.begin_writes(&ids)).flatten() else {
+            return Ok(None);
+        };
+        let writing = Self { owner, ids };
         let inside = |(piece, extent): (&Piece, &Range<u64>)| {
             let mut bounds = piece.spans.iter().map(|span| span.memory_bounds());
             bounds.all(|bounds| {
                 bounds.is_some_and(|bounds| extent.start <= bounds.start && bounds.end <= extent.end)
             })
         };
-        if !header.pieces.iter().zip(ranges).all(inside) {
-            return Err(TransferError::OutOfBounds);
+        if pieces.iter().zip(&ranges).all(inside) {
+            Ok(Some(writing))
+        } else {
+            Err(TransferError::OutOfBounds)
         }
-        payload::receive(stream, owner.engine(), &plan(owner.segment(), &header.pieces)?, &mut [], deadline)
-            .await?;
-    } else {
-        tokio::io::copy(&mut (&mut *stream).take(payload_len), &mut tokio::io::sink()).await?;
     }
-    Ok(stream.write_all(&vec![u8::from(ranges.is_some()); ids.len()]).await?)
 }
 
-/// Lets go of extents however the transfer ends.
-struct Held<'a, O: Owner> {
-    owner: &'a O,
-    ids: &'a [AllocationId],
-}
-
-impl<O: Owner> Drop for Held<'_, O> {
+impl<O: Owner> Drop for Writing<'_, O> {
     fn drop(&mut self) {
-        self.owner.end_writes(self.ids);
+        self.owner.end_writes(&self.ids);
     }
 }

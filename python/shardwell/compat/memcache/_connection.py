@@ -7,7 +7,7 @@ import weakref
 
 from ... import _native
 from ...errors import ClosedError, ShardwellError
-from .._results import attempt, log, warn_once
+from .._results import attempt, log, rdma_choice, warn_once
 from ._codes import INVALID, statuses
 from ._config import LocalConfig, addresses, load, tidy
 
@@ -64,7 +64,13 @@ class Connection:
         masters, memory = addresses(config.meta_service_url), int(config.dram_size) + int(config.hbm_size)
         listen = f"{_own_host(masters)}:0" if lend and memory else None
         client = _native.Client(
-            masters, memory if lend else 0, listen, None, config.client_timeout_seconds, None
+            masters,
+            memory if lend else 0,
+            listen,
+            None,
+            config.client_timeout_seconds,
+            None,
+            rdma_devices=rdma_choice(config.protocol not in _PROTOCOLS[:2]),
         )
         self._connected, self._disconnect = client, weakref.finalize(self, client.close)
 
@@ -112,8 +118,8 @@ def _checked(config: LocalConfig) -> LocalConfig:
     config.protocol = config.protocol.lower()
     if config.protocol not in _PROTOCOLS:
         raise ValueError(f"protocol {config.protocol!r} is not one of {', '.join(_PROTOCOLS)}")
-    if config.protocol not in _PROTOCOLS[:2]:
-        warn_once(f"this build has no {config.protocol} transport; using shared memory and TCP")
+    if config.protocol not in _PROTOCOLS[:2] and "rdma" not in config.protocol:
+        warn_once(f"there is no {config.protocol} transport; using shared memory, RDMA and TCP")
     config.dram_size, config.hbm_size = (
         _native.parse_size(str(s)) for s in (config.dram_size, config.hbm_size)
     )

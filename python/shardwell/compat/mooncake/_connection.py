@@ -14,7 +14,7 @@ from typing import Any, overload
 
 from ... import _native
 from ...errors import ClosedError, InvalidArgumentError, ShardwellError
-from .._results import log, warn_once
+from .._results import log, rdma_choice
 from ._codes import INTERNAL, INVALID, UNSUPPORTED, code_of, status
 from ._memory import MooncakeHostMemAllocator
 from .mooncake_config import setup_arguments
@@ -36,6 +36,7 @@ class Connection:
         self._name = self._host = self._masters = ""
         self._local_buffer_size = self._pool_left = 0
         self._has_disk = False
+        self._devices: str | None = None
         self._segments: dict[str, _native.Client] = {}
         self._pool = MooncakeHostMemAllocator()
 
@@ -103,13 +104,12 @@ class Connection:
             return _refuse("enable_ssd_offload needs an ssd_offload_path")
         if str.strip(protocol).lower() not in ("tcp", "rdma"):
             return _refuse(f"protocol {protocol!r} is not tcp or rdma", INTERNAL)
-        if protocol.strip().lower() == "rdma":
-            warn_once("this build has no RDMA transport; using shared memory and TCP")
         return self._join(
             str.strip(local_hostname),
             master_server_addr,
             global_segment_size,
             local_buffer_size,
+            devices=rdma_choice(protocol.strip().lower() == "rdma", str.strip(rdma_devices)),
             tenant=str.strip(tenant_id),
             disks=disks if enable_ssd_offload and global_segment_size else None,
         )
@@ -132,6 +132,7 @@ class Connection:
         buffer: int,
         *,
         through_node: bool = False,
+        devices: str | None = None,
         tenant: str | None = None,
         disks: str | None = None,
     ) -> int:
@@ -144,7 +145,12 @@ class Connection:
                 disk, size = (_claim_disk(Path(disks), cleanup), _disk_size()) if disks else (None, None)
                 arguments = masters, memory, f"{host}:0", name, _TIMEOUT, None
                 client = _native.Client(
-                    *arguments, through_node=through_node, namespace=tenant, disk=disk, disk_size=size
+                    *arguments,
+                    through_node=through_node,
+                    rdma_devices=devices,
+                    namespace=tenant,
+                    disk=disk,
+                    disk_size=size,
                 )
             except ShardwellError as error:
                 return _refuse(error, code_of(error))
@@ -154,7 +160,7 @@ class Connection:
             self._cleanup = cleanup.pop_all()
         weakref.finalize(self, self._cleanup.close)
         self._name, self._host, self._local_buffer_size = name, host, buffer
-        self._has_disk = disk is not None
+        self._has_disk, self._devices = disk is not None, devices
         self._connected, self._masters = client, "" if through_node else masters
         return 0
 
@@ -192,7 +198,9 @@ class Connection:
         def mount() -> None:
             if not self._masters or size <= 0 or location.strip().lower().startswith("cuda"):
                 raise InvalidArgumentError("a store that was set up with a master can mount DRAM")
-            lender = _native.Client(self._masters, size, f"{self._host}:0", self._name, _TIMEOUT, None)
+            lender = _native.Client(
+                self._masters, size, f"{self._host}:0", self._name, _TIMEOUT, None, rdma_devices=self._devices
+            )
             self._segments[name] = lender
             self._cleanup.callback(lender.close)
 

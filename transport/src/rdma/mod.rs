@@ -1,0 +1,102 @@
+//! The path between hosts with verbs. Bytes only ever move by RDMA READ, so nobody holds remote write access.
+//!
+//! A connection is a reliable queue pair and the stream that it was set up over, and both end together. A client
+//! reads long runs straight from a segment, and then the extents' ids. For anything else it sends a request on the
+//! stream: the node gathers what is wanted, or reads the client's bytes itself.
+
+mod client;
+mod discovery;
+mod pins;
+mod pull;
+mod rails;
+mod server;
+#[cfg_attr(not(feature = "rdma"), path = "no_verbs.rs")]
+mod verbs;
+
+use std::{borrow::Cow, fmt, io, time::Duration};
+
+pub use client::Connections;
+pub use discovery::{Nic, Nics};
+pub use pins::Pinned;
+pub(crate) use pins::Pins;
+pub use rails::Rails;
+use serde::{Deserialize, Serialize};
+pub use server::{Exposed, serve};
+use shardwell_store::{AllocationId, NodeId};
+
+use crate::{TransferError, tcp::Piece};
+
+/// Whether this build has the verbs. Without them no device is ever found.
+pub const IS_BUILT_IN: bool = cfg!(feature = "rdma");
+/// The most payload in one request, which is the most that it stages.
+pub const REQUEST_BYTES: u64 = 4 << 20;
+/// How often a node that is still reading says so.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
+
+/// What the other side of a queue pair needs to know.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+struct Endpoint {
+    gid: [u8; 16],
+    lid: u16,
+    queue_pair: u32,
+    /// Random, so that packets for an earlier queue pair of the same number are refused.
+    first_packet: u32,
+    mtu: u32,
+    /// Reads that it takes at a time.
+    reads: u8,
+}
+
+/// A run of registered memory. `key` is its local or its remote one, as the use requires.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Run {
+    address: u64,
+    len: u64,
+    key: u32,
+}
+
+/// One RDMA READ: a remote run, and the local ones that it is scattered over.
+#[derive(Debug, PartialEq, Eq)]
+struct Read {
+    from: Run,
+    into: Vec<Run>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Hello {
+    node: NodeId,
+    /// Which of the node's NICs.
+    nic: u8,
+    endpoint: Endpoint,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Ask<'a> {
+    /// For the part of the id table that has this extent's slot.
+    Table(AllocationId),
+    /// The node keeps what it has gathered until `Done`.
+    Gather(Cow<'a, [Piece]>),
+    Done,
+    /// The payload is in these runs.
+    Write(Cow<'a, [Piece]>, Vec<Run>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Answer {
+    /// With the regions of the segment, in order, or none if it cannot be read directly.
+    Welcome(Endpoint, Vec<Run>),
+    /// The first slot of the part, and where it is. `None` if the extent is gone.
+    Table(Option<(u32, Run)>),
+    /// Whether each piece's extent was valid, and for a gather where the payload is.
+    Moved(Vec<bool>, Vec<Run>),
+    Working,
+    /// The node's side of the fabric failed, and it has closed the connection.
+    Failed(String),
+}
+
+fn fabric(cause: impl fmt::Display) -> TransferError {
+    TransferError::Fabric(cause.to_string())
+}
+
+fn unexpected() -> TransferError {
+    io::Error::new(io::ErrorKind::InvalidData, "the answer does not match the request").into()
+}

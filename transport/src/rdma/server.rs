@@ -1,0 +1,144 @@
+use std::{io, pin::pin, time::Duration};
+
+use tokio::time::{Instant, timeout};
+
+use super::{
+    Answer, Ask, Hello, Nic, Nics, REQUEST_BYTES, Run, SIGN_OF_LIFE, fabric,
+    pins::Side,
+    pull::{Held, cut, pull},
+    unexpected,
+    verbs::QueuePair,
+};
+use crate::{
+    Memory, Place, Segment, TransferError,
+    codec::malformed,
+    net::{BoxStream, within},
+    tcp::{self, Owner, Piece, REQUEST_TIMEOUT, STALL_TIMEOUT, frames},
+};
+
+/// How long a reader has for what was gathered for it.
+const GATHER_HOLD: Duration = Duration::from_secs(10);
+
+/// A node's NICs, with its segment registered on those that take it.
+#[derive(Debug, Default)]
+pub struct Exposed(Vec<(Nic, Vec<Run>)>);
+
+impl Exposed {
+    /// It takes a while for a large segment.
+    pub fn new(nics: Nics, segment: &Segment) -> Self {
+        let expose = |nic: Nic| {
+            let mut regions = Vec::new();
+            let register = |pinned: &std::sync::Arc<super::Pinned>| {
+                cut(pinned.range(), &mut regions, |address| pinned.region(&nic, address, Side::Remote))
+            };
+            if let Some(Err(cause)) = segment.pinned().map(register) {
+                tracing::warn!("RDMA transfers will be staged by this node, and slower: {cause}");
+                // What was registered would count against the staging buffers' limit.
+                segment.pinned().into_iter().for_each(|pinned| pinned.forget(&nic));
+                regions.clear();
+            }
+            (nic, regions)
+        };
+        Self(nics.usable.into_iter().map(expose).collect())
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.0.iter().map(|(nic, _)| nic.to_string()).collect()
+    }
+}
+
+/// Answers one connection until it closes or fails.
+pub async fn serve(mut stream: BoxStream, owner: &impl Owner, exposed: &Exposed) -> io::Result<()> {
+    match converse(&mut stream, owner, exposed).await {
+        Ok(()) => Ok(()),
+        Err(TransferError::Fabric(cause)) => {
+            within(STALL_TIMEOUT, frames::send(&mut stream, &Answer::Failed(cause))).await
+        }
+        Err(TransferError::Io(error)) => Err(error),
+        Err(other) => Err(malformed(other)),
+    }
+}
+
+/// Fields end in order: the peer must lose its way in before a buffer that it was told of is reused.
+struct Served {
+    pair: QueuePair,
+    gathered: Option<Held>,
+}
+
+async fn converse(
+    stream: &mut BoxStream,
+    owner: &impl Owner,
+    exposed: &Exposed,
+) -> Result<(), TransferError> {
+    let Some(Hello { node, nic, endpoint }) = within(STALL_TIMEOUT, frames::receive(stream)).await? else {
+        return Ok(());
+    };
+    // Another process may have had this address, and used the same ids.
+    let Some((nic, regions)) = exposed.0.get(usize::from(nic)).filter(|_| owner.is_incarnation(node)) else {
+        return Ok(());
+    };
+    let mut served = Served { pair: QueuePair::new(nic).map_err(fabric)?, gathered: None };
+    served.pair.connect(nic, &endpoint).map_err(fabric)?;
+    let mut answer = Answer::Welcome(served.pair.endpoint(), regions.clone());
+    loop {
+        within(STALL_TIMEOUT, frames::send(stream, &answer)).await?;
+        if served.gathered.is_some() {
+            let Some(Ask::Done) = within(GATHER_HOLD, frames::receive(stream)).await? else { return Ok(()) };
+            served.gathered = None;
+        }
+        let Some(ask) = frames::receive(stream).await?.filter(|_| owner.is_incarnation(node)) else {
+            return Ok(());
+        };
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        answer = match ask {
+            Ask::Table(id) => {
+                let part = |(table, offset): (&super::Pinned, u64)| {
+                    let part = table.region(nic, table.range().start + offset, Side::Remote)?;
+                    Ok::<_, String>((((part.address - table.range().start) / 8) as u32, part))
+                };
+                Answer::Table(owner.segment().slot_in_table(id).map(part).transpose().map_err(fabric)?)
+            }
+            Ask::Gather(pieces) => {
+                let len = checked(&pieces)?;
+                let held = served.gathered.insert(Held::staging(owner.engine(), nic, len, Side::Remote)?);
+                // SAFETY: the staging buffer is ours alone, has at least `len` bytes, and outlives the call.
+                let buffer = unsafe {
+                    Memory::from_raw(held.runs.first().ok_or_else(unexpected)?.address, len, Place::Host)
+                };
+                let valid = match (owner.segment().shelf(), &held.staging) {
+                    (Some(shelf), _) => tcp::gather_from_disk(owner, shelf, &pieces, &buffer).await?,
+                    (None, staging) => {
+                        let plan = tcp::plan::<crate::ReadOnly>(owner.segment(), &pieces)?.packed();
+                        staging
+                            .iter()
+                            .try_for_each(|staging| owner.engine().run_on(staging, &[&plan], deadline))?;
+                        pieces.iter().map(|piece| owner.segment().holds(piece.id)).collect()
+                    }
+                };
+                Answer::Moved(valid, held.runs.clone())
+            }
+            Ask::Write(pieces, runs) => {
+                checked(&pieces)?;
+                let writing = tcp::Writing::begin(owner, node, &pieces)?;
+                if writing.is_some() {
+                    let plan = tcp::plan(owner.segment(), &pieces)?;
+                    let mut pulling =
+                        pin!(pull(&mut served.pair, owner.engine(), nic, &runs, &plan, deadline));
+                    loop {
+                        match timeout(SIGN_OF_LIFE, &mut pulling).await {
+                            Ok(pulled) => break pulled?,
+                            Err(_) => within(STALL_TIMEOUT, frames::send(stream, &Answer::Working)).await?,
+                        }
+                    }
+                }
+                Answer::Moved(vec![writing.is_some(); pieces.len()], Vec::new())
+            }
+            Ask::Done => return Err(unexpected()),
+        };
+    }
+}
+
+/// Returns the length of the payload.
+fn checked(pieces: &[Piece]) -> io::Result<u64> {
+    tcp::check_limits(pieces, REQUEST_BYTES)
+}
