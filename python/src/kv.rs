@@ -25,7 +25,7 @@ type PyPrompt<'a> = (&'a [u8], &'a [u8]);
 #[pyclass(frozen, module = "shardwell._native")]
 pub struct KvCache {
     cache: Box<shardwell::KvCache>,
-    _pinned: Vec<Arc<Pinned>>,
+    _pinned: Vec<Option<Arc<Pinned>>>,
     views: Vec<View>,
 }
 

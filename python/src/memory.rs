@@ -67,16 +67,17 @@ impl View {
         TensorView::new(memory, first, layout).map_err(|error| exception(py, &error))
     }
 
-    /// Lets RDMA reach the view's memory without a copy. The result must be dropped before the view.
+    /// Lets RDMA reach a GPU view without a copy. Host memory is left out: its storage can be freed and its
+    /// addresses reused with nothing to show for it.
     pub fn pin(
         &self,
         py: Python<'_>,
         classifier: &mut Classifier<'_>,
         engine: &Engine,
-    ) -> PyResult<Arc<Pinned>> {
+    ) -> PyResult<Option<Arc<Pinned>>> {
         let (memory, ..) = self.borrow(py, classifier, None)?;
-        // SAFETY: the view keeps its owner alive, and the package checks that the owner's storage has not moved.
-        Ok(unsafe { engine.pin(&memory) })
+        // SAFETY: a GPU range is only used while it is still the same allocation.
+        Ok((self.5 >= 0).then(|| unsafe { engine.pin(&memory) }))
     }
 
     /// The view's bytes, which must have no gaps.

@@ -62,7 +62,7 @@ def test_gpu_memory_is_read_device_to_device_or_else_over_tcp(lending):
     store.put_tensor("plain", tensor)
     assert (holders(store, "near"), holders(store, "plain")) == (["a/gpu0"], ["a"])
     assert same_bits(store.get_tensor("near", out=torch.empty(2048, 1024, device="cuda")), tensor.T)
-    assert store.traffic() == shardwell.Traffic(tensor.nbytes, 2 * tensor.nbytes, 0, 0)
+    assert store.traffic() == shardwell.Traffic(tensor.nbytes, 2 * tensor.nbytes, 0, 0, 0, 0, 0)
     store.put_tensor("from host", tensor.cpu(), tier="gpu")
     assert same_bits(store.get_tensor("near"), tensor.T)
     assert same_bits(store.get_tensor("from host", out=torch.empty_like(tensor)), tensor)

@@ -301,10 +301,11 @@ def test_setup_takes_a_dictionary_of_strings(shared_cluster, caplog):
 
 def test_rdma_without_a_device_warns_once(shared_cluster):
     script = f"""
+import sys
 from shardwell.compat.mooncake.store import MooncakeDistributedStore as Store
 for protocol in ("tcp", "rdma", "rdma"):
     assert Store().setup("localhost", "", 0, 0, protocol, "x", {shared_cluster.masters!r}) == 0
-    print(protocol, file=__import__("sys").stderr)
+    print(protocol, file=sys.stderr)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert ["no RDMA" in line for line in result.stderr.splitlines()] == [False, True, False, False]

@@ -272,7 +272,7 @@ def test_registrations_follow_their_memory_and_leak_nothing(cluster):
     assert len(addresses) < 500 and (verbs_objects(), pinned()) == steady
 
     if not (child := os.fork()):
-        del store
+        store.close()
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0 and store.get("key") == value.tobytes()
     store.close()

@@ -46,7 +46,7 @@ impl Engine {
     ///
     /// # Safety
     ///
-    /// The memory must stay mapped to the same pages until the result is dropped.
+    /// Host memory must stay mapped to the same pages until the result is dropped.
     pub unsafe fn pin(&self, memory: &Target<'_>) -> Arc<Pinned> {
         // SAFETY: the caller's promise. A plan keeps its memory borrowed, and so its owner from letting go.
         self.pool.pins.add(unsafe { Pinned::new(memory.range(), memory.place(), false, u64::MAX) })

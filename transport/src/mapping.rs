@@ -19,11 +19,15 @@ pub(crate) const PAGE: u64 = 4096;
 pub(crate) struct Mapping {
     start: u64,
     len: u64,
-    /// The whole address range to unmap, with the slack that aligning left.
-    reserved: Range<u64>,
     pub registration: OnceLock<Option<cuda::Registration>>,
     pub pinned: Arc<Pinned>,
+    /// Last, so that no registration is left for whatever is mapped here next.
+    _reserved: Reserved,
 }
+
+/// The whole address range to unmap, with the slack that aligning left.
+#[derive(Debug)]
+struct Reserved(Range<u64>);
 
 impl Mapping {
     pub fn anonymous(len: u64) -> io::Result<Self> {
@@ -57,7 +61,13 @@ impl Mapping {
         let start = base.next_multiple_of(alignment);
         // SAFETY: the range is mapped until this mapping is dropped, and every plan in it borrows that.
         let pinned = unsafe { Pinned::new(start..start + len, Place::Host, fork_safe, u64::MAX) };
-        Ok(Self { start, len, reserved: base..base + padded, registration: OnceLock::new(), pinned })
+        Ok(Self {
+            start,
+            len,
+            _reserved: Reserved(base..base + padded),
+            registration: OnceLock::new(),
+            pinned,
+        })
     }
 
     pub fn start(&self) -> u64 {
@@ -88,11 +98,9 @@ impl Mapping {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for Reserved {
     fn drop(&mut self) {
-        drop(self.registration.take());
-        let len = (self.reserved.end - self.reserved.start) as usize;
-        // SAFETY: this is the range that `reserve` mapped, and all access to it goes through `self`.
-        unsafe { mm::munmap(self.reserved.start as *mut c_void, len) }.ok();
+        // SAFETY: this is the range that `reserve` mapped, and all access to it goes through its mapping.
+        unsafe { mm::munmap(self.0.start as *mut c_void, (self.0.end - self.0.start) as usize) }.ok();
     }
 }
