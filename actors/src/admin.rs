@@ -1,12 +1,15 @@
 use std::time::Duration;
 
 use shardwell_store::{Medium, Namespace, NodeInfo, repair::Drain};
+use shardwell_transport::net::{self, Service};
+use tokio::time::Instant;
 
 use crate::{
-    Env, Error, Result, Status,
+    Access, Env, Error, Result, Status,
     env::deadline_after,
     error::invalid,
     masters::{Masters, ask},
+    monitor::Sample,
     protocol::ClusterMap,
 };
 
@@ -21,7 +24,12 @@ pub struct Admin {
 impl Admin {
     /// `masters` is a comma-separated list of addresses. `timeout` limits each search for the leader.
     pub fn new(masters: &str, timeout: Duration) -> Result<Self> {
-        Self::in_env(masters, timeout, Env::default())
+        Self::with_access(masters, timeout, &Access::default())
+    }
+
+    /// With credentials other than the environment's.
+    pub fn with_access(masters: &str, timeout: Duration, access: &Access) -> Result<Self> {
+        Self::in_env(masters, timeout, Env::default().secured(access)?)
     }
 
     #[doc(hidden)]
@@ -86,6 +94,19 @@ impl Admin {
             return Err(invalid!("no master has the address {address:?}"));
         }
         ask!(self.masters, deadline_after(self.timeout), remove_master(address.clone()))
+    }
+
+    /// What clients did lately, as the leader has heard.
+    #[doc(hidden)]
+    pub async fn history(&self) -> Result<Vec<Sample>> {
+        ask!(self.masters, deadline_after(self.timeout), history())
+    }
+
+    /// Makes a connection to one master or node, and returns how long that took.
+    #[doc(hidden)]
+    pub async fn reach(&self, address: &str, is_master: bool) -> std::io::Result<Duration> {
+        let (began, service) = (Instant::now(), if is_master { Service::Master } else { Service::Node });
+        net::dial(self.masters.network(), address, service).await.map(|_| began.elapsed())
     }
 
     async fn map(&self) -> Result<ClusterMap> {

@@ -10,13 +10,17 @@ use std::{
 
 use parking_lot::Mutex;
 use shardwell_transport::{
-    net::{Listener, Network, OsNetwork},
+    net::{Guarded, Listener, Network, OsNetwork},
     rdma::Nics,
     shm::{OsSharing, Sharing},
 };
 use tokio::time::Instant;
 
-use crate::{Error, Result, Transport, error::invalid};
+use crate::{
+    Access, Error, Result, Transport,
+    address::{advertised, host_of},
+    error::invalid,
+};
 
 /// A timeout too long to add to the clock means "never".
 pub(crate) fn deadline_after(timeout: Duration) -> Instant {
@@ -33,6 +37,8 @@ pub struct Env {
     pub(crate) sharing: Option<Arc<dyn Sharing>>,
     /// Whether RDMA devices and `SHARDWELL_` variables count.
     is_real: bool,
+    /// Whether it may listen beyond loopback. `None` until it has its credentials.
+    may_expose: Option<bool>,
     random: Arc<Mutex<fastrand::Rng>>,
 }
 
@@ -43,8 +49,22 @@ impl Env {
             network,
             sharing,
             is_real: false,
+            may_expose: None,
             random: Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))),
         }
+    }
+
+    /// The same world with credentials, unless it has them already.
+    pub(crate) fn secured(self, access: &Access) -> Result<Self> {
+        if self.may_expose.is_some() {
+            return Ok(self);
+        }
+        let access = if self.is_real { access.clone().completed()? } else { access.clone() };
+        Ok(Self {
+            network: Arc::new(Guarded(self.network, access.credentials()?)),
+            may_expose: Some(access.token.is_some() || access.insecure == Some(true)),
+            ..self
+        })
     }
 
     pub(crate) fn random(&self) -> u64 {
@@ -86,13 +106,26 @@ impl Env {
         Ok((transport, nics))
     }
 
-    /// Returns the listener and its address with the port that was really bound.
-    pub(crate) async fn listen(&self, address: &str) -> Result<(Box<dyn Listener>, String)> {
-        let host = crate::masters::host_of(address)?;
+    /// Returns the listener, and the address at which others reach it.
+    pub(crate) async fn listen(
+        &self,
+        address: &str,
+        advertise: Option<&str>,
+    ) -> Result<(Box<dyn Listener>, String)> {
+        let host = host_of(address)?;
+        if self.network.credentials().tls.as_ref().is_some_and(|tls| !tls.can_serve()) {
+            return Err(invalid!("with a tls-ca, a master or node needs a tls-cert and a tls-key"));
+        }
         let bound = self.network.listen(address).await;
         let listener =
             bound.map_err(|error| Error::System(format!("cannot listen on {address}: {error}")))?;
-        let address = format!("{host}:{}", listener.port());
+        if listener.is_exposed() && self.may_expose != Some(true) {
+            return Err(invalid!(
+                "listening on {address} would let anyone who reaches it read and change every key; set \
+                 SHARDWELL_TOKEN, or accept that with --insecure or SHARDWELL_INSECURE=1"
+            ));
+        }
+        let address = advertised(&format!("{host}:{}", listener.port()), advertise)?;
         Ok((listener, address))
     }
 }

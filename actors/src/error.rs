@@ -49,6 +49,9 @@ pub enum Error {
     /// The other side speaks another protocol.
     #[error("{0}")]
     Incompatible(String),
+    /// This process and a server do not accept each other's token or TLS settings.
+    #[error("{0}")]
+    AccessDenied(String),
     /// The operating system or a GPU refused something.
     #[error("{0}")]
     System(String),

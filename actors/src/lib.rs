@@ -26,14 +26,20 @@
 //! ```
 #![warn(missing_docs)]
 
+mod access;
+mod address;
 mod admin;
+mod batch;
 mod client;
 mod env;
 mod error;
 mod master;
 mod masters;
+#[doc(hidden)]
+pub mod monitor;
 mod node;
 mod protocol;
+mod statistics;
 mod status;
 mod supervise;
 
@@ -43,16 +49,19 @@ pub const DEFAULT_MASTER: &str = "127.0.0.1:50051";
 /// Whether this build has the `rdma` feature. Without it no RDMA device is ever found.
 pub const HAS_RDMA: bool = shardwell_transport::rdma::IS_BUILT_IN;
 
+pub use access::Access;
+#[doc(hidden)]
+pub use access::parse_switch;
+pub use address::parse_addresses;
 pub use admin::Admin;
 pub use client::{
     Blocking, Client, Config, Draft, Fill, Get, Got, KvCache, KvOptions, KvPrefix, Lease, Part, Prompt,
     PublishOptions, Pull, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource,
-    TensorSpec, TensorTarget, TensorView, Tier, Traffic, Transport, Version, VersionInfo,
+    TensorSpec, TensorTarget, TensorView, Tier, Transport, Version, VersionInfo,
 };
 #[doc(hidden)]
 pub use env::Env;
 pub use error::{Error, Result};
-pub use masters::parse_addresses;
 pub use node::DiskConfig;
 pub use shardwell_store::{
     Key, Pin,
@@ -63,7 +72,8 @@ pub use shardwell_tensor::{
     Axis, AxisKind, DType, Element, Index, Layout, Origin, Region, Selection, Slice, TensorMeta, ViewOp,
     kv::{EngineGroup, KvFormat},
 };
-pub use shardwell_transport::{After, Buffer, Place, Source, Target};
+pub use shardwell_transport::{After, Buffer, Place, Source, Target, net::Token};
+pub use statistics::{Latency, Statistics, Traffic};
 pub use status::{DiskStatus, MasterStatus, NamespaceStatus, NodeStatus, Status};
 
 /// The two servers, for programs that embed them.

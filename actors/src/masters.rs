@@ -13,7 +13,7 @@ use tokio::{
 
 use crate::{
     Error, Result,
-    error::invalid,
+    address::{host_of, is_wildcard, parse_addresses},
     protocol::{Answer, MasterRpcClient, MasterRpcRequest, MasterRpcResponse, Refusal},
 };
 
@@ -21,33 +21,11 @@ use crate::{
 const DOUBT_AFTER: Duration = Duration::from_millis(350);
 /// The first attempt's limit. It doubles, so that a slow answer still gets through.
 const FIRST_ATTEMPT: Duration = Duration::from_secs(2);
+/// How long the other masters have to name a leader, once one has refused this process's credentials.
+const DENIAL_PATIENCE: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(40);
 
 type MasterLink = Link<MasterRpcRequest, MasterRpcResponse>;
-
-/// Splits a comma-separated list of `HOST:PORT` addresses, and checks each.
-pub fn parse_addresses(list: &str) -> Result<Vec<String>> {
-    let mut addresses: Vec<String> = Vec::new();
-    for address in list.split(',').map(|address| address.trim().to_ascii_lowercase()) {
-        if !address.is_empty() && !addresses.contains(&address) {
-            host_of(&address)?;
-            addresses.push(address);
-        }
-    }
-    if addresses.is_empty() { Err(invalid!("no master address was given")) } else { Ok(addresses) }
-}
-
-pub(crate) fn host_of(address: &str) -> Result<&str> {
-    let plausible = |host: &str| !host.is_empty() && !host.contains(|c: char| c.is_whitespace() || c == '/');
-    match address.rsplit_once(':') {
-        Some((host, port)) if plausible(host) && port.parse::<u16>().is_ok() => Ok(host),
-        _ => Err(invalid!("{address:?} is not an address; write it as HOST:PORT")),
-    }
-}
-
-pub(crate) fn is_wildcard(host: &str) -> bool {
-    ["0.0.0.0", "[::]"].contains(&host)
-}
 
 /// What a process knows about the masters.
 #[derive(Debug)]
@@ -78,6 +56,10 @@ impl Masters {
         Self { network: self.network.clone(), directory: self.directory.clone(), links: Mutex::default() }
     }
 
+    pub fn network(&self) -> &dyn Network {
+        &*self.network
+    }
+
     pub fn learn(&self, mut masters: Vec<String>) {
         // From here, such an address would lead to this host and not to the master's.
         masters.retain(|address| !host_of(address).is_ok_and(is_wildcard));
@@ -97,7 +79,7 @@ impl Masters {
     where
         F: Future<Output = Result<Answer<T>, RpcError>>,
     {
-        let (mut last_fault, mut limit) = (None, FIRST_ATTEMPT);
+        let (mut last_fault, mut limit, mut denied_since) = (None, FIRST_ATTEMPT, None);
         let attempts = async {
             loop {
                 let (address, failed) = (self.directory.lock().leader.clone(), Notify::new());
@@ -114,6 +96,12 @@ impl Masters {
                         let alone = self.addresses().len() == 1;
                         if net::is_incompatible(&fault) && alone {
                             return Err(Error::Incompatible(format!("master {address}: {fault}")));
+                        }
+                        if net::is_denied(&fault)
+                            && (alone
+                                || denied_since.get_or_insert_with(Instant::now).elapsed() > DENIAL_PATIENCE)
+                        {
+                            return Err(Error::AccessDenied(format!("master {address}: {fault}")));
                         }
                         if fault.kind() == io::ErrorKind::TimedOut {
                             limit = limit.saturating_mul(2);
@@ -197,16 +185,3 @@ macro_rules! ask {
     };
 }
 pub(crate) use ask;
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn address_lists_may_be_typed_loosely() {
-        assert_eq!(parse_addresses(" A:1 ,[::1]:2,, a:1,\r\n").unwrap(), ["a:1", "[::1]:2"]);
-        for bad in ["", " , ", "host", ":1", "host:port", "host:70000", "a:1 b:2", "http://host:1"] {
-            assert!(matches!(parse_addresses(bad), Err(Error::InvalidArgument(_))), "{bad}");
-        }
-    }
-}

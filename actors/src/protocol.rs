@@ -1,6 +1,6 @@
 //! The control messages of protocol version 1. Payload bytes never pass through here.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shardwell_raft::{MasterInfo, NotLeader};
@@ -14,6 +14,8 @@ use shardwell_store::{
     repair::{Copied, Drain, Job},
     roster::{Cursor, Frees, Progress},
 };
+
+use crate::{batch::Batch, monitor::Sample};
 
 /// How long the leader holds a heartbeat, or a question about versions, when it has nothing to say.
 pub(crate) const BEAT_HOLD: Duration = Duration::from_millis(250);
@@ -43,15 +45,15 @@ pub(crate) trait MasterRpc {
     async fn client_beat(beat: ClientBeat) -> Answer<ClusterMap>;
     async fn close_session(beat: ClientBeat) -> Answer<()>;
     /// Answers for as many of the first keys as fit in one reply.
-    async fn lookup(keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<Option<Found>>>;
-    async fn exists(keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<bool>>;
+    async fn lookup(keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>>;
+    async fn exists(keys: Batch<Key>, touch: Touch) -> Answer<Vec<bool>>;
     async fn list(prefix: Key, after: Option<Key>) -> Answer<Page>;
-    async fn put(request: RequestId, puts: Arc<Vec<Put>>) -> Answer<Reply>;
-    async fn remove(request: RequestId, keys: Arc<[Key]>, spared: Spared) -> Answer<Reply>;
-    async fn reserve(holder: Ticket, keys: Vec<(Key, u64)>, mode: Mode) -> Answer<Vec<Reserved>>;
-    async fn unreserve(keys: Vec<(Ticket, Option<Key>)>) -> Answer<()>;
+    async fn put(request: RequestId, puts: Batch<Put>) -> Answer<Reply>;
+    async fn remove(request: RequestId, keys: Batch<Key>, spared: Spared) -> Answer<Reply>;
+    async fn reserve(holder: Ticket, keys: Batch<(Key, u64)>, mode: Mode) -> Answer<Vec<Reserved>>;
+    async fn unreserve(keys: Batch<(Ticket, Option<Key>)>) -> Answer<()>;
     /// Ends the leases that these tickets have on these versions.
-    async fn release(leases: Vec<(Ticket, u64)>) -> Answer<()>;
+    async fn release(leases: Batch<(Ticket, u64)>) -> Answer<()>;
 
     async fn change_model(change: models::Change) -> Answer<models::Answer>;
     /// With the revision. If that is the one `seen`, the answer waits a moment for the next.
@@ -61,11 +63,11 @@ pub(crate) trait MasterRpc {
     async fn join(nonce: u32, info: NodeInfo) -> Answer<NodeId>;
     /// `None` if the incarnation has ended.
     async fn node_beat(beat: NodeBeat) -> Answer<Option<Orders>>;
-    async fn judge(node: NodeId, claims: Arc<Vec<Claim>>) -> Answer<Vec<Verdict>>;
+    async fn judge(node: NodeId, claims: Batch<Claim>) -> Answer<Vec<Verdict>>;
     /// With what the node should copy to its disk, so that it can be evicted.
     async fn make_room(beat: NodeBeat, need: Need) -> Answer<(Room<Frees>, Vec<Job>)>;
     async fn take_repairs(node: NodeId) -> Answer<Vec<Job>>;
-    async fn add_replicas(copies: Vec<Copied>) -> Answer<Vec<Outcome>>;
+    async fn add_replicas(copies: Batch<Copied>) -> Answer<Vec<Outcome>>;
     async fn drain(node: NodeId, cache: bool) -> Answer<()>;
     async fn leave(node: NodeId) -> Answer<()>;
     async fn remove_master(address: String) -> Answer<()>;
@@ -75,11 +77,15 @@ pub(crate) trait MasterRpc {
     async fn resume(disk: NodeId, floor: u32, info: NodeInfo) -> Answer<Outcome>;
     /// From a slot on, and with the slot to go on from.
     async fn extents(disk: NodeId, from: u32) -> Answer<(Vec<Extent>, Option<u32>)>;
-    async fn lose(disk: NodeId, ids: Vec<AllocationId>) -> Answer<()>;
+    async fn lose(disk: NodeId, ids: Batch<AllocationId>) -> Answer<()>;
     async fn park(disk: NodeId) -> Answer<()>;
 
     async fn namespaces() -> Answer<Vec<(Namespace, Account, Option<u64>)>>;
     async fn set_quota(namespace: Namespace, quota: Option<u64>) -> Answer<()>;
+
+    async fn history() -> Answer<Vec<Sample>>;
+    /// The last log entry that any answer may have rested on.
+    async fn applied() -> Answer<u64>;
 }
 
 #[tarpc::service]
@@ -88,7 +94,7 @@ pub(crate) trait NodeRpc {
     async fn allocate(request: Allocate) -> Option<Allocated>;
     async fn copy(job: Job) -> Result<Outcome, Setback>;
     async fn masters() -> Vec<String>;
-    async fn promote(jobs: Vec<Job>);
+    async fn promote(jobs: Batch<Job>);
 }
 
 /// What a removal leaves alone.
@@ -149,6 +155,15 @@ pub(crate) struct ClientBeat {
     pub session: SessionId,
     pub writer: WriterId,
     pub progress: Progress,
+    pub report: Report,
+}
+
+/// What a client has counted since the last report that was acknowledged.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// How many were acknowledged before.
+    pub round: u64,
+    pub growth: Batch<(u8, u64)>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use serde::Serialize;
-use shardwell::{Blocking, Buffer, Config, Get, Key, Put, PutOptions, Removal, Traffic, format_size};
+use shardwell::{Blocking, Buffer, Get, Key, Put, PutOptions, Removal, Traffic, format_size};
 
 use crate::{arguments::Bench, show};
 
@@ -52,14 +52,10 @@ pub fn bench(arguments: &Bench) -> anyhow::Result<()> {
         let unknown = arguments.node.iter().find(|name| nodes.iter().all(|node| node.name != **name));
         unknown.map_or(Ok(()), |name| Err(anyhow::anyhow!("no node is called {name:?}")))
     })?;
-    let (mut config, mut options) =
-        (Config::cluster(&arguments.space.leader.cluster.masters), PutOptions::default());
-    (config.transport, config.rdma_devices) =
-        (arguments.paths.transport, arguments.paths.rdma_devices.clone());
-    config.namespace = arguments.space.namespace.clone();
+    let mut options = PutOptions::default();
     (options.replicas, options.preferred_nodes) =
         (arguments.replicas, Vec::from_iter(arguments.node.clone()));
-    let store = Blocking::start(config)?;
+    let store = Blocking::start(arguments.space.config()?)?;
 
     let run = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
     let worker = |thread| {

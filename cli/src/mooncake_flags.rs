@@ -1,11 +1,9 @@
 //! Rewrites the flags and config file of Mooncake's master as arguments of `shardwell master`.
 
-use std::{collections::BTreeMap, ffi::OsString, fs::File, io::Read};
+use std::{collections::BTreeMap, ffi::OsString};
 
 use anyhow::{Context, bail, ensure};
 use yaml_rust2::parser::{Event, Parser};
-
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 enum Treatment {
     /// It has a meaning here.
@@ -83,10 +81,10 @@ pub fn translate(arguments: Vec<OsString>) -> anyhow::Result<(Vec<OsString>, Vec
     settings.extend(given);
 
     let switch = |name: &str| {
-        let parse = |text: &String| match text.to_ascii_lowercase().as_str() {
-            "true" | "t" | "yes" | "y" | "on" | "1" => Ok(true),
-            "false" | "f" | "no" | "n" | "off" | "0" | "" => Ok(false),
-            _ => bail!("{name} is true or false, not {text:?}"),
+        let parse = |text: &String| {
+            shardwell::parse_switch(text)
+                .ok()
+                .with_context(|| format!("{name} is true or false, not {text:?}"))
         };
         settings.get(name).map(parse).transpose()
     };
@@ -170,10 +168,7 @@ fn separate(arguments: Vec<OsString>) -> anyhow::Result<(Vec<OsString>, BTreeMap
 
 /// One mapping of names to single values, in YAML or JSON.
 fn read_file(path: &str) -> anyhow::Result<BTreeMap<String, String>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than {MAX_FILE_BYTES} bytes");
-    parse(&String::from_utf8(bytes).context("it is not UTF-8")?)
+    parse(&crate::settings::read_text(path.as_ref())?)
 }
 
 fn parse(text: &str) -> anyhow::Result<BTreeMap<String, String>> {

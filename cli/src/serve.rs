@@ -1,10 +1,16 @@
 //! `shardwell master` and `shardwell node`.
 
-use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::Context;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwell::{
-    DiskConfig, format_size,
+    Access, DiskConfig, format_size,
     server::{Eviction, Master, MasterConfig, Node, NodeConfig, SyncMode},
 };
 use tokio::{
@@ -13,6 +19,8 @@ use tokio::{
 };
 
 use crate::{arguments, http};
+
+const SHORTEST_SAFE_TOKEN: usize = 16;
 
 /// Finishes on SIGINT or SIGTERM. Signals count from this call on, not from the first poll.
 pub fn stop_request() -> std::io::Result<impl Future<Output = ()> + Unpin> {
@@ -25,9 +33,22 @@ pub fn stop_request() -> std::io::Result<impl Future<Output = ()> + Unpin> {
     }))
 }
 
+/// What every server does first.
+pub fn prepare(common: &arguments::Common) -> anyhow::Result<Access> {
+    // The usual soft limit of 1,024 descriptors would be the limit on clients.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
+    let access = common.access()?;
+    if access.token.as_ref().is_some_and(|token| token.secret().len() < SHORTEST_SAFE_TOKEN) {
+        tracing::warn!("the token is short enough to guess; `openssl rand -hex 32` makes a good one");
+    }
+    Ok(access)
+}
+
 pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
-    let stop = stop_request()?;
-    let mut config = MasterConfig::new(arguments.listen);
+    let (stop, access) = (stop_request()?, prepare(&arguments.common)?);
+    let mut config = MasterConfig::new(&arguments.listen);
+    (config.advertise, config.access) = (arguments.advertise, access.clone());
     (config.peers, config.join) = (arguments.peers, arguments.join);
     config.lease_ttl = arguments.lease_ttl.unwrap_or(config.lease_ttl);
     config.node_ttl = arguments.node_ttl.unwrap_or(config.node_ttl);
@@ -45,22 +66,13 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
     };
     let data_dir = arguments.data_dir.map_or_else(|| default_data_dir(&config.listen), Ok)?;
     let (master, mut sites) = (Arc::new(Master::start(config, &data_dir).await?), JoinSet::new());
-    tracing::info!("master listening on {}, with its data in {}", master.address(), data_dir.display());
+    tracing::info!(address = master.address(), ?data_dir, "master started");
 
-    let routes = http::mooncake::routes(&master);
-    match (arguments.http, master.address().strip_suffix(":50051")) {
-        (Some(address), _) if address.trim().eq_ignore_ascii_case("off") => {}
-        (Some(address), _) => http::serve(&address, "HTTP", routes, &mut sites).await?,
-        (None, Some(host)) => {
-            if let Err(error) = http::serve(&format!("{host}:9003"), "HTTP", routes, &mut sites).await {
-                tracing::warn!("{error:#}; choose another place with --http");
-            }
-        }
-        (None, None) => {}
-    }
     if let Some(address) = arguments.engine_metadata {
-        http::serve(&address, "engine metadata", http::engine_metadata::routes(), &mut sites).await?;
+        http::serve_engine_metadata(&address, &access, &mut sites).await?;
     }
+    let context = http::Context::new(std::slice::from_ref(&master), &arguments.listen, access)?;
+    http::serve_master(arguments.http.as_deref(), context, &mut sites).await?;
     tokio::select! {
         error = master.failure() => return Err(error.into()),
         () = stop => {}
@@ -81,16 +93,23 @@ fn default_data_dir(listen: &str) -> anyhow::Result<PathBuf> {
 pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
     let mut stop = stop_request()?;
     let mut config = NodeConfig::new(arguments.cluster.masters, arguments.memory);
+    (config.access, config.advertise) = (prepare(&arguments.cluster.common)?, arguments.advertise);
+    config.any_user = arguments.any_user;
     (config.listen, config.name, config.domain) = (arguments.listen, arguments.name, arguments.domain);
     config.repair_rate = arguments.repair_rate.unwrap_or(config.repair_rate);
     (config.transport, config.rdma_devices) = (arguments.paths.transport, arguments.paths.rdma_devices);
     config.disk = arguments.disk.map(DiskConfig::new);
     config.disk.iter_mut().for_each(|disk| disk.size = arguments.disk_size);
+    let (monitor, mut sites) = (Arc::new(OnceLock::new()), JoinSet::new());
+    if let Some(address) = arguments.http.as_deref().and_then(http::chosen) {
+        http::serve_node(address, monitor.clone(), &mut sites).await?;
+    }
     let node = tokio::select! {
         node = Node::start(config) => node?,
         () = &mut stop => return Ok(()),
     };
-    tracing::info!("node lending {} on {}", format_size(arguments.memory), node.address());
+    monitor.set(node.monitor()).ok();
+    tracing::info!(address = node.address(), memory = format_size(arguments.memory), "node started");
     let mut nodes = vec![node];
     for (ordinal, memory) in
         BTreeSet::from_iter(arguments.gpus).into_iter().zip(arguments.gpu_memory.into_iter().cycle())
@@ -103,7 +122,7 @@ pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
             Ok(node) => nodes.push(node),
             Err(error) => return leave(nodes, arguments.grace).await.and(Err(error.into())),
         }
-        tracing::info!("lending {} of GPU {ordinal}", format_size(memory));
+        tracing::info!(gpu = ordinal, memory = format_size(memory), "lending GPU memory");
     }
     tokio::select! {
         () = nodes[0].drained() => {

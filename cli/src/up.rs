@@ -1,6 +1,6 @@
 //! `shardwell up`: a whole cluster in one process.
 
-use std::{io::Write, net::TcpListener};
+use std::{io::Write, net::TcpListener, sync::Arc};
 
 use anyhow::{Context, ensure};
 use futures::future::{select_all, try_join_all};
@@ -8,8 +8,13 @@ use shardwell::{
     format_size,
     server::{Master, MasterConfig, Node, NodeConfig},
 };
+use tokio::task::JoinSet;
 
-use crate::{arguments::Up, serve::stop_request};
+use crate::{
+    arguments::Up,
+    http,
+    serve::{prepare, stop_request},
+};
 
 pub async fn up(arguments: Up) -> anyhow::Result<()> {
     ensure!(
@@ -17,6 +22,7 @@ pub async fn up(arguments: Up) -> anyhow::Result<()> {
         "a cluster has 1, 3 or 5 masters, not {}",
         arguments.masters
     );
+    let access = prepare(&arguments.common)?;
     let (stop, data) = (stop_request()?, tempfile::Builder::new().prefix("shardwell-").tempdir()?);
 
     // Masters must know each other's ports before they start, so each port is held until its master takes it.
@@ -33,17 +39,18 @@ pub async fn up(arguments: Up) -> anyhow::Result<()> {
     let (peers, mut masters) = (addresses.join(","), Vec::new());
     for (index, (address, socket)) in addresses.into_iter().zip(reserved).enumerate() {
         let mut config = MasterConfig::new(address);
-        config.peers = Some(peers.clone());
+        (config.peers, config.access) = (Some(peers.clone()), access.clone());
         drop(socket);
-        masters.push(Master::start(config, &data.path().join(index.to_string())).await?);
+        masters.push(Arc::new(Master::start(config, &data.path().join(index.to_string())).await?));
     }
 
     let serve = async {
-        let _nodes = try_join_all(
-            (0..arguments.nodes).map(|_| Node::start(NodeConfig::new(&peers, arguments.memory))),
-        )
-        .await?;
-        shardwell::Admin::new(&peers, std::time::Duration::from_secs(30))?.status().await?;
+        let (mut node, mut sites) = (NodeConfig::new(&peers, arguments.memory), JoinSet::new());
+        node.access = access.clone();
+        let _nodes = try_join_all((0..arguments.nodes).map(|_| Node::start(node.clone()))).await?;
+        shardwell::Admin::with_access(&peers, std::time::Duration::from_secs(30), &access)?.status().await?;
+        let context = http::Context::new(&masters, masters[0].address(), access)?;
+        http::serve_master(arguments.http.as_deref(), context, &mut sites).await?;
         let (nodes, each) = (arguments.nodes, format_size(arguments.memory));
         eprintln!("Ready. Masters: {}. Nodes: {nodes} of {each}. Ctrl-C stops it.", masters.len());
         writeln!(std::io::stdout(), "export SHARDWELL_MASTERS={peers}")?;

@@ -9,12 +9,13 @@ from ._capture import LoadPlan, capture
 from ._kv import KVCache, KVGroup, KVLoad
 from ._lease import Lease
 from ._parallel import Axis, Shard, dp, ep, pp, tp
-from ._reports import PartStat, ShardStat, Stat, TensorSpec, Traffic, VersionInfo
+from ._reports import Latency, PartStat, ShardStat, Stat, Statistics, TensorSpec, Traffic, VersionInfo
 from ._staged import StagedWrite
 from ._store import Store, connect, open
 from ._weights import Version
 from .errors import (
     AbortedError,
+    AccessDeniedError,
     ClosedError,
     ConflictError,
     IncompatibleError,
@@ -35,6 +36,7 @@ __version__ = _native.VERSION
 
 __all__ = [
     "AbortedError",
+    "AccessDeniedError",
     "Axis",
     "ClosedError",
     "ConflictError",
@@ -44,6 +46,7 @@ __all__ = [
     "KVCache",
     "KVGroup",
     "KVLoad",
+    "Latency",
     "Lease",
     "LeaseExpiredError",
     "LeasedError",
@@ -58,6 +61,7 @@ __all__ = [
     "ShardwellError",
     "StagedWrite",
     "Stat",
+    "Statistics",
     "Store",
     "TensorSpec",
     "Traffic",

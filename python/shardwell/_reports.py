@@ -58,6 +58,34 @@ class Traffic:
 
 
 @dataclass(frozen=True)
+class Latency:
+    """How long the calls of one kind took."""
+
+    calls: int
+    seconds: float
+    buckets: dict[float, int]
+    """For each time in seconds, how many calls took at most that."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What a store object has done. Each item of a batch counts, except in `latency`."""
+
+    hits: dict[str, int]
+    """Reads, by the slowest tier that they found their bytes in: `dram`, `gpu` or `disk`."""
+    misses: int
+    found: int
+    """Keys that `exists` found."""
+    absent: int
+    stored: int
+    refusals: dict[str, int]
+    """Failed writes: `no_space`, `over_quota`, `conflict`, `invalid`, `unavailable` or `other`."""
+    traffic: Traffic
+    latency: dict[str, Latency]
+    """Of `read`, `write`, `exists` and `remove` calls."""
+
+
+@dataclass(frozen=True)
 class VersionInfo:
     """One published version of a model. `bytes` counts each element once."""
 
@@ -73,6 +101,14 @@ class TensorSpec:
 
     dtype: str
     shape: tuple[int, ...]
+
+
+def to_statistics(report: dict[str, Any]) -> Statistics:
+    latency = {
+        call: Latency(times["calls"], times["seconds"], dict(times["buckets"]))
+        for call, times in report["latency"].items()
+    }
+    return Statistics(**report | {"traffic": Traffic(**report["traffic"]), "latency": latency})
 
 
 def to_stat(report: Any) -> Stat | None:

@@ -15,7 +15,7 @@ from ._lease import Lease
 from ._options import PutOptions, to_options
 from ._parallel import Shard
 from ._reader import Reader
-from ._reports import Stat, Traffic, VersionInfo, to_stat
+from ._reports import Stat, Statistics, Traffic, VersionInfo, to_stat, to_statistics
 from ._staged import StagedWrite
 from ._views import bytes_of, view_of
 from ._weights import Targets, Version, place_in_world, to_publish
@@ -45,10 +45,14 @@ def connect(
     disk: str | os.PathLike[str] | None = None,
     disk_size: int | str | None = None,
     listen: str | None = None,
+    advertise: str | None = None,
     name: str | None = None,
     timeout: float = 30.0,
     transport: Literal["auto", "tcp", "rdma"] | None = None,
     rdma_devices: str | Sequence[str] | None = None,
+    token: str | None = None,
+    tls: bool | None = None,
+    insecure: bool | None = None,
 ) -> Store:
     """Joins a cluster.
 
@@ -60,10 +64,14 @@ def connect(
         disk: A directory for what that memory has no room for.
         disk_size: How much of it to use. The default is as before, and at first 8 times the memory.
         listen: The `HOST:PORT` at which lent memory is served. The default is a free loopback port.
+        advertise: The `HOST` or `HOST:PORT` at which others reach it, if not `listen`.
         name: The lent memory's node name. The default is its address.
         timeout: Seconds allowed for connecting, and for each call.
         transport: `"tcp"` or `"rdma"` rules out the rest. The default is `SHARDWELL_TRANSPORT`, or `"auto"`.
         rdma_devices: Like `"mlx5_0,mlx5_1"`, or `"none"`. The default is `SHARDWELL_RDMA_DEVICES`, or all.
+        token: The cluster's secret. The default is `SHARDWELL_TOKEN`, or from `SHARDWELL_TOKEN_FILE`.
+        tls: Whether the cluster encrypts its connections. The default is `SHARDWELL_TLS`.
+        insecure: Lets `listen` be beyond loopback without a token. The default is `SHARDWELL_INSECURE`.
     """
     if masters is None:
         masters = os.environ.get("SHARDWELL_MASTERS", "").strip() or _native.DEFAULT_MASTER
@@ -72,7 +80,17 @@ def connect(
     arguments = addresses, _size(memory), listen, name, timeout, transport
     devices = rdma_devices if isinstance(rdma_devices, str | None) else ",".join(rdma_devices) or "none"
     return Store(
-        _native.Client(*arguments, rdma_devices=devices, namespace=namespace, disk=disk, disk_size=size)
+        _native.Client(
+            *arguments,
+            rdma_devices=devices,
+            namespace=namespace,
+            disk=disk,
+            disk_size=size,
+            advertise=advertise,
+            token=token,
+            tls=tls,
+            insecure=insecure,
+        )
     )
 
 
@@ -280,7 +298,11 @@ class Store(Reader):
 
     def traffic(self) -> Traffic:
         """The payload that this store object has moved, by path."""
-        return Traffic(*self._client.traffic())
+        return self.statistics().traffic
+
+    def statistics(self) -> Statistics:
+        """This store object's hits, misses, refusals, traffic and latencies."""
+        return to_statistics(json.loads(self._client.statistics()))
 
     @property
     def node_name(self) -> str | None:

@@ -61,5 +61,9 @@ class IncompatibleError(ShardwellError):
     """The other side speaks another protocol."""
 
 
+class AccessDeniedError(ShardwellError):
+    """This process and a server do not accept each other's token or TLS settings."""
+
+
 class ClosedError(ShardwellError):
     """The store was closed, or belongs to the parent of this forked process."""

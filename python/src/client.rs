@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
 use shardwell::{
-    Blocking, Config, DiskConfig, Error, Get, Got, Put, PutOptions, Removal, Result, Source, Traffic,
+    Blocking, Config, DiskConfig, Error, Get, Got, Put, PutOptions, Removal, Result, Source, Token,
 };
 use shardwell_transport::{Access, Plan, ReadOnly, Registry, Writable};
 
@@ -85,7 +85,7 @@ impl Client {
 #[pymethods]
 impl Client {
     #[new]
-    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, *, through_node = false, rdma_devices = None, namespace = None, disk = None, disk_size = None))]
+    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, *, through_node = false, rdma_devices = None, namespace = None, disk = None, disk_size = None, advertise = None, token = None, tls = None, insecure = None))]
     #[expect(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
@@ -100,8 +100,12 @@ impl Client {
         namespace: Option<String>,
         disk: Option<PathBuf>,
         disk_size: Option<i128>,
+        advertise: Option<String>,
+        token: Option<&str>,
+        tls: Option<bool>,
+        insecure: Option<bool>,
     ) -> PyResult<Self> {
-        shardwell_cli::start_logging("warn");
+        shardwell_cli::start_library_logging();
         let mut config = Config::embedded(bounded(py, "the memory to lend", memory)?);
         (config.masters, config.name, config.listen) = (masters, name, listen.unwrap_or(config.listen));
         (config.timeout, config.through_node) = (duration(py, "the timeout", timeout)?, through_node);
@@ -111,7 +115,9 @@ impl Client {
             (None, Some(_)) => return Err(invalid(py, "disk_size needs a disk")),
             (None, None) => {}
         }
-        config.rdma_devices = rdma_devices;
+        (config.rdma_devices, config.advertise) = (rdma_devices, advertise);
+        config.access.token = token.map(Token::new).transpose().map_err(|cause| invalid(py, cause))?;
+        (config.access.tls, config.access.insecure) = (tls, insecure);
         config.transport =
             transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
         let store = interruptible(py, |interrupted| Blocking::start_unless(config, interrupted))?;
@@ -293,21 +299,11 @@ impl Client {
     }
 
     fn status(&self, py: Python<'_>) -> PyResult<String> {
-        self.run(py, async |client| client.status().await).map(|status| reports::status(&status))
+        self.run(py, async |client| client.status().await).map(|status| reports::json(&status))
     }
 
-    fn traffic(&self, py: Python<'_>) -> PyResult<[u64; 7]> {
-        let Traffic {
-            shm_read,
-            shm_written,
-            tcp_read,
-            tcp_written,
-            rdma_read,
-            rdma_written,
-            rdma_fallbacks,
-            ..
-        } = self.run(py, async |client| Ok(client.traffic()))?;
-        Ok([shm_read, shm_written, tcp_read, tcp_written, rdma_read, rdma_written, rdma_fallbacks])
+    fn statistics(&self, py: Python<'_>) -> PyResult<String> {
+        self.run(py, async |client| Ok(reports::json(&client.statistics())))
     }
 
     fn node_name(&self, py: Python<'_>) -> PyResult<Option<String>> {

@@ -17,6 +17,7 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Unavailable(_) => "UnavailableError",
         Error::OutcomeUnknown(_) => "OutcomeUnknownError",
         Error::Incompatible(_) => "IncompatibleError",
+        Error::AccessDenied(_) => "AccessDeniedError",
         Error::Closed | Error::Forked => "ClosedError",
         _ => "ShardwellError",
     };

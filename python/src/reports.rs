@@ -1,6 +1,6 @@
 //! Results as tuples, which `shardwell._reports` gives names to.
 
-use shardwell::{Origin, Pin, Stat, Status, TensorInfo};
+use shardwell::{Origin, Pin, Stat, TensorInfo};
 
 use crate::buffer::Buffer;
 
@@ -44,7 +44,6 @@ pub fn stat(stat: Stat) -> StatReport {
     (stat.version, stat.complete, parts.collect(), address)
 }
 
-/// The JSON that `shardwell status --json` prints.
-pub fn status(status: &Status) -> String {
-    serde_json::to_string(status).unwrap_or_default()
+pub fn json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
 }

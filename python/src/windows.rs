@@ -52,7 +52,7 @@ impl Comm {
         bytes: Option<i128>,
         oversize: Option<i128>,
     ) -> PyResult<Self> {
-        shardwell_cli::start_logging("warn");
+        shardwell_cli::start_library_logging();
         let limit = |what, number: Option<i128>| number.map(|number| bounded(py, what, number)).transpose();
         let limits = Limits { bytes: limit("max_bytes", bytes)?, oversize: limit("max_oversize", oversize)? };
         let Some((ordinal, rank, ranks, id)) = nccl else { return Ok(Self(window::Comm::host(limits))) };

@@ -33,14 +33,23 @@ def free_addresses(count):
         return [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
 
 
+def run(*arguments, **options):
+    return subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, **{"text": True} | options)
+
+
 def holders(store, key):
     return sorted(name for replica in store.stat(key).parts[0].replicas for name in replica)
 
 
 class Cluster:
-    def __init__(self, folder, masters=1, master_flags=()):
+    def __init__(self, folder, masters=1, master_flags=(), launcher=()):
         self.folder, self.master_flags = Path(folder), master_flags
-        self.addresses = free_addresses(masters)
+        self.program = [*launcher, PROGRAM]
+        addresses = free_addresses(2 * masters)
+        self.addresses, self.http = (
+            addresses[:masters],
+            dict(zip(addresses, addresses[masters:], strict=False)),
+        )
         self.masters = ",".join(self.addresses)
         self.processes = {}
         self._cleanup = contextlib.ExitStack()
@@ -63,13 +72,15 @@ class Cluster:
         return self.folder / address.replace(":", "-")
 
     def start_master(self, address, *flags):
-        command = [PROGRAM, "master", "--listen", address, "--data-dir", self.data_dir(address)]
+        command = [*self.program, "master", "--listen", address, "--data-dir", self.data_dir(address)]
+        command += ["--http", self.http.get(address, "off")]
         return self.spawn(address, [*command, *(flags or ["--peers", self.masters]), *self.master_flags])
 
     def start_node(self, name, memory="64MiB", *flags):
         known = {node["id"] for node in self.observer.status()["nodes"]}
         self.spawn(
-            name, [PROGRAM, "node", "--masters", self.masters, "--memory", memory, "--name", name, *flags]
+            name,
+            [*self.program, "node", "--masters", self.masters, "--memory", memory, "--name", name, *flags],
         )
         wait_for(
             lambda: any(n["name"] == name and n["id"] not in known for n in self.nodes()), f"{name} joins"

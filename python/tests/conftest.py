@@ -12,13 +12,20 @@ from mooncake_helpers import join
 def make_cluster(tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def make(masters=1, nodes=(), memory="64MiB", master_flags=()):
-            cluster = stack.enter_context(Cluster(tmp_path, masters, master_flags))
+        def make(masters=1, nodes=(), memory="64MiB", master_flags=(), launcher=()):
+            cluster = stack.enter_context(Cluster(tmp_path, masters, master_flags, launcher))
             for name in nodes:
                 cluster.start_node(name, memory)
             return cluster
 
         yield make
+
+
+@pytest.fixture
+def token(monkeypatch):
+    """This process and those that it starts have it."""
+    monkeypatch.setenv("SHARDWELL_TOKEN", secret := "a-secret-that-must-not-show")
+    return secret
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,13 @@
-import json
-import os
 import random
-import signal
 import socket
 import struct
-import subprocess
-import sys
 import threading
 
 import pytest
 
 import shardwell
-from cluster import PROGRAM, free_addresses, holders, wait_for
+from cluster import holders, wait_for
+from wire import answer_to, hello
 
 MiB = 1 << 20
 
@@ -83,24 +79,6 @@ def test_a_master_restarts_from_its_snapshot(make_cluster):
     assert store.batch_get(keys) == [None] + [key[:5].encode() for key in keys[1:]]
 
 
-def hello(service, versions=(1, 1)):
-    return b"SHRDWELL" + struct.pack("<HHB", *versions, service)
-
-
-def answer_to(address, message):
-    """All that a server says until it closes the connection."""
-    host, port = address.split(":")
-    with socket.create_connection((host, int(port)), timeout=30) as connection:
-        connection.sendall(message)
-        received = b""
-        try:
-            while chunk := connection.recv(4096):
-                received += chunk
-        except ConnectionResetError:
-            pass
-        return received
-
-
 def test_a_malformed_frame_closes_only_its_connection(make_cluster):
     cluster = make_cluster(nodes="a")
     store, master, node = (
@@ -125,7 +103,7 @@ def test_a_mismatch_names_both_versions_or_the_wrong_role(shared_cluster):
 
         def serve():
             with server.accept()[0] as connection:
-                connection.recv(13)
+                connection.recv(14)
                 connection.sendall(hello(1, (7, 9)))
 
         threading.Thread(target=serve).start()
@@ -135,54 +113,3 @@ def test_a_mismatch_names_both_versions_or_the_wrong_role(shared_cluster):
             shardwell.connect(f"127.0.0.1:{server.getsockname()[1]}")
     with pytest.raises(shardwell.IncompatibleError, match="not a master"):
         shardwell.connect(shared_cluster.nodes()[0]["address"])
-
-
-def run(*arguments):
-    return subprocess.run([PROGRAM, *map(str, arguments)], capture_output=True, text=True)
-
-
-def test_up_serves_until_interrupted():
-    with subprocess.Popen(
-        [PROGRAM, "up", "--port", "0", "--memory", "8 mb"], stdout=subprocess.PIPE, text=True
-    ) as up:
-        try:
-            masters = up.stdout.readline().strip().removeprefix("export SHARDWELL_MASTERS=")
-            script = "import shardwell, sys; shardwell.connect().put('key', b'x', replicas=2)"
-            script += "; assert 'torch' not in sys.modules"
-            subprocess.run(
-                [sys.executable, "-c", script], env=os.environ | {"SHARDWELL_MASTERS": masters}, check=True
-            )
-            status = json.loads(run("status", "--masters", masters, "--json").stdout)
-            assert status["leader"] in masters.split(",") and status["objects"] == 1
-            assert sorted(master["role"] for master in status["masters"]) == [
-                "follower",
-                "follower",
-                "leader",
-            ]
-            assert [node["capacity"] for node in status["nodes"]] == [8 * MiB] * 2
-            assert run("status", "--masters", masters).stdout.count("8.0 MiB") == 2
-            up.send_signal(signal.SIGINT)
-            assert up.wait() == 0
-        finally:
-            up.kill()
-
-
-def test_the_program_explains_what_it_refuses(shared_cluster, tmp_path):
-    a, b, c = free_addresses(3)
-    taken = shared_cluster.addresses[0]
-    for arguments, message in [
-        (["master", "--listen", a, "--data-dir", tmp_path, "--peers", f"{a},{b}"], "1, 3 or 5"),
-        (["master", "--listen", a, "--data-dir", tmp_path, "--peers", f"{b},{c}"], "own address"),
-        (
-            ["master", "--listen", a, "--data-dir", shared_cluster.data_dir(taken)],
-            "another master is using it",
-        ),
-        (["master", "--listen", taken, "--data-dir", tmp_path], "cannot listen"),
-        (["master", "--data-dir", tmp_path, "--lease-ttl", "10"], "with a unit"),
-        (["node", "--masters", a, "--memory", "2 gigs"], "not a size"),
-        (["node", "--masters", "nowhere", "--memory", "1m"], "HOST:PORT"),
-        (["status", "--masters", a, "--timeout", "200ms"], "refused"),
-        (["run", "--", tmp_path / "absent"], "cannot run"),
-    ]:
-        result = run(*arguments)
-        assert result.returncode != 0 and message in result.stderr, (arguments, result.stderr)

@@ -50,10 +50,12 @@ def test_a_file_becomes_a_folder_and_then_a_file_again(cli, tmp_path):
 
 def test_ls_shows_versions_and_tensors_as_text(cli, shared_cluster):
     shared_cluster.observer.publish("m\x1b[2J", 4, {"a\nb": torch.ones(2, 3)})
-    assert json.loads(cli("ls", "--json")) == [{"model": "m\x1b[2J", "step": 4, "tensors": 1, "bytes": 24}]
+    assert json.loads(cli("ls", "--json"))["versions"] == [
+        {"model": "m\x1b[2J", "step": 4, "tensors": 1, "bytes": 24}
+    ]
     assert cli("ls").splitlines()[1].split()[:3] == ["m\\u{1b}[2J", "4", "1"]
-    assert cli("ls", "m\x1b[2J").splitlines()[1].split()[:4] == ["a\\nb", "float32", "[2,", "3]"]
-    assert "no version" in cli("ls", "unknown", fails=True)
+    assert cli("ls", "m\x1b[2J").splitlines()[4].split()[:4] == ["a\\nb", "float32", "[2,", "3]"]
+    assert "unknown" in cli("ls", "unknown", "--step", "1", fails=True)
 
 
 @pytest.mark.parametrize(
@@ -79,4 +81,13 @@ def test_a_damaged_folder_is_named_and_publishes_nothing(cli, tmp_path, file, da
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": {name: f"{name}.safetensors" for name in "ab"}}))
     (tmp_path / file).write_bytes(damage((tmp_path / file).read_bytes()))
     assert cause in cli("import", tmp_path, fails=True)
-    assert cli("ls", "--json").strip() == "[]"
+    assert json.loads(cli("ls", "--json"))["versions"] == []
+
+
+def test_rm_removes_a_step_or_a_model(cli, shared_cluster):
+    for step in 1, 2:
+        shared_cluster.observer.publish("m", step, {"a": torch.ones(2)})
+    assert cli("rm", "--model", "m", "--step", "2") == "Removed 1\n"
+    assert json.loads(cli("ls", "m", "--json"))["step"] == 1
+    assert cli("rm", "--model", "m") == "Removed 1\n"
+    assert "not found" in cli("rm", "--model", "m", fails=True)

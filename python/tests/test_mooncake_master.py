@@ -4,24 +4,12 @@ import contextlib
 import json
 import os
 import subprocess
-import urllib.error
-import urllib.request
 
 import pytest
 
 import shardwell
 from cluster import PROGRAM, free_addresses, wait_for
-
-
-def fetch(address, path, method="GET", body=None):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(urllib.request.Request(f"http://{address}{path}", body, method=method)) as answer:
-            return answer.status, answer.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
-    except OSError:
-        return None
+from wire import fetch
 
 
 def test_a_master_starts_from_mooncakes_flags_and_file_and_serves_its_routes(tmp_path):
@@ -88,10 +76,9 @@ def test_a_master_starts_from_mooncakes_flags_and_file_and_serves_its_routes(tmp
 
 
 def test_a_standby_answers_for_the_leader_and_gives_no_segments_without_one(make_cluster):
-    cluster, [http] = make_cluster(masters=3, nodes="a"), free_addresses(1)
+    cluster = make_cluster(masters=3, nodes="a")
     standby = next(address for address in cluster.addresses if address != cluster.leader())
-    cluster.kill(standby)
-    cluster.start_master(standby, "--peers", cluster.masters, "--http", http)
+    http = cluster.http[standby]
     wait_for(lambda: fetch(http, "/get_all_segments") == (200, "a\n"), "the standby answers")
     for address in set(cluster.addresses) - {standby}:
         cluster.kill(address)

@@ -1,6 +1,7 @@
 """Hosts with addresses of their own, in network namespaces, and links between them that really go silent."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -12,8 +13,7 @@ import pytest
 from cluster import PROGRAM, wait_for
 
 HOSTS = ["m0", "m1", "m2", "n0", "n1", "n2", "client"]
-ADDRESSES = {host: f"10.99.0.{number}:7000" for number, host in enumerate(HOSTS, 1)}
-MASTERS = ",".join(ADDRESSES[host] for host in HOSTS[:3])
+MASTERS = ",".join(f"{host}:7000" for host in HOSTS[:3])
 
 # For each number that it is given, it writes that many more keys, reads them all, and prints the status.
 CLIENT = """
@@ -33,8 +33,9 @@ for line in sys.stdin:
 class Network:
     """One namespace for each host, joined by a bridge in another. Nothing leads out of it."""
 
-    def __init__(self, stack):
-        self.stack = stack
+    def __init__(self, stack, hosts_file):
+        self.stack, self.hosts_file, self.addresses = stack, hosts_file, {}
+        self.numbers = itertools.count(1)
         for name in ["switch", *HOSTS]:
             subprocess.run(["ip", "netns", "add", self.namespace(name)], check=True)
             stack.callback(subprocess.run, ["ip", "netns", "delete", self.namespace(name)])
@@ -44,9 +45,15 @@ class Network:
                 "switch",
                 f"link add to-{host} up master hub type veth peer name eth0 netns {self.namespace(host)}",
             )
-            self.ip(host, f"address add {ADDRESSES[host].split(':')[0]}/24 dev eth0")
+            self.renumber(host)
             self.ip(host, "link set eth0 up")
             self.ip(host, "link set lo up")
+
+    def renumber(self, host):
+        self.addresses[host] = f"10.99.0.{next(self.numbers)}"
+        self.ip(host, "address flush dev eth0")
+        self.ip(host, f"address add {self.addresses[host]}/24 dev eth0")
+        self.hosts_file.write_text("".join(f"{address} {name}\n" for name, address in self.addresses.items()))
 
     def namespace(self, host):
         return f"shardwell-{os.getpid()}-{host}"
@@ -55,49 +62,43 @@ class Network:
         subprocess.run(["ip", "-n", self.namespace(host), *command.split()], check=True)
 
     def start(self, host, *command, **options):
-        process = subprocess.Popen(["ip", "netns", "exec", self.namespace(host), *command], **options)
+        named = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', self.hosts_file, *command]
+        process = subprocess.Popen(["ip", "netns", "exec", self.namespace(host), *named], **options)
         self.stack.enter_context(process)
         self.stack.callback(process.kill)
         return process
 
     @contextlib.contextmanager
     def cut_off(self, *hosts):
-        """The hosts' links stay up, so nothing tells them or their peers."""
+        """Their links stay up, so nothing tells them or their peers. They come back with new addresses."""
         for host in hosts:
             self.ip("switch", f"link set to-{host} nomaster")
         yield
         for host in hosts:
+            self.renumber(host)
             self.ip("switch", f"link set to-{host} master hub")
 
 
 @pytest.fixture
-def network():
+def network(tmp_path):
     if (
         not shutil.which("ip")
         or subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode
     ):
         pytest.skip("needs iproute2 and the right to make network namespaces")
     with contextlib.ExitStack() as stack:
-        yield Network(stack)
+        yield Network(stack, tmp_path / "hosts")
 
 
-def test_no_call_fails_while_a_leader_and_then_one_node_after_another_are_cut_off(network, tmp_path):
-    for host in HOSTS[:3]:
-        flags = [
-            "--listen",
-            ADDRESSES[host],
-            "--peers",
-            MASTERS,
-            "--data-dir",
-            tmp_path / host,
-            "--node-ttl",
-            "4s",
-        ]
-        network.start(host, PROGRAM, "master", *flags)
-    for host in HOSTS[3:6]:
-        network.start(
-            host, PROGRAM, "node", "--masters", MASTERS, "--memory", "64m", "--listen", ADDRESSES[host]
-        )
+def test_no_call_fails_while_a_leader_and_then_one_node_after_another_are_cut_off(
+    network, token, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("SHARDWELL_TLS", "1")
+    for host in HOSTS[:6]:
+        flags = ["node", "--masters", MASTERS, "--memory", "64m"]
+        if host.startswith("m"):
+            flags = ["master", "--peers", MASTERS, "--data-dir", tmp_path / host, "--node-ttl", "4s"]
+        network.start(host, PROGRAM, *flags, "--listen", "0.0.0.0:7000", "--advertise", host)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     client = network.start("client", sys.executable, "-c", CLIENT, MASTERS, **pipes)
 
@@ -112,8 +113,17 @@ def test_no_call_fails_while_a_leader_and_then_one_node_after_another_are_cut_of
     wait_for(lambda: settled(3), "the nodes join")
     for node in ("n0", "n1"):
         leader = work(50)["leader"]
-        with network.cut_off(next(host for host in HOSTS if ADDRESSES[host] == leader), node):
+        with network.cut_off(leader.split(":")[0], node):
             assert work(50)["leader"] != leader
             wait_for(lambda: settled(2), "the node expires and its keys are repaired")
         wait_for(lambda: settled(3), "the node joins again")
     assert work(50)["objects"] == 250
+
+
+def test_insecure_lets_a_cluster_without_a_token_listen_beyond_loopback(network, monkeypatch, tmp_path):
+    network.start("m0", PROGRAM, "master", "--listen", "m0:7000", "--data-dir", tmp_path / "m0", "--insecure")
+    monkeypatch.setenv("SHARDWELL_INSECURE", "1")
+    script = (
+        "import shardwell; assert shardwell.connect('m0:7000', memory='1m', listen='n0:0').put('k', b'v')"
+    )
+    assert network.start("n0", sys.executable, "-c", script).wait() == 0

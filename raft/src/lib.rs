@@ -11,7 +11,7 @@ mod replica;
 mod snapshot;
 pub mod stored;
 
-pub use replica::{MasterInfo, NotLeader, Replica, ReplicaConfig, SyncMode};
+pub use replica::{MasterInfo, NotLeader, RaftState, Replica, ReplicaConfig, SyncMode};
 
 openraft::declare_raft_types!(pub(crate) Types: D = stored::Proposal, R = shardwell_store::catalog::Reply);
 

@@ -117,7 +117,7 @@ impl Replica {
         let voters =
             staying.iter().filter(|master| master.voter).map(|master| master.id).chain([id]).collect();
         self.change_members(voters, &displaced).await?;
-        tracing::info!("master {address} has joined");
+        tracing::info!(master = address, "a master has joined");
         Ok(())
     }
 

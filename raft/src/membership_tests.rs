@@ -22,7 +22,9 @@ async fn start(network: &Arc<InProcess>, address: &str, disk: &MemoryDisk) -> (R
     let mut tasks = JoinSet::new();
     let replica = Replica::start(config, &mut tasks).await.unwrap();
     let (listener, served) = (network.listen(address).await.unwrap(), replica.clone());
-    tasks.spawn(net::serve(listener, &[Service::Raft], move |_, stream| served.clone().serve_peer(stream)));
+    tasks.spawn(net::serve(listener, Default::default(), &[Service::Raft], move |_, stream| {
+        served.clone().serve_peer(stream)
+    }));
     (replica, tasks)
 }
 

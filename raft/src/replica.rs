@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use openraft::{
     ReadPolicy, ServerState, SnapshotPolicy, async_runtime::WatchReceiver,
     type_config::alias::WatchReceiverOf,
@@ -71,6 +72,18 @@ pub struct MasterInfo {
     pub voter: bool,
 }
 
+/// Indices are of log entries.
+#[derive(Debug, Clone, Copy)]
+pub struct RaftState {
+    pub term: u64,
+    pub is_leader: bool,
+    pub knows_leader: bool,
+    pub voters: u64,
+    pub last: u64,
+    pub applied: u64,
+    pub snapshot: u64,
+}
+
 /// One master's copy of the catalog, and its seat in the Raft group.
 #[derive(Clone)]
 pub struct Replica(Arc<Inner>);
@@ -88,7 +101,14 @@ struct Inner {
 
 impl Replica {
     /// Opens the disk and starts Raft. Its background work goes into `tasks`, which must outlive its use.
-    pub async fn start(config: ReplicaConfig, tasks: &mut JoinSet<()>) -> io::Result<Self> {
+    ///
+    /// Boxed, so that openraft is compiled in this crate alone.
+    #[inline(never)]
+    pub fn start(config: ReplicaConfig, tasks: &mut JoinSet<()>) -> BoxFuture<'_, io::Result<Self>> {
+        Box::pin(Self::launch(config, tasks))
+    }
+
+    async fn launch(config: ReplicaConfig, tasks: &mut JoinSet<()>) -> io::Result<Self> {
         let (log, syncer) = LogStore::new(config.disk.open_log()?);
         tasks.spawn(syncer);
         let id = log.identity(config.seed).await?;
@@ -190,6 +210,26 @@ impl Replica {
         Some((server.vote.leader_id.term, leader.addr.clone()))
     }
 
+    pub fn state(&self) -> RaftState {
+        let metrics = self.raft().metrics();
+        let metrics = metrics.borrow_watched();
+        RaftState {
+            term: metrics.current_term,
+            is_leader: metrics.state.is_leader(),
+            knows_leader: metrics.current_leader.is_some(),
+            voters: metrics.membership_config.voter_ids().count() as u64,
+            last: metrics.last_log_index.unwrap_or(0),
+            applied: metrics.last_applied.map_or(0, |id| id.index),
+            snapshot: metrics.snapshot.map_or(0, |id| id.index),
+        }
+    }
+
+    /// Returns once Raft's own task has had a turn, with the cause if it has stopped.
+    pub async fn check_running(&self) -> io::Result<()> {
+        let answer = self.raft().with_raft_state(|_| ()).await;
+        answer.map_err(|fatal| io::Error::other(format!("Raft has stopped: {fatal}")))
+    }
+
     /// Ordered by address.
     pub fn masters(&self) -> Vec<MasterInfo> {
         let members = self.0.server.borrow_watched().membership_config.clone();
@@ -204,8 +244,9 @@ impl Replica {
     }
 
     /// Serves another master's connection.
-    pub async fn serve_peer(self, stream: BoxStream) -> io::Result<()> {
-        network::serve(self, stream).await
+    #[inline(never)]
+    pub fn serve_peer(self, stream: BoxStream) -> BoxFuture<'static, io::Result<()>> {
+        Box::pin(network::serve(self, stream))
     }
 
     /// Returns when Raft has stopped, with the cause: usually the disk.
@@ -213,8 +254,8 @@ impl Replica {
         // Polled, because the metrics change with every entry.
         loop {
             tokio::time::sleep(FAILURE_CHECK).await;
-            if let Err(fatal) = self.raft().with_raft_state(|_| ()).await {
-                return io::Error::other(format!("Raft has stopped: {fatal}"));
+            if let Err(error) = self.check_running().await {
+                return error;
             }
         }
     }

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 use shardwell_store::WriterId;
 use shardwell_transport::{
     Segment,
-    shm::{Attachment, Sharing, Visitors},
+    net::Token,
+    shm::{Attachment, Guests, Sharing, Visitors},
 };
 
 #[derive(Clone)]
@@ -38,6 +39,7 @@ impl Sharing for Machine {
         name: &str,
         segment: Arc<Segment>,
         visitors: Arc<dyn Visitors>,
+        _: Guests,
     ) -> io::Result<BoxFuture<'static, ()>> {
         self.offers.lock().insert(name.into(), Offer { segment, visitors });
         let offered = Offered(self.clone(), name.into());
@@ -51,6 +53,7 @@ impl Sharing for Machine {
         &'a self,
         name: &'a str,
         writer: WriterId,
+        _: Option<&'a Token>,
     ) -> BoxFuture<'a, io::Result<Box<dyn Attachment>>> {
         Box::pin(async move {
             let offer = self.offers.lock().get(name).cloned().ok_or(io::ErrorKind::ConnectionRefused)?;

@@ -8,6 +8,7 @@ pub mod codec;
 mod cuda;
 pub mod disk;
 mod engine;
+pub mod host;
 mod mapping;
 mod memory;
 pub mod net;

@@ -271,13 +271,10 @@ fn table_place(capacity: u64) -> io::Result<(u64, u64)> {
 
 /// Shared memory is not refused when the host runs out; the kernel kills some process instead.
 fn check_available(capacity: u64) -> io::Result<()> {
-    let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let kibibytes =
-        report.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next());
-    match kibibytes.and_then(|text| text.parse::<u64>().ok()).map(|kibibytes| kibibytes << 10) {
+    match crate::host::available_memory() {
         Some(available) if available < capacity => Err(io::Error::new(
             io::ErrorKind::OutOfMemory,
-            format!("this host has {} available", format_size(available)),
+            format!("this host or container has {} available", format_size(available)),
         )),
         _ => Ok(()),
     }

@@ -14,6 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use shardwell_store::{Medium, NodeId, NodeInfo, WriterId, placement::Candidate};
 use shardwell_transport::{
     Segment,
+    net::Token,
     rdma::Rails,
     shm::{Attachment, Sharing, Visitors},
 };
@@ -21,7 +22,7 @@ use tokio::{sync::OnceCell, time::Instant};
 
 use super::{Client, Transport, grants::Grants};
 use crate::{
-    Result,
+    Env, Result,
     masters::{Masters, ask},
     node::Memory,
     protocol::{ClusterMap, NodeReport},
@@ -38,6 +39,7 @@ pub(super) struct Cluster {
     /// The memory that this client lends, and for a node's client the disk behind it.
     own: Mutex<Vec<Arc<Memory>>>,
     sharing: Option<Arc<dyn Sharing>>,
+    token: Option<Token>,
     transport: Transport,
     writer: WriterId,
     lease_ttl: AtomicU64,
@@ -76,12 +78,13 @@ impl Route {
 }
 
 impl Cluster {
-    pub fn new(sharing: Option<Arc<dyn Sharing>>, transport: Transport, writer: WriterId) -> Self {
+    pub fn new(env: &Env, transport: Transport, writer: WriterId) -> Self {
         Self {
             peers: RwLock::default(),
             has_disks: AtomicBool::new(false),
             own: Mutex::default(),
-            sharing,
+            sharing: env.sharing.clone(),
+            token: env.network.credentials().token.clone(),
             transport,
             writer,
             lease_ttl: AtomicU64::new(0),
@@ -179,7 +182,7 @@ impl Cluster {
             else {
                 return Ok(Route::Network);
             };
-            match sharing.attach(socket, self.writer).await {
+            match sharing.attach(socket, self.writer, self.token.as_ref()).await {
                 Ok(attachment) => Ok(Route::Mapped(attachment)),
                 // The node is dead or frozen, which says nothing about the path.
                 Err(error)
@@ -188,10 +191,7 @@ impl Cluster {
                     Err(error)
                 }
                 Err(error) => {
-                    tracing::warn!(
-                        "using the network for node {:?} on this host: cannot map its memory: {error}",
-                        peer.info.name
-                    );
+                    tracing::warn!(node = peer.info.name, %error, "using the network for a node on this host: cannot map its memory");
                     Ok(Route::Network)
                 }
             }

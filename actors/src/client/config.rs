@@ -1,6 +1,6 @@
 use std::{str::FromStr, time::Duration};
 
-use crate::{DiskConfig, Env, Error, Result, error::invalid};
+use crate::{Access, DiskConfig, Env, Error, Result, error::invalid};
 
 /// Which paths a client may use for bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -42,6 +42,10 @@ pub struct Config {
     pub namespace: Option<String>,
     /// Where the lent memory is served, as `HOST:PORT`.
     pub listen: String,
+    /// The `HOST` or `HOST:PORT` at which others reach it, if not `listen`.
+    pub advertise: Option<String>,
+    /// Its token and TLS settings. An embedded store needs none.
+    pub access: Access,
     /// The lent memory's node name. The default is its address.
     pub name: Option<String>,
     /// The limit for starting, and for each call.
@@ -72,6 +76,8 @@ impl Config {
             disk: None,
             namespace: None,
             listen: "127.0.0.1:0".into(),
+            advertise: None,
+            access: Access::default(),
             name: None,
             timeout: Duration::from_secs(30),
             transport: None,

@@ -1,6 +1,6 @@
 //! The requests of a transfer that cross the network, by RDMA or TCP.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures::future::join_all;
 use shardwell_transport::{Access, TransferError, rdma, tcp};
@@ -11,7 +11,10 @@ use super::{
     cluster::Peer,
     transfer::{Fault, Faults, Transfer},
 };
-use crate::Error;
+use crate::{
+    Error,
+    statistics::{Counter, Path},
+};
 
 /// Small enough to share a transfer among streams, large enough to hide the round trip.
 const REQUEST_BYTES: u64 = 8 << 20;
@@ -114,9 +117,8 @@ impl Client {
     ) -> Result<Vec<bool>, TransferError> {
         let (Errand { peer, request, .. }, shared) = (errand, &self.shared);
         let links = self.links.node(peer, &shared.cluster);
-        let count = |path: &[AtomicU64; 2]| {
-            path[usize::from(A::FILLS_MEMORY)].fetch_add(request.payload_len(), Relaxed);
-        };
+        let count =
+            |path| shared.counters.add(Counter::Bytes { path, read: A::FILLS_MEMORY }, request.payload_len());
         if errand.by_rdma && (self.is_bound_to_rdma() || !peer.rails.is_given_up()) {
             match Box::pin(links.rdma.exchange(&shared.engine, &shared.nics, &peer.rails, request, deadline))
                 .await
@@ -129,11 +131,11 @@ impl Client {
                         );
                     }
                 }
-                exchanged => return exchanged.inspect(|_| count(&shared.traffic.rdma)),
+                exchanged => return exchanged.inspect(|_| count(Path::Rdma)),
             }
         }
-        shared.traffic.rdma_fallbacks.fetch_add(errand.by_rdma.into(), Relaxed);
-        links.tcp.exchange(&shared.engine, request, deadline).await.inspect(|_| count(&shared.traffic.tcp))
+        shared.counters.add(Counter::RdmaFallbacks, errand.by_rdma.into());
+        links.tcp.exchange(&shared.engine, request, deadline).await.inspect(|_| count(Path::Tcp))
     }
 
     fn is_bound_to_rdma(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Calls that concern only the catalog: exists, stat, list and remove.
 
-use std::{pin::pin, sync::Arc};
+use std::pin::pin;
 
 use futures::{Stream, TryStreamExt, stream};
 use shardwell_store::{Found, Key, Medium, Object, Pin, Touch, catalog::Outcome, namespace::disclose};
@@ -10,9 +10,11 @@ use tokio::time::Instant;
 use super::{Client, cluster::Peers, request_ranges};
 use crate::{
     Error, Result,
+    batch::Batch,
     error::invalid,
     masters::ask,
     protocol::{Page, Spared},
+    statistics::{Call, Counter},
 };
 
 /// Whether a removal respects leases.
@@ -80,12 +82,16 @@ impl Client {
         keys: impl IntoIterator<Item = impl Into<Key>>,
         lease: bool,
     ) -> Result<Vec<bool>> {
+        let _timed = self.shared.counters.time(Call::Exists);
         let (keys, deadline) = self.begin_keys(keys)?;
         let (mut answers, touch) = (Vec::with_capacity(keys.len()), self.touch(lease));
         for keys in self.requests(keys) {
             let found = ask!(self.links.masters, deadline, exists(keys.clone(), touch))?;
             answers.extend(Some(found).filter(|found| found.len() == keys.len()).ok_or_else(short_answer)?);
         }
+        let found = answers.iter().filter(|found| **found).count() as u64;
+        self.shared.counters.add(Counter::Found, found);
+        self.shared.counters.add(Counter::Absent, answers.len() as u64 - found);
         Ok(answers)
     }
 
@@ -164,6 +170,7 @@ impl Client {
         keys: impl IntoIterator<Item = impl Into<Key>>,
         spared: Spared,
     ) -> Result<Vec<Result<bool>>> {
+        let _timed = self.shared.counters.time(Call::Remove);
         let (keys, deadline) = self.begin_keys(keys)?;
         let mut results = Vec::with_capacity(keys.len());
         for keys in self.requests(keys) {
@@ -207,7 +214,7 @@ impl Client {
             if !prefix.as_bytes().is_empty() {
                 prefix.check().map_err(Error::InvalidArgument)?;
             }
-            let enclosed = client.shared.namespace.enclose_prefix(&prefix);
+            let enclosed = client.namespace.enclose_prefix(&prefix);
             let Page { keys, after } =
                 ask!(client.links.masters, client.begin(0)?, list(enclosed.clone(), after.clone()))?;
             Ok(Some((
@@ -218,8 +225,8 @@ impl Client {
     }
 
     /// The keys of each request that a batch needs, as the catalog knows them.
-    fn requests(&self, keys: Vec<Key>) -> Vec<Arc<[Key]>> {
-        let keys: Vec<_> = keys.into_iter().map(|key| self.shared.namespace.enclose(key)).collect();
+    fn requests(&self, keys: Vec<Key>) -> Vec<Batch<Key>> {
+        let keys: Vec<_> = keys.into_iter().map(|key| self.namespace.enclose(key)).collect();
         let ranges = request_ranges(keys.iter().map(|key| key.as_bytes().len()));
         let mut keys = keys.into_iter();
         ranges.into_iter().map(|range| keys.by_ref().take(range.len()).collect()).collect()
@@ -260,7 +267,7 @@ impl Client {
                 if rest.is_empty() {
                     break;
                 }
-                keys = rest.into();
+                keys = rest.to_vec().into();
             }
         }
         Ok(answers)

@@ -116,7 +116,7 @@ impl Client {
         let ended: Vec<_> = ended.map(|lease| (lease.batch.ticket.ticket, lease.version)).collect();
         let deadline = self.begin(leases.len())?;
         for ended in ended.chunks(MAX_REQUEST_KEYS) {
-            ask!(self.links.masters, deadline, release(ended.to_vec()))?;
+            ask!(self.links.masters, deadline, release(ended.to_vec().into()))?;
         }
         Ok(())
     }

@@ -21,7 +21,6 @@ mod session;
 mod stage;
 mod tensor;
 mod tickets;
-mod traffic;
 mod transfer;
 mod weights;
 mod write;
@@ -37,6 +36,7 @@ use std::{
 
 pub use blocking::Blocking;
 pub use config::{Config, Transport};
+use futures::future::BoxFuture;
 pub use get::{Get, Got};
 pub use keys::{Part, Removal, Stat};
 pub use kv::{KvCache, KvOptions, KvPrefix, Prompt};
@@ -57,17 +57,18 @@ use shardwell_transport::{
 pub use stage::{Fill, Staged};
 pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
 use tokio::time::Instant;
-pub use traffic::Traffic;
 pub use weights::{Draft, PublishOptions, Pull, TensorSpec, Version, VersionInfo};
 
-use self::{cluster::Cluster, lanes::Lanes, links::Links, session::Session, traffic::Counters};
+use self::{cluster::Cluster, lanes::Lanes, links::Links, session::Session};
 use crate::{
-    Env, Error, Result, Status,
+    Env, Error, Result, Statistics, Status, Traffic,
+    address::host_of,
     env::deadline_after,
     error::invalid,
-    masters::{Masters, host_of},
+    masters::Masters,
     protocol::{NodeRpcClient, Urgency},
     server::{Master, MasterConfig, Node, NodeConfig},
+    statistics::Counters,
     supervise::Supervised,
 };
 
@@ -79,6 +80,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Client {
     shared: Arc<Shared>,
+    namespace: Arc<Namespace>,
     links: Arc<Links>,
     /// Threads that a large TCP transfer may borrow. Only a [`Blocking`] client, which may block, has them.
     helpers: Option<Arc<Lanes>>,
@@ -90,12 +92,11 @@ pub struct Client {
 struct Shared {
     env: Env,
     timeout: Duration,
-    namespace: Namespace,
     session: Session,
     cluster: Cluster,
     engine: Engine,
     nics: Nics,
-    traffic: Counters,
+    counters: Counters,
     last_write_repeated: AtomicBool,
     closed: AtomicBool,
 }
@@ -109,6 +110,16 @@ struct Attendants {
 impl Client {
     /// Connects, and starts the master and node that the configuration embeds.
     pub async fn start(config: Config) -> Result<Self> {
+        Self::start_boxed(config).await
+    }
+
+    /// So that this is compiled here, and not again in each crate that starts a client.
+    #[inline(never)]
+    fn start_boxed(config: Config) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::connect(config))
+    }
+
+    async fn connect(config: Config) -> Result<Self> {
         let chosen = config.transport.or(config.masters.is_none().then_some(Transport::Auto));
         let devices = if config.masters.is_some() { config.rdma_devices.as_deref() } else { Some("none") };
         let (transport, nics) = config.env.paths(chosen, devices)?;
@@ -118,9 +129,10 @@ impl Client {
         if config.disk.is_some() && config.memory == 0 {
             return Err(invalid!("a disk takes what memory has no room for, so it needs some memory"));
         }
-        let namespace = config.namespace.unwrap_or_default().parse().map_err(Error::InvalidArgument)?;
+        let namespace =
+            Arc::new(config.namespace.unwrap_or_default().parse().map_err(Error::InvalidArgument)?);
         let (env, masters, master) = match config.masters {
-            Some(masters) => (config.env, masters, None),
+            Some(masters) => (config.env.secured(&config.access)?, masters, None),
             None if config.memory == 0 => return Err(invalid!("an embedded store needs some memory")),
             None => {
                 let env = Env::new(Arc::new(InProcess::default()), None, config.env.random());
@@ -139,14 +151,13 @@ impl Client {
         // The session comes first: it fails fast on a wrong address, before any memory is set aside.
         let session = Session::open(&links.masters, &env, writer, deadline_after(config.timeout)).await?;
         let shared = Arc::new(Shared {
-            cluster: Cluster::new(env.sharing.clone(), transport, writer),
+            cluster: Cluster::new(&env, transport, writer),
             env: env.clone(),
             timeout: config.timeout,
-            namespace,
             session,
             engine: Engine::default(),
             nics,
-            traffic: Counters::default(),
+            counters: Counters::default(),
             last_write_repeated: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
@@ -159,6 +170,7 @@ impl Client {
             let lent = NodeConfig::new(masters, config.memory);
             let lent = NodeConfig {
                 listen: config.listen,
+                advertise: config.advertise,
                 name: config.name,
                 disk: config.disk,
                 transport: Some(transport),
@@ -170,7 +182,7 @@ impl Client {
             shared.cluster.adopt(node.insert(Node::start(lent).await?).memory().clone());
         }
         let attendants = Arc::new(Mutex::new(Some(Attendants { heartbeat, node, master })));
-        let client = Self { shared, links: Arc::new(links), helpers: None, attendants };
+        let client = Self { shared, namespace, links: Arc::new(links), helpers: None, attendants };
         client.refresh_map(client.begin(0)?).await?;
         Ok(client)
     }
@@ -189,7 +201,7 @@ impl Client {
                 node.withdraw(false, self.shared.timeout).await;
             }
         };
-        futures::join!(leave, self.shared.session.close(&self.links.masters));
+        futures::join!(leave, session::close(&self.shared, &self.links.masters));
         if let Some(master) = master {
             master.stop().await;
         }
@@ -240,7 +252,17 @@ impl Client {
 
     /// The payload that this client has moved so far.
     pub fn traffic(&self) -> Traffic {
-        self.shared.traffic.read()
+        self.shared.counters.read().traffic()
+    }
+
+    /// What this client has done so far. The leader adds up those of all clients, for its metrics.
+    pub fn statistics(&self) -> Statistics {
+        self.shared.counters.read().statistics()
+    }
+
+    /// A clone that uses another namespace.
+    pub fn in_namespace(&self, namespace: &str) -> Result<Self> {
+        Ok(Self { namespace: Arc::new(namespace.parse().map_err(Error::InvalidArgument)?), ..self.clone() })
     }
 
     /// The name of the node that this client lends its memory as, if it does.
@@ -291,6 +313,9 @@ async fn masters_of_node(env: &Env, address: &str, timeout: Duration) -> Result<
             Ok(masters) => return Ok(masters.join(",")),
             Err(error) if shardwell_transport::net::is_incompatible(&error) => {
                 return Err(Error::Incompatible(format!("node {address}: {error}")));
+            }
+            Err(error) if shardwell_transport::net::is_denied(&error) => {
+                return Err(Error::AccessDenied(format!("node {address}: {error}")));
             }
             Err(error) if !backoff.pause().await => {
                 return Err(Error::Unavailable(format!("node {address}: {error}")));

@@ -33,7 +33,7 @@ impl Client {
         let process = peers.get(&replica[0].node)?.info.process;
         let backed = |peer: &Peer| (peer.info.process, peer.info.medium) == (process, Medium::Dram);
         let memory = peers.values().find(|peer| backed(peer) && peer.takes_writes() && !peer.is_suspect())?;
-        Some((memory.id, Job::change_tier(self.shared.namespace.enclose(key.clone()), object, replica)))
+        Some((memory.id, Job::change_tier(self.namespace.enclose(key.clone()), object, replica)))
     }
 
     /// Whatever it leaves on a disk is read from there.
@@ -46,7 +46,7 @@ impl Client {
             let bytes: u64 = jobs.iter().map(|job| job.source.size).sum();
             let limit = (PATIENCE + Duration::from_secs(bytes / SLOWEST_COPY))
                 .min(deadline.saturating_duration_since(Instant::now()) / 2);
-            let send = async |node: NodeRpcClient, context| node.promote(context, jobs).await;
+            let send = async |node: NodeRpcClient, context| node.promote(context, jobs.into()).await;
             self.links.node(peers.get(&node)?, &self.shared.cluster).control.call(limit, send).await.ok()
         };
         join_all(by_node.into_iter().map(ask)).await;

@@ -13,7 +13,10 @@ use super::{
     promote::{Promotion, is_on_disk},
     transfer::{Fault, Transfers},
 };
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    statistics::{Call, Counter},
+};
 
 /// Tries at replicas that the catalog keeps naming, before the read gives up on them.
 const TRIES_PER_VERSION: u32 = 3;
@@ -30,6 +33,8 @@ struct Unfinished {
     /// It asks once for what it finds on disks to be brought into memory, and waits while these are.
     may_promote: bool,
     promotions: Vec<Promotion>,
+    /// The slowest that it has found its bytes in.
+    tier: Medium,
     fault: Fault,
 }
 
@@ -44,6 +49,7 @@ pub(super) struct Fetch<'f, 'm> {
 impl Client {
     /// Reads a batch. Each item succeeds or fails alone, and a success is exactly one committed value.
     pub async fn read(&self, gets: &mut [Get<'_>]) -> Vec<Result<Got>> {
+        let _timed = self.shared.counters.time(Call::Read);
         let deadline = match self.begin(gets.len()) {
             Ok(deadline) => deadline,
             Err(error) => return gets.iter().map(|_| Err(error.clone())).collect(),
@@ -56,6 +62,7 @@ impl Client {
             tries: 0,
             may_promote: true,
             promotions: Vec::new(),
+            tier: Medium::Dram,
             fault: Fault::Stale,
         };
         let mut unfinished: Vec<_> =
@@ -88,6 +95,8 @@ impl Client {
             let late = || Fault::Node("it did not come from its disk in time".into());
             *result = Some(Err(give_up(get, cause.clone().unwrap_or_else(late))));
         }
+        let missed = |result: &&Result<Got>| matches!(result, Err(Error::NotFound(_) | Error::Incomplete(_)));
+        self.shared.counters.add(Counter::Misses, results.iter().flatten().filter(missed).count() as u64);
         results.into_iter().flatten().collect()
     }
 
@@ -138,7 +147,7 @@ impl Client {
             unfinished.iter().map(|_| Got { size: 0, buffer: None, tensor: None }).collect();
         let (mut faults, mut fetches) = (vec![None; unfinished.len()], Vec::with_capacity(unfinished.len()));
         for (read, got) in gots.iter_mut().enumerate() {
-            let Unfinished { position, may_promote, promotions, .. } = &mut unfinished[read];
+            let Unfinished { position, may_promote, promotions, tier, .. } = &mut unfinished[read];
             let get = &gets[*position];
             let mut planned = match get.plan(found[read], &self.shared.engine, got) {
                 Ok(planned) => planned,
@@ -154,8 +163,15 @@ impl Client {
                     get.keys.iter().zip(found[read]).find(|(_, found)| found.as_ref().is_some_and(holds));
                 promotions.extend(key.and_then(|(key, _)| self.plan_promotion(key, object, &peers)));
             }
+            let first = fetches.len();
             let fetch = |(object, plan)| Fetch { read, plan, untried: self.rank_replicas(object, &peers) };
             fetches.extend(planned.into_iter().filter(|_| promotions.is_empty()).map(fetch));
+            let holders =
+                fetches[first..].iter().filter_map(|fetch| peers.get(&fetch.untried.last()?.first()?.node));
+            let tiers = holders.map(|peer| peer.info.medium).chain((!*may_promote).then_some(Medium::Disk));
+            *tier = tiers
+                .max_by_key(|tier| (*tier == Medium::Disk, *tier == Medium::Dram))
+                .unwrap_or(Medium::Dram);
         }
         self.fetch(fetches, &peers, &mut faults, deadline).await;
 
@@ -163,6 +179,7 @@ impl Client {
         for (((read, got), fault), found) in outcomes.filter(|(((read, _), _), _)| read.promotions.is_empty())
         {
             let Some(fault) = fault else {
+                self.shared.counters.add(Counter::Hits(read.tier), 1);
                 results[read.position] =
                     Some(gets[read.position].lease.map_or(Ok(()), Lease::check).map(|()| got));
                 continue;

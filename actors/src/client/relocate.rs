@@ -66,11 +66,11 @@ impl Client {
     /// The next lookup shows whether it had any effect.
     async fn run_job(&self, target: &Peer, mut job: Job, deadline: Instant) -> Result<()> {
         let (key, name) = (job.key.clone(), &target.info.name);
-        job.key = self.shared.namespace.enclose(job.key);
+        job.key = self.namespace.enclose(job.key);
         if job.source.extents.iter().any(|extent| extent.node == target.id) {
             let source = job.source.extents[0];
             let dropped = Copied { key: job.key, source, extents: Extents::new(), purpose: job.purpose };
-            return ask!(self.links.masters, deadline, add_replicas(vec![dropped.clone()])).map(drop);
+            return ask!(self.links.masters, deadline, add_replicas(vec![dropped.clone()].into())).map(drop);
         }
         let send = async |node: NodeRpcClient, context| node.copy(context, job).await;
         let links = self.links.node(target, &self.shared.cluster);

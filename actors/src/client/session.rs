@@ -24,7 +24,8 @@ use super::{Shared, tickets::Tickets};
 use crate::{
     Env, Error, Result,
     masters::{Masters, ask},
-    protocol::{Answer, ClientBeat, MasterRpcClient},
+    protocol::{Answer, ClientBeat, MasterRpcClient, Report},
+    statistics::Tally,
     supervise::{Mailbox, Role, Supervised},
 };
 
@@ -44,6 +45,8 @@ pub(super) struct Session {
     idle_lanes: Mutex<Vec<u8>>,
     lane_permits: Semaphore,
     sequence: AtomicU64,
+    /// How many reports the leader has acknowledged, and the counts as of the last.
+    reported: Mutex<(u64, Tally)>,
 }
 
 struct Lane<'a> {
@@ -69,13 +72,8 @@ impl Session {
             idle_lanes: Mutex::new((0..=u8::MAX).rev().collect()),
             lane_permits: Semaphore::new(MAX_LANES),
             sequence: AtomicU64::new(0),
+            reported: Mutex::default(),
         })
-    }
-
-    pub async fn close(&self, masters: &Masters) {
-        if let Err(error) = ask!(masters, Instant::now() + CLOSE_TIMEOUT, close_session(self.beat())) {
-            tracing::debug!("left the session to expire: {error}");
-        }
     }
 
     /// Makes a change of `count` keys at most once, however often it has to be sent.
@@ -109,7 +107,10 @@ impl Session {
                 (Ok(Reply::Outcomes(outcomes)), _) if outcomes.len() == count => return Ok(outcomes),
                 (Ok(Reply::UnknownSession), 1) => self.renew(masters, env, request.session, deadline).await?,
                 (Ok(_), _) => return Err(unknown("the session expired while it was being retried")),
-                (Err(Error::Unavailable(cause) | Error::Incompatible(cause)), 1..) => {
+                (
+                    Err(Error::Unavailable(cause) | Error::Incompatible(cause) | Error::AccessDenied(cause)),
+                    1..,
+                ) => {
                     return Err(unknown(&cause));
                 }
                 (Err(error), _) => return Err(error),
@@ -140,8 +141,10 @@ impl Session {
         Ok(())
     }
 
-    fn beat(&self) -> ClientBeat {
+    fn beat(&self, counts: &Tally) -> ClientBeat {
+        let (round, reported) = &*self.reported.lock();
         ClientBeat {
+            report: Report { round: *round, growth: counts.since(reported).collect() },
             session: *self.id.lock(),
             writer: self.tickets.writer,
             progress: self.tickets.progress(),
@@ -150,9 +153,19 @@ impl Session {
 }
 
 pub(super) async fn beat(shared: &Shared, masters: &Masters, deadline: Instant) -> Result<()> {
-    let map = ask!(masters, deadline, client_beat(shared.session.beat()))?;
+    let counts = shared.counters.read();
+    let map = ask!(masters, deadline, client_beat(shared.session.beat(&counts)))?;
     shared.cluster.update(&map, masters);
+    let reported = &mut *shared.session.reported.lock();
+    *reported = (reported.0 + 1, counts);
     Ok(())
+}
+
+pub(super) async fn close(shared: &Shared, masters: &Masters) {
+    let (counts, deadline) = (shared.counters.read(), Instant::now() + CLOSE_TIMEOUT);
+    if let Err(error) = ask!(masters, deadline, close_session(shared.session.beat(&counts))) {
+        tracing::debug!("left the session to expire: {error}");
+    }
 }
 
 pub(super) async fn keep_alive(shared: Arc<Shared>, masters: Masters) -> Result<Supervised> {

@@ -216,8 +216,7 @@ impl Client {
                 (Some(Ok(replicas)), Ok(staged)) => {
                     // Its own reservation is no reason to give way.
                     let mode = if options.replace { options.mode() } else { Mode::Create };
-                    let (policy, peers) =
-                        (options.policy(*position, false, &self.shared.namespace), peers.clone());
+                    let (policy, peers) = (options.policy(*position, false, &self.namespace), peers.clone());
                     let room = Room {
                         replicas,
                         policy,
@@ -251,6 +250,7 @@ impl Client {
                 results[position] = Err(error);
             }
         }
+        self.shared.counters.add_refusals(&results);
         results
     }
 
@@ -370,12 +370,15 @@ impl Client {
             .iter()
             .zip(&checks)
             .filter(|(_, check)| check.is_ok())
-            .map(|((key, size), _)| (self.shared.namespace.enclose(key.clone()), *size))
+            .map(|((key, size), _)| (self.namespace.enclose(key.clone()), *size))
             .collect();
         let mut answers = Vec::with_capacity(sound.len());
         for range in request_ranges(sound.iter().map(|(key, _)| key.as_bytes().len())) {
-            let answer =
-                ask!(self.links.masters, deadline, reserve(holder, sound[range.clone()].to_vec(), mode));
+            let answer = ask!(
+                self.links.masters,
+                deadline,
+                reserve(holder, sound[range.clone()].to_vec().into(), mode)
+            );
             let answer_to = |position| {
                 answer.as_ref().map_err(Error::clone)?.get(position).copied().ok_or_else(short_answer)
             };
@@ -413,7 +416,7 @@ impl Client {
             let keys = || {
                 staged[range.clone()]
                     .iter()
-                    .map(|staged| (staged.holder, Some(self.shared.namespace.enclose(staged.key.clone()))))
+                    .map(|staged| (staged.holder, Some(self.namespace.enclose(staged.key.clone()))))
                     .collect()
             };
             ask!(self.links.masters, deadline, unreserve(keys()))?;

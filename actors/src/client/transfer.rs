@@ -1,9 +1,6 @@
 //! Runs planned copies over each node's path. Reads and writes both end up here.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 use shardwell_store::{AllocationId, Extent, NodeId};
@@ -17,7 +14,11 @@ use super::{
     Client,
     cluster::{Peer, Peers, Route},
 };
-use crate::{Error, node::Memory};
+use crate::{
+    Error,
+    node::Memory,
+    statistics::{Counter, Path},
+};
 
 /// Why one replica's bytes were not moved. Later variants take precedence.
 #[derive(Debug, Clone)]
@@ -164,8 +165,8 @@ impl Client {
         let copied =
             self.shared.engine.run(segment, &plans, deadline).map_err(|error| Fault::Fatal(error.into()));
         if copied.is_ok() {
-            self.shared.traffic.shm[usize::from(A::FILLS_MEMORY)]
-                .fetch_add(plans.iter().map(|plan| plan.len()).sum(), Relaxed);
+            let counter = Counter::Bytes { path: Path::Shm, read: A::FILLS_MEMORY };
+            self.shared.counters.add(counter, plans.iter().map(|plan| plan.len()).sum());
         }
         for transfer in transfers {
             match &copied {

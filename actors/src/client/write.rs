@@ -20,8 +20,10 @@ use super::{
 };
 use crate::{
     Error, Result,
+    batch::Batch,
     error::invalid,
     protocol::{MasterRpcClient, Urgency},
+    statistics::{Call, Counter},
 };
 
 /// From this size on, asking which keys exist costs much less than copying them for nothing.
@@ -46,6 +48,7 @@ impl Client {
     /// Writes a batch, and says of each item whether it was stored: false means that it already existed.
     /// Each item succeeds or fails alone, and becomes visible only when all its replicas are in place.
     pub async fn write(&self, puts: &[Put<'_>], options: &PutOptions) -> Vec<Result<bool>> {
+        let _timed = self.shared.counters.time(Call::Write);
         let deadline =
             match self.begin(puts.len()).and_then(|deadline| options.check(puts.len()).map(|()| deadline)) {
                 Ok(deadline) => deadline,
@@ -102,6 +105,7 @@ impl Client {
             };
         }
         self.shared.last_write_repeated.store(results.contains(&Ok(false)), Relaxed);
+        self.shared.counters.add_refusals(&results);
         results
     }
 
@@ -159,7 +163,7 @@ impl Client {
         for (write, replicas) in placed {
             match faults.by_ref().take(replicas.len()).flatten().last() {
                 None => {
-                    records.push(write.record(replicas, options, &self.shared.namespace));
+                    records.push(write.record(replicas, options, &self.namespace));
                     copied.push(write);
                 }
                 Some(Fault::Fatal(error)) => write.state = State::Finished(Err(error)),
@@ -184,12 +188,12 @@ impl Client {
         deadline: Instant,
     ) -> Vec<Result<Outcome>> {
         for record in &mut records {
-            record.key = self.shared.namespace.enclose(std::mem::take(&mut record.key));
+            record.key = self.namespace.enclose(std::mem::take(&mut record.key));
         }
         let ranges = request_ranges(records.iter().map(catalog::Put::encoded_len));
         let (mut results, mut records) = (Vec::with_capacity(records.len()), records.into_iter());
         for range in ranges {
-            let batch = Arc::new(records.by_ref().take(range.len()).collect::<Vec<_>>());
+            let batch: Batch<_> = records.by_ref().take(range.len()).collect();
             let send = async |master: MasterRpcClient, context, request| {
                 master.put(context, request, batch.clone()).await
             };
@@ -203,6 +207,8 @@ impl Client {
                 Err(error) => results.extend(range.map(|_| Err(error.clone()))),
             }
         }
+        let stored = results.iter().filter(|result| **result == Ok(Outcome::Done)).count();
+        self.shared.counters.add(Counter::Stored, stored as u64);
         results
     }
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use shardwell_store::{
+    catalog::{Outcome, Reply},
     eviction::{Choice, Chooser, Hand, Need, Protection, Scope},
     repair::Job,
 };
@@ -62,10 +63,16 @@ impl Role for Evictor {
             Choice::Later => drop(reply.send((Room::Later, saves))),
             Choice::Impossible { evictable } => drop(reply.send((Room::Impossible { evictable }, saves))),
             Choice::Evict(victims) => {
-                let replica = self.core.replica.clone();
+                let core = self.core.clone();
                 // Waiting for the log here would make every node queue behind this one.
                 self.proposals.spawn(async move {
-                    if replica.propose(&victims.command()).await.is_ok() {
+                    if let Ok(Reply::Outcomes(outcomes)) = core.replica.propose(&victims.command()).await {
+                        let mut activity = core.activity.lock();
+                        let evicted = victims
+                            .stay_in_another_tier()
+                            .zip(outcomes)
+                            .filter(|(_, outcome)| *outcome == Outcome::Done);
+                        evicted.for_each(|(stays, _)| activity.evicted(&scope, stays));
                         reply.send((Room::Made(()), saves)).ok();
                     }
                 });

@@ -1,6 +1,8 @@
 //! A master: a Raft replica of the catalog, the service in front of it, and the leader's two actors.
 
+mod activity;
 mod admission;
+mod config;
 mod evictor;
 mod service;
 mod warden;
@@ -14,9 +16,10 @@ use std::{
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use shardwell_raft::{
-    NotLeader, Replica, ReplicaConfig, SyncMode,
+    NotLeader, Replica, ReplicaConfig,
     disk::{Disk, FileDisk},
 };
 use shardwell_store::{
@@ -24,119 +27,24 @@ use shardwell_store::{
     catalog::{Command, Reply},
     eviction::Eviction,
     holds::Holds,
-    limits::MAX_TTL,
     roster::Patience,
 };
 use shardwell_transport::net::{self, Service};
 use tokio::{sync::watch, task::JoinSet, time::Instant};
 
-use self::{admission::Admission, evictor::Evictor, warden::Warden};
+pub use self::config::MasterConfig;
+use self::{activity::Activity, admission::Admission, evictor::Evictor, warden::Warden};
 use crate::{
     Env, Error, Result,
-    error::invalid,
-    parse_addresses,
+    env::deadline_after,
+    masters::{Masters, ask},
+    monitor::MasterFigures,
     supervise::{Mailbox, Supervised},
 };
 
 const MAILBOX: usize = 4096;
 const SUSPECT_AFTER: Millis = 1500;
 const CLIENT_TTL: Millis = 10_000;
-/// Leaves room for several heartbeats and an election.
-const SHORTEST_NODE_TTL: Duration = Duration::from_secs(2);
-
-/// How to run a master.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct MasterConfig {
-    /// `HOST:PORT`. Port 0 picks a free one.
-    pub listen: String,
-    /// Every master's address, this one's included, separated by commas. `None` for a lone master.
-    pub peers: Option<String>,
-    /// Instead of `peers`: masters of a running cluster, which this one asks to admit it.
-    pub join: Option<String>,
-    /// How long `exists` keeps a key from being evicted.
-    pub lease_ttl: Duration,
-    /// How long a node may be silent before its data counts as lost.
-    pub node_ttl: Duration,
-    /// How long the objects on a node's disk are kept for it while it is down.
-    pub disk_ttl: Duration,
-    /// Which keys are evicted first.
-    pub eviction: Eviction,
-    /// The most keys to hold. Beyond that some are evicted, as when memory is full.
-    pub max_keys: u64,
-    /// How long a soft pin outlasts its key's last use, unless its writer says.
-    pub soft_pin_ttl: Duration,
-    /// Whether a soft pin gives way to a put that would otherwise fail.
-    pub soft_pins_yield: bool,
-    /// When the log is synced.
-    pub sync: SyncMode,
-    /// The least amount of log, in bytes, that is worth a snapshot.
-    pub snapshot_after: u64,
-    #[doc(hidden)]
-    pub env: Env,
-}
-
-impl MasterConfig {
-    /// A lone master with the default settings.
-    pub fn new(listen: impl Into<String>) -> Self {
-        Self {
-            listen: listen.into(),
-            peers: None,
-            join: None,
-            lease_ttl: Duration::from_secs(10),
-            node_ttl: Duration::from_secs(8),
-            disk_ttl: Duration::from_secs(24 * 3600),
-            eviction: Eviction::default(),
-            max_keys: 100_000_000,
-            soft_pin_ttl: Duration::from_secs(30 * 60),
-            soft_pins_yield: true,
-            sync: SyncMode::Auto,
-            snapshot_after: 32 << 20,
-            env: Env::default(),
-        }
-    }
-
-    /// The masters to found a cluster with or to join, or none for a lone one.
-    fn check(&self) -> Result<Vec<String>> {
-        if self.lease_ttl.max(self.soft_pin_ttl) > MAX_TTL
-            || !(SHORTEST_NODE_TTL..=MAX_TTL).contains(&self.node_ttl)
-        {
-            return Err(invalid!(
-                "the lease and soft pin times are limited to 24h, and the node time to between 2s and 24h"
-            ));
-        }
-        if self.max_keys == 0 {
-            return Err(invalid!("the most keys to hold must be above zero"));
-        }
-        let list = match (&self.peers, &self.join) {
-            (None, None) => return Ok(Vec::new()),
-            (Some(list), None) => list,
-            (Some(_), Some(_)) => {
-                return Err(invalid!("a master has either peers or a cluster to join, not both"));
-            }
-            (None, Some(list)) => {
-                let others: Vec<_> =
-                    parse_addresses(list)?.into_iter().filter(|other| *other != self.listen).collect();
-                return if others.is_empty() {
-                    Err(invalid!("a master cannot join itself"))
-                } else {
-                    Ok(others)
-                };
-            }
-        };
-        let peers = parse_addresses(list)?;
-        if !peers.contains(&self.listen) {
-            return Err(invalid!(
-                "the peers ({list}) must include this master's own address, {}",
-                self.listen
-            ));
-        }
-        if ![1, 3, 5].contains(&peers.len()) {
-            return Err(invalid!("a cluster has 1, 3 or 5 masters, but the peers are {}", peers.len()));
-        }
-        Ok(peers)
-    }
-}
 
 /// A running master. Dropping it stops it abruptly, which loses nothing that was acknowledged.
 pub struct Master {
@@ -165,6 +73,7 @@ struct Core {
     eviction: Eviction,
     max_keys: u64,
     admission: Admission,
+    activity: Mutex<Activity>,
     patience: Patience,
     env: Env,
 }
@@ -192,13 +101,20 @@ impl Master {
     pub async fn start(mut config: MasterConfig, data_dir: &Path) -> Result<Self> {
         config.listen = config.listen.trim().to_ascii_lowercase();
         config.check()?;
+        config.env = config.env.secured(&config.access)?;
         Self::start_on(config, Arc::new(FileDisk::open(data_dir)?)).await
     }
 
+    /// Boxed, so that a master is compiled here, and not again in each crate that starts one.
     #[doc(hidden)]
-    pub async fn start_on(config: MasterConfig, disk: Arc<dyn Disk>) -> Result<Self> {
-        let (peers, env) = (config.check()?, config.env);
-        let (listener, address) = env.listen(&config.listen).await?;
+    #[inline(never)]
+    pub fn start_on(config: MasterConfig, disk: Arc<dyn Disk>) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::launch(config, disk))
+    }
+
+    async fn launch(config: MasterConfig, disk: Arc<dyn Disk>) -> Result<Self> {
+        let (peers, env) = (config.check()?, config.env.secured(&config.access)?);
+        let (listener, address) = env.listen(&config.listen, config.advertise.as_deref()).await?;
         let (warden, frees_lost) = (Mailbox::new(MAILBOX), Arc::new(AtomicBool::new(false)));
         let on_freed = {
             let (warden, lost) = (warden.clone(), frees_lost.clone());
@@ -210,7 +126,7 @@ impl Master {
         };
         let replica = ReplicaConfig {
             address: address.clone(),
-            peers: if peers.is_empty() || peers == [config.listen] { vec![address.clone()] } else { peers },
+            peers: if peers.is_empty() { vec![address.clone()] } else { peers },
             sync: config.sync,
             snapshot_after: config.snapshot_after,
             disk,
@@ -234,6 +150,7 @@ impl Master {
             eviction: config.eviction,
             max_keys: config.max_keys,
             admission: Admission::default(),
+            activity: Mutex::default(),
             lease_ttl: config.lease_ttl.as_millis() as Millis,
             patience: Patience {
                 suspect: SUSPECT_AFTER,
@@ -249,19 +166,25 @@ impl Master {
             core.warden.supervise(move || Warden::new(for_warden.clone())).await?,
             core.evictor.supervise(move || Evictor::new(for_evictor.clone())).await?,
         ];
-        tasks.spawn(net::serve(listener, &[Service::Master, Service::Raft], move |kind, stream| {
-            let core = for_service.clone();
-            async move {
-                match kind {
-                    Service::Raft => core.replica.clone().serve_peer(stream).await,
-                    _ => service::serve(core, stream).await,
+        let credentials = core.env.network.credentials().clone();
+        tasks.spawn(net::serve(
+            listener,
+            credentials,
+            &[Service::Master, Service::Raft],
+            move |kind, stream| {
+                let core = for_service.clone();
+                async move {
+                    match kind {
+                        Service::Raft => core.replica.clone().serve_peer(stream).await,
+                        _ => service::serve(core, stream).await,
+                    }
                 }
-            }
-        }));
+            },
+        ));
         Ok(Self { core, _actors: actors, _tasks: tasks })
     }
 
-    /// Where it listens, with the port that was really bound.
+    /// Where others reach it, with the port that was really bound unless another is advertised.
     pub fn address(&self) -> &str {
         &self.core.address
     }
@@ -279,6 +202,49 @@ impl Master {
     /// Stops answering, and syncs the log.
     pub async fn stop(&self) {
         self.core.replica.shut_down().await;
+    }
+
+    #[doc(hidden)]
+    pub fn figures(&self) -> MasterFigures {
+        let Core { replica, activity, .. } = &*self.core;
+        let (statistics, evictions) = {
+            let activity = activity.lock();
+            (activity.totals.statistics(), activity.evictions())
+        };
+        let (raft, catalog) = (replica.state(), replica.catalog());
+        let (keys_lacking_replicas, sessions) =
+            (catalog.count_lacking_replicas(), catalog.sessions().count() as u64);
+        MasterFigures { raft, statistics, evictions, keys_lacking_replicas, sessions }
+    }
+
+    /// Returns once Raft has had a turn.
+    #[doc(hidden)]
+    pub async fn check_live(&self) -> Result<()> {
+        Ok(self.core.replica.check_running().await?)
+    }
+
+    /// Returns once it has a vote and has caught up with a leader that has a quorum, so that another may be stopped.
+    #[doc(hidden)]
+    pub async fn check_ready(&self, patience: Duration) -> Result<()> {
+        let (replica, deadline) = (&self.core.replica, deadline_after(patience));
+        let not = |cause: &str| Error::Unavailable(cause.into());
+        let (_, leader) = replica.leader().ok_or_else(|| not("it knows no leader"))?;
+        if !replica.masters().iter().any(|master| master.id == replica.id() && master.voter) {
+            return Err(not("it has no vote"));
+        }
+        if self.is_leader() {
+            let confirmed = tokio::time::timeout_at(deadline, replica.barrier()).await;
+            return confirmed.ok().and_then(Result::ok).ok_or_else(|| not("it has no quorum"));
+        }
+        let masters = Masters::new(self.core.env.network.clone(), &leader)?;
+        let goal = ask!(masters, deadline, applied())?;
+        while replica.state().applied < goal {
+            if Instant::now() > deadline {
+                return Err(not("it is catching up"));
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Ok(())
     }
 
     #[doc(hidden)]

@@ -28,6 +28,7 @@ use crate::protocol::{
     Answer, BEAT_HOLD, ClientBeat, ClusterMap, MasterRpc, NodeBeat, Orders, Page, Refusal, Room, ShardPage,
     Spared, Whereabouts,
 };
+use crate::{batch::Batch, monitor::Sample};
 
 /// What one command may weigh, so that a few of them always fit in a frame between masters.
 const MAX_COMMAND_BYTES: usize = 4 * REQUEST_BYTES_TARGET;
@@ -40,12 +41,12 @@ pub(super) async fn serve(core: Arc<Core>, stream: BoxStream) -> io::Result<()> 
 }
 
 /// Checks a request, given the size of each of its items.
-fn check_request(sizes: impl ExactSizeIterator<Item = usize>) -> Answer<()> {
-    match (sizes.len(), sizes.sum::<usize>()) {
-        (..=MAX_REQUEST_KEYS, ..=MAX_COMMAND_BYTES) => Ok(()),
-        (count, bytes) => Err(Refusal::Invalid(format!(
-            "a request has {count} items and {bytes} bytes; the limits are {MAX_REQUEST_KEYS} and {MAX_COMMAND_BYTES}"
-        ))),
+fn check_request(sizes: impl Iterator<Item = usize>) -> Answer<()> {
+    match sizes.sum() {
+        ..=MAX_COMMAND_BYTES => Ok(()),
+        bytes => {
+            Err(Refusal::Invalid(format!("a request has {bytes} bytes; the limit is {MAX_COMMAND_BYTES}")))
+        }
     }
 }
 
@@ -94,7 +95,11 @@ impl Server {
     }
 
     async fn hear_client(&self, beat: ClientBeat) -> Answer<()> {
-        self.0.warden.ask(|reply| Message::ClientBeat(beat, reply)).await.ok_or(Refusal::NotLeader)
+        let (writer, report) = (beat.writer, beat.report.clone());
+        self.0.warden.ask(|reply| Message::ClientBeat(beat, reply)).await.ok_or(Refusal::NotLeader)?;
+        self.0.replica.check_lease().await?;
+        self.0.activity.lock().hear(writer, &report, self.0.now());
+        Ok(())
     }
 
     /// A node may reuse the memory as soon as it hears, so the removals must be on disk first.
@@ -143,7 +148,6 @@ impl MasterRpc for Server {
 
     async fn client_beat(self, _: Context, beat: ClientBeat) -> Answer<ClusterMap> {
         self.hear_client(beat).await?;
-        self.0.replica.check_lease().await?;
         self.map().await
     }
 
@@ -153,7 +157,7 @@ impl MasterRpc for Server {
         Ok(self.0.replica.propose(&command).await.map(drop)?)
     }
 
-    async fn lookup(self, _: Context, keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<Option<Found>>> {
+    async fn lookup(self, _: Context, keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>> {
         check_keys(&keys)?;
         let hold = match touch {
             Touch::Hold(..) if self.0.holds.lock().is_full() => {
@@ -185,7 +189,7 @@ impl MasterRpc for Server {
         .await
     }
 
-    async fn exists(self, _: Context, keys: Arc<[Key]>, touch: Touch) -> Answer<Vec<bool>> {
+    async fn exists(self, _: Context, keys: Batch<Key>, touch: Touch) -> Answer<Vec<bool>> {
         check_keys(&keys)?;
         self.read(|catalog| catalog.exists(&keys, touch, self.0.now(), self.0.lease_ttl)).await
     }
@@ -208,17 +212,17 @@ impl MasterRpc for Server {
         .await
     }
 
-    async fn put(self, _: Context, request: RequestId, puts: Arc<Vec<Put>>) -> Answer<Reply> {
+    async fn put(self, _: Context, request: RequestId, puts: Batch<Put>) -> Answer<Reply> {
         check_request(puts.iter().map(Put::encoded_len))?;
         if !puts.iter().all(|put| put.object.is_well_formed()) {
             return Err(Refusal::Invalid("an object's extents or tensor do not match its size".into()));
         }
         let _admitted = self.0.admit(&puts).await;
-        let command = Command::Put { request, puts: Arc::unwrap_or_clone(puts), max_keys: self.0.max_keys };
+        let command = Command::Put { request, puts: puts.into_vec(), max_keys: self.0.max_keys };
         Ok(self.0.replica.propose(&command).await?)
     }
 
-    async fn remove(self, _: Context, request: RequestId, keys: Arc<[Key]>, spared: Spared) -> Answer<Reply> {
+    async fn remove(self, _: Context, request: RequestId, keys: Batch<Key>, spared: Spared) -> Answer<Reply> {
         check_keys(&keys)?;
         let removals = {
             let catalog = self.0.replica.catalog();
@@ -238,19 +242,19 @@ impl MasterRpc for Server {
         self,
         _: Context,
         holder: Ticket,
-        keys: Vec<(Key, u64)>,
+        keys: Batch<(Key, u64)>,
         mode: Mode,
     ) -> Answer<Vec<Reserved>> {
         check_request(keys.iter().map(|(key, _)| key.as_bytes().len()))?;
-        match self.0.replica.propose(&Command::Reserve { holder, keys, mode }).await? {
+        match self.0.replica.propose(&Command::Reserve { holder, keys: keys.into_vec(), mode }).await? {
             Reply::Reserved(answers) => Ok(answers),
             _ => Err(Refusal::NotLeader),
         }
     }
 
-    async fn unreserve(self, _: Context, keys: Vec<(Ticket, Option<Key>)>) -> Answer<()> {
+    async fn unreserve(self, _: Context, keys: Batch<(Ticket, Option<Key>)>) -> Answer<()> {
         check_request(keys.iter().map(|(_, key)| key.as_ref().map_or(0, |key| key.as_bytes().len())))?;
-        Ok(self.0.propose_for_models(&Command::Release(keys)).await.map(drop)?)
+        Ok(self.0.propose_for_models(&Command::Release(keys.into_vec())).await.map(drop)?)
     }
 
     async fn change_model(self, _: Context, change: models::Change) -> Answer<models::Answer> {
@@ -295,9 +299,8 @@ impl MasterRpc for Server {
         .await
     }
 
-    async fn release(self, _: Context, leases: Vec<(Ticket, u64)>) -> Answer<()> {
-        check_request(leases.iter().map(size_of_val))?;
-        self.0.warden.ask(|reply| Message::Release(leases, reply)).await.ok_or(Refusal::NotLeader)
+    async fn release(self, _: Context, leases: Batch<(Ticket, u64)>) -> Answer<()> {
+        self.0.warden.ask(|reply| Message::Release(leases.into_vec(), reply)).await.ok_or(Refusal::NotLeader)
     }
 
     async fn join(self, _: Context, nonce: u32, info: NodeInfo) -> Answer<NodeId> {
@@ -322,8 +325,7 @@ impl MasterRpc for Server {
         Ok(Some(orders))
     }
 
-    async fn judge(self, _: Context, node: NodeId, claims: Arc<Vec<Claim>>) -> Answer<Vec<Verdict>> {
-        check_request(claims.iter().map(|_| size_of::<Claim>()))?;
+    async fn judge(self, _: Context, node: NodeId, claims: Batch<Claim>) -> Answer<Vec<Verdict>> {
         let owners = claims.iter().map(|claim| claim.owner).collect();
         let writes =
             self.0.warden.ask(|reply| Message::WriteStates(owners, reply)).await.ok_or(Refusal::NotLeader)?;
@@ -373,9 +375,9 @@ impl MasterRpc for Server {
         self.0.warden.ask(|reply| Message::TakeRepairs(node, reply)).await.ok_or(Refusal::NotLeader)
     }
 
-    async fn add_replicas(self, _: Context, copies: Vec<Copied>) -> Answer<Vec<Outcome>> {
+    async fn add_replicas(self, _: Context, copies: Batch<Copied>) -> Answer<Vec<Outcome>> {
         check_request(copies.iter().map(|copy| copy.key.as_bytes().len() + size_of_val(&copy.extents[..])))?;
-        match self.0.replica.propose(&Command::AddReplicas(copies)).await? {
+        match self.0.replica.propose(&Command::AddReplicas(copies.into_vec())).await? {
             Reply::Outcomes(outcomes) => Ok(outcomes),
             _ => Err(Refusal::NotLeader),
         }
@@ -415,9 +417,8 @@ impl MasterRpc for Server {
         self.read(|catalog| Ok(catalog.extents_on(disk, from, 4 * MAX_REQUEST_KEYS as u32))).await
     }
 
-    async fn lose(self, _: Context, node: NodeId, ids: Vec<AllocationId>) -> Answer<()> {
-        check_request(ids.iter().map(size_of_val))?;
-        Ok(self.0.replica.propose(&Command::Lose { node, ids }).await.map(drop)?)
+    async fn lose(self, _: Context, node: NodeId, ids: Batch<AllocationId>) -> Answer<()> {
+        Ok(self.0.replica.propose(&Command::Lose { node, ids: ids.into_vec() }).await.map(drop)?)
     }
 
     async fn park(self, _: Context, disk: NodeId) -> Answer<()> {
@@ -426,6 +427,16 @@ impl MasterRpc for Server {
 
     async fn namespaces(self, _: Context) -> Answer<Vec<(Namespace, Account, Option<u64>)>> {
         self.read(|catalog| Ok(catalog.namespaces())).await
+    }
+
+    async fn history(self, _: Context) -> Answer<Vec<Sample>> {
+        self.0.replica.check_lease().await?;
+        Ok(self.0.activity.lock().history.iter().cloned().collect())
+    }
+
+    async fn applied(self, _: Context) -> Answer<u64> {
+        self.0.replica.barrier().await?;
+        Ok(self.0.replica.state().applied)
     }
 
     async fn set_quota(self, _: Context, namespace: Namespace, quota: Option<u64>) -> Answer<()> {

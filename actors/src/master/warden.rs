@@ -68,6 +68,7 @@ impl Warden {
             (self.core.replica.leading_term(), self.core.frees_lost.swap(false, Relaxed));
         self.reign.take_if(|reign| Some(reign.term) != term || frees_lost);
         if let (Some(term), None) = (term, &self.reign) {
+            tracing::info!(term, master = self.core.address, "leading");
             self.core.leading_since.store(self.core.now(), Relaxed);
             let roster = Roster::new(self.core.patience, self.core.now(), self.core.env.random());
             self.reign = Some(Reign {
@@ -174,6 +175,7 @@ impl Role for Warden {
         };
 
         self.core.replica.catalog().set_clock(now);
+        self.core.activity.lock().tick(now);
         let is_over = |ticket| reign.roster.write_state(ticket, now) != WriteState::Running;
         let freed = self.core.holds.lock().expire(now, is_over);
         reign.free(&self.core, freed);
@@ -211,10 +213,10 @@ async fn expire(core: Arc<Core>, commands: Vec<Command>) -> bool {
     for command in commands {
         match command {
             Command::Expire(node) => {
-                tracing::warn!("node {node:?} has been silent for too long; its replicas are lost")
+                tracing::warn!(?node, "a node has been silent for too long; its replicas are lost")
             }
             Command::Park(disk) => {
-                tracing::warn!("disk {disk:?} is silent; its replicas are kept until it is back")
+                tracing::warn!(?disk, "a disk is silent; its replicas are kept until it is back")
             }
             _ => {}
         }

@@ -7,7 +7,7 @@ use shardwell_store::{ledger::Claim, limits::MAX_REQUEST_KEYS};
 use tokio::time::Instant;
 
 use super::{Core, ERRAND_TIMEOUT};
-use crate::{masters::ask, supervise::Role};
+use crate::{batch::Batch, masters::ask, supervise::Role};
 
 const TICK: Duration = Duration::from_millis(250);
 /// The pause between pages of the inventory while frees are known to be lost.
@@ -34,7 +34,7 @@ impl Auditor {
         if claims.is_empty() {
             return Some(());
         }
-        let (node, claims) = (self.core.memory.incarnation()?, Arc::new(claims));
+        let (node, claims) = (self.core.memory.incarnation()?, Batch::from(claims));
         let verdicts =
             ask!(self.core.masters, Instant::now() + ERRAND_TIMEOUT, judge(node, claims.clone())).ok()?;
         self.core.memory.change(|ledger| {

@@ -54,7 +54,7 @@ impl Core {
             let ids: Vec<AllocationId> =
                 self.memory.damage.lock().iter().copied().take(MAX_REQUEST_KEYS).collect();
             ids.first()?;
-            ask!(self.masters, Instant::now() + ERRAND_TIMEOUT, lose(node, ids.clone())).ok()?;
+            ask!(self.masters, Instant::now() + ERRAND_TIMEOUT, lose(node, ids.clone().into())).ok()?;
             let mut damage = self.memory.damage.lock();
             if let count @ 1.. = ids.iter().filter(|id| damage.remove(id)).count() {
                 tracing::warn!("dropped {count} extents that could not be read back from the disk");

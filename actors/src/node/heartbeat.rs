@@ -32,7 +32,7 @@ pub(super) async fn join(core: &Core, deadline: Instant) -> Result<()> {
     let node = loop {
         match attempt(deadline.min(Instant::now() + ERRAND_TIMEOUT)).await {
             Err(crate::Error::Unavailable(cause)) if Instant::now() < deadline => {
-                tracing::warn!("waiting to join: {cause}")
+                tracing::warn!(cause, "waiting to join")
             }
             joined => break joined?,
         }
@@ -51,7 +51,7 @@ impl Heartbeat {
                 core.memory.drop_data();
                 core.drain.send_replace(Some(Drain::Done));
             } else {
-                tracing::warn!("the cluster has given node {:?} up; joining again", core.info.name);
+                tracing::warn!(node = core.info.name, "the cluster has given this node up; joining again");
             }
             return Ok(());
         };
@@ -78,11 +78,12 @@ impl Role for Heartbeat {
     async fn handle(&mut self, _: Infallible) {}
 
     async fn tick(&mut self) -> Option<Duration> {
+        *self.0.last_beat.lock() = Instant::now();
         let deadline = Instant::now() + ERRAND_TIMEOUT;
         let Err(error) = self.beat(deadline).await else {
             return (*self.0.drain.borrow() != Some(Drain::Done)).then_some(PAUSE);
         };
-        tracing::warn!("keeping this node's data until the masters are back: {error}");
+        tracing::warn!(%error, "keeping this node's data until the masters are back");
         // An error that came at once would come again at once.
         Some(deadline.saturating_duration_since(Instant::now()).min(Duration::from_secs(1)))
     }

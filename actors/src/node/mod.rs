@@ -1,17 +1,23 @@
 //! A node: it owns a segment, serves transfers, and alone decides when a byte of it is reused.
 
 mod auditor;
+mod config;
 mod disk;
 mod heartbeat;
 mod memory;
+mod monitor;
 mod promotion;
 mod reclaimer;
 mod repairer;
 
 use std::{io, sync::Arc, time::Duration};
 
+pub use config::NodeConfig;
 pub use disk::DiskConfig;
+use futures::future::BoxFuture;
 pub(crate) use memory::Memory;
+pub use monitor::NodeMonitor;
+use parking_lot::Mutex;
 use shardwell_store::{
     DISK_PAGE, Medium, NodeInfo,
     allocator::ALIGNMENT,
@@ -23,6 +29,7 @@ use shardwell_transport::{
     disk::{Files, Shelf, Volume},
     net::{self, BoxStream, Listener, Service, rpc},
     rdma::{self, Exposed},
+    shm::Guests,
     tcp,
 };
 use tarpc::context::Context;
@@ -36,10 +43,12 @@ use self::{
     auditor::Auditor, heartbeat::Heartbeat, promotion::Promotions, reclaimer::Reclaimer, repairer::Repairer,
 };
 use crate::{
-    Client, Env, Error, Result, Transport,
+    Client, Error, Result,
+    address::{advertised, host_of, is_wildcard},
+    batch::Batch,
     env::deadline_after,
     error::invalid,
-    masters::{Masters, ask, host_of, is_wildcard},
+    masters::{Masters, ask},
     protocol::{Allocate, Allocated, NodeRpc, Setback},
     supervise::{Mailbox, Supervised},
 };
@@ -49,58 +58,6 @@ const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A new disk tier's size, in multiples of the memory.
 const DISK_PER_MEMORY: u64 = 8;
-
-/// How to run a node.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct NodeConfig {
-    /// The masters' addresses, separated by commas. One is enough to learn the others.
-    pub masters: String,
-    /// Bytes of DRAM to lend.
-    pub memory: u64,
-    /// Where objects go that the memory has no room for. It is served on a free port of the same host.
-    pub disk: Option<DiskConfig>,
-    /// Takes the place of `disk`.
-    #[doc(hidden)]
-    pub volume: Option<Arc<dyn Volume>>,
-    /// `HOST:PORT`, which clients must be able to reach. Port 0 picks a free one.
-    pub listen: String,
-    /// What writers call it when they prefer it. The default is its address.
-    pub name: Option<String>,
-    /// Replicas go to different failure domains where there are enough. The default is the listening host.
-    pub domain: Option<String>,
-    /// Bytes a second that this node copies from others, to restore replicas and to drain them.
-    pub repair_rate: u64,
-    /// How it copies from others. `Tcp` also keeps it from serving RDMA, and `Rdma` from starting without it.
-    /// `None` takes it from `SHARDWELL_TRANSPORT`.
-    pub transport: Option<Transport>,
-    /// As in a client's [`Config`](crate::Config).
-    pub rdma_devices: Option<String>,
-    /// How long to wait for the masters at the start.
-    pub join_timeout: Duration,
-    #[doc(hidden)]
-    pub env: Env,
-}
-
-impl NodeConfig {
-    /// A node on a free loopback port, which waits for its masters for as long as it takes.
-    pub fn new(masters: impl Into<String>, memory: u64) -> Self {
-        Self {
-            masters: masters.into(),
-            memory,
-            disk: None,
-            volume: None,
-            listen: "127.0.0.1:0".into(),
-            name: None,
-            domain: None,
-            repair_rate: 512 << 20,
-            transport: None,
-            rdma_devices: None,
-            join_timeout: Duration::MAX,
-            env: Env::default(),
-        }
-    }
-}
 
 /// A running node. If it is dropped, the cluster notices by its silence.
 pub struct Node {
@@ -124,23 +81,37 @@ struct Core {
     exposed: Exposed,
     /// Present once the node drains. `Done` means that it has left.
     drain: watch::Sender<Option<Drain>>,
+    last_beat: Mutex<Instant>,
     config: NodeConfig,
 }
 
 impl Node {
     /// Sets the memory aside, starts serving, and then joins the cluster.
     pub async fn start(config: NodeConfig) -> Result<Self> {
-        let host = host_of(&config.listen)?;
+        Self::start_boxed(config).await
+    }
+
+    /// So that a node is compiled here, and not again in each crate that starts one.
+    #[inline(never)]
+    fn start_boxed(config: NodeConfig) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::start_with_disk(config))
+    }
+
+    async fn start_with_disk(mut config: NodeConfig) -> Result<Self> {
+        (config.env, config.listen) = (config.env.secured(&config.access)?, config.listen.trim().into());
+        let public = advertised(&config.listen, config.advertise.as_deref())?;
+        let host = host_of(&public)?;
         if is_wildcard(host) {
-            return Err(invalid!(
-                "a node tells clients where it listens, so {host} will not do; name an interface"
-            ));
+            return Err(invalid!("clients cannot reach a node at {host}; give it an address to advertise"));
+        }
+        if config.any_user && config.env.network.credentials().token.is_none() {
+            return Err(invalid!("sharing memory with other users needs a token"));
         }
         if config.repair_rate == 0 {
             return Err(invalid!("the repair rate must be above zero"));
         }
         crate::parse_addresses(&config.masters)?;
-        let (listener, address) = config.env.listen(&config.listen).await?;
+        let (listener, address) = config.env.listen(&config.listen, config.advertise.as_deref()).await?;
         let name = config.name.clone().unwrap_or_else(|| address.clone());
         let info = NodeInfo {
             name,
@@ -185,7 +156,15 @@ impl Node {
         medium: Medium,
         segment: Segment,
     ) -> Result<Self> {
-        let (listener, address) = config.env.listen(&format!("{}:0", host_of(&dram.address)?)).await?;
+        let (bound, public) = (host_of(&config.listen)?, host_of(&dram.address)?);
+        if advertised(&config.listen, config.advertise.as_deref())?[public.len()..]
+            != config.listen[bound.len()..]
+        {
+            return Err(invalid!(
+                "a disk or GPU is served on a free port, so its node cannot advertise another port"
+            ));
+        }
+        let (listener, address) = config.env.listen(&format!("{bound}:0"), Some(public)).await?;
         let name = format!("{}/{suffix}", dram.name);
         let info = NodeInfo { name, address, capacity: segment.capacity(), medium, ..dram.clone() };
         Self::launch(config, info, listener, segment, None).await
@@ -205,13 +184,17 @@ impl Node {
         let exposed =
             Exposed::new(env.paths(config.transport, config.rdma_devices.as_deref())?.1, &memory.segment);
         if let names @ [_, ..] = &exposed.names()[..] {
-            tracing::info!("node {:?} serves RDMA on {}", info.name, names.join(", "));
+            tracing::info!(node = info.name, ports = names.join(","), "serving RDMA");
             info.nics = names.len() as u8;
         }
 
-        let mut tasks = JoinSet::new();
+        let (mut tasks, credentials) = (JoinSet::new(), env.network.credentials().clone());
         if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {
-            tasks.spawn(sharing.offer(socket, memory.segment.clone(), memory.clone())?);
+            let guests = match credentials.token.clone() {
+                Some(token) if config.any_user => Guests::AnyUser(token),
+                token => Guests::SameUser(token),
+            };
+            tasks.spawn(sharing.offer(socket, memory.segment.clone(), memory.clone(), guests)?);
         }
         let core = Arc::new(Core {
             info,
@@ -223,11 +206,13 @@ impl Node {
             repairer: Mailbox::new(1),
             exposed,
             drain: watch::Sender::new(None),
+            last_beat: Mutex::new(Instant::now()),
             config: NodeConfig { volume: None, ..config.clone() },
         });
         let served = core.clone();
         tasks.spawn(net::serve(
             listener,
+            credentials,
             &[Service::Node, Service::Data, Service::Rdma],
             move |kind, stream| serve(served.clone(), kind, stream),
         ));
@@ -242,7 +227,7 @@ impl Node {
         Ok(Self { core, disk, actors, _tasks: tasks })
     }
 
-    /// Where it listens, with the port that was really bound.
+    /// Where clients reach it, with the port that was really bound unless another is advertised.
     pub fn address(&self) -> &str {
         &self.core.info.address
     }
@@ -348,7 +333,7 @@ impl NodeRpc for Server {
         self.0.masters.addresses()
     }
 
-    async fn promote(self, _: Context, jobs: Vec<Job>) {
-        self.0.promote(jobs).await;
+    async fn promote(self, _: Context, jobs: Batch<Job>) {
+        self.0.promote(jobs.into_vec()).await;
     }
 }

@@ -66,7 +66,7 @@ impl Role for Repairer {
 
     async fn handle(&mut self, _: Wake) {
         if let Err(error) = self.work().await {
-            tracing::warn!("repair is held up: {error}");
+            tracing::warn!(%error, "repair is held up");
             sleep_until(Instant::now() + PAUSE_AFTER_FAILURE).await;
         }
     }

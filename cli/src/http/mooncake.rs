@@ -1,9 +1,6 @@
 //! The routes of Mooncake's master, in its formats. Any master answers them, by asking the leader.
 
-use std::{
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::sync::Arc;
 
 use axum::{
     Json, Router,
@@ -16,38 +13,11 @@ use axum::{
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use shardwell::{Client, Config, Key, NodeStatus, Stat, Status, format_size, server::Master};
-use tokio::sync::OnceCell;
+use shardwell::{Key, NodeStatus, Stat, format_size};
 
-const TIMEOUT: Duration = Duration::from_secs(2);
+use super::context::{Answer, Context, Shared};
+
 const NOT_FOUND: &str = "OBJECT_NOT_FOUND";
-
-struct Context {
-    master: Weak<Master>,
-    address: String,
-    client: OnceCell<Client>,
-}
-
-type Shared = State<Arc<Context>>;
-type Answer<T> = Result<T, Failure>;
-
-struct Failure(shardwell::Error);
-
-impl From<shardwell::Error> for Failure {
-    fn from(error: shardwell::Error) -> Self {
-        Self(error)
-    }
-}
-
-impl IntoResponse for Failure {
-    fn into_response(self) -> Response {
-        match self.0 {
-            shardwell::Error::InvalidArgument(cause) => (StatusCode::BAD_REQUEST, cause),
-            other => (StatusCode::SERVICE_UNAVAILABLE, other.to_string()),
-        }
-        .into_response()
-    }
-}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -57,43 +27,25 @@ struct Parameters {
     segment: String,
 }
 
-impl Context {
-    async fn client(&self) -> Answer<&Client> {
-        let mut config = Config::cluster(&self.address);
-        config.timeout = TIMEOUT;
-        let started =
-            tokio::time::timeout(TIMEOUT, self.client.get_or_try_init(|| Client::start(config))).await;
-        Ok(started
-            .unwrap_or_else(|_| Err(shardwell::Error::Unavailable("no leader answered in time".into())))?)
-    }
-
-    async fn status(&self) -> Answer<Status> {
-        Ok(self.client().await?.status().await?)
-    }
-
-    fn role(&self) -> &'static str {
-        if self.master.upgrade().is_some_and(|master| master.is_leader()) { "leader" } else { "standby" }
-    }
-}
-
-pub fn routes(master: &Arc<Master>) -> Router {
-    let address = match master.address().rsplit_once(':') {
-        Some(("0.0.0.0", port)) => format!("127.0.0.1:{port}"),
-        Some(("[::]", port)) => format!("[::1]:{port}"),
-        _ => master.address().into(),
-    };
+/// Engines poll these without a token.
+pub fn open_routes() -> Router<Arc<Context>> {
     Router::new()
-        .route("/", get(health))
         .route("/health", get(health))
-        .route("/role", get(async |State(context): Shared| context.role()))
+        .route("/role", get(async |State(context): Shared| role(&context)))
         .route("/get_all_segments", get(segments))
         .route("/query_segment", get(segment))
+        .route("/metrics/summary", get(summary))
+}
+
+pub fn key_routes() -> Router<Arc<Context>> {
+    Router::new()
         .route("/get_all_keys", get(keys))
         .route("/query_key", get(key))
         .route("/batch_query_keys", get(several_keys))
-        .route("/metrics", get(metrics))
-        .route("/metrics/summary", get(summary))
-        .with_state(Arc::new(Context { master: Arc::downgrade(master), address, client: OnceCell::new() }))
+}
+
+fn role(context: &Context) -> &'static str {
+    if context.master().is_ok_and(|master| master.is_leader()) { "leader" } else { "standby" }
 }
 
 /// A name on a line of its own, whatever it contains.
@@ -105,20 +57,20 @@ fn line(name: &[u8]) -> String {
     line + "\n"
 }
 
-fn fill<'a>(nodes: impl Iterator<Item = &'a NodeStatus>) -> (u64, u64) {
+pub fn fill<'a>(nodes: impl Iterator<Item = &'a NodeStatus>) -> (u64, u64) {
     nodes.fold((0, 0), |(used, capacity), node| (used + node.used, capacity + node.capacity))
 }
 
 async fn health(State(context): Shared) -> Json<Value> {
-    let leader = context.status().await.ok().map(|status| status.leader);
+    let leader = context.admin.status().await.ok().map(|status| status.leader);
     Json(
-        json!({"status": "ok", "role": context.role(), "service_ready": leader.is_some(), "leader_address": leader}),
+        json!({"status": "ok", "role": role(&context), "service_ready": leader.is_some(), "leader_address": leader}),
     )
 }
 
 /// SGLang takes any body for "ready", so a failure has none.
 async fn segments(State(context): Shared) -> Result<String, StatusCode> {
-    let status = context.status().await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+    let status = context.admin.status().await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
     Ok(status.nodes.iter().map(|node| line(node.name.as_bytes())).collect())
 }
 
@@ -126,7 +78,7 @@ async fn segment(
     State(context): Shared,
     Query(Parameters { segment, .. }): Query<Parameters>,
 ) -> Answer<Response> {
-    Ok(match fill(context.status().await?.nodes.iter().filter(|node| node.name == segment)) {
+    Ok(match fill(context.admin.status().await?.nodes.iter().filter(|node| node.name == segment)) {
         (_, 0) => (StatusCode::NOT_FOUND, "no such segment").into_response(),
         (used, capacity) => {
             format!("{}Used(bytes): {used}\nCapacity(bytes) : {capacity}\n", line(segment.as_bytes()))
@@ -182,22 +134,9 @@ async fn several_keys(
     Ok(Json(json!({"success": true, "data": data})).into_response())
 }
 
-async fn metrics(State(context): Shared) -> Answer<String> {
-    let status = context.status().await?;
-    let (used, capacity) = fill(status.nodes.iter());
-    let gauges = [
-        ("master_allocated_bytes", "Bytes in use on all nodes.", used),
-        ("master_total_capacity_bytes", "Bytes that all nodes lend.", capacity),
-        ("master_key_count", "Keys in the catalog.", status.objects),
-    ];
-    Ok(gauges
-        .map(|(name, help, value)| format!("# HELP {name} {help}\n# TYPE {name} gauge\n{name} {value}\n"))
-        .concat())
-}
-
 async fn summary(State(context): Shared) -> Answer<String> {
-    let status = context.status().await?;
-    let ((used, capacity), role) = (fill(status.nodes.iter()), context.role());
+    let status = context.admin.status().await?;
+    let ((used, capacity), role) = (fill(status.nodes.iter()), role(&context));
     Ok(format!(
         "role={role}, Mem Storage: {} / {} | Keys: {}\n",
         format_size(used),

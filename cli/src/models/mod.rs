@@ -6,17 +6,12 @@ mod import;
 
 pub use export::export;
 pub use import::import;
-use indicatif::{ProgressBar, ProgressStyle};
 use shardwell::Region;
 
-/// Bytes in memory at a time.
-const PIECE_BYTES: u64 = 64 << 20;
+use crate::show::progress;
 
-/// It shows only on a terminal.
-fn progress(bytes: u64) -> anyhow::Result<ProgressBar> {
-    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
-    Ok(ProgressBar::new(bytes).with_style(style))
-}
+/// Bytes in memory at a time.
+pub const PIECE_BYTES: u64 = 64 << 20;
 
 /// Cuts a row-major tensor into consecutive boxes of at most `limit` bytes.
 fn pieces(shape: &[u64], element_bytes: u64, limit: u64) -> impl Iterator<Item = Region> {

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io::{self, Read, Write},
     ops::Range,
-    os::unix::fs::FileExt,
+    os::unix::fs::{DirBuilderExt, FileExt},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -37,7 +37,8 @@ impl FileDisk {
     }
 
     fn try_open(directory: &Path) -> io::Result<Self> {
-        fs::create_dir_all(directory.join("log"))?;
+        // The log has every key.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(directory.join("log"))?;
         let lock = File::open(directory)?;
         lock.try_lock().map_err(|error| match error {
             fs::TryLockError::WouldBlock => {

@@ -61,7 +61,11 @@ impl Catalog {
                 );
             }
             Command::Sweep(node) => self.sweep(node, freed),
-            Command::Evict(victims) => victims.into_iter().for_each(|victim| self.evict(victim, freed)),
+            Command::Evict(victims) => {
+                return Reply::Outcomes(
+                    victims.into_iter().map(|victim| self.evict(victim, freed)).collect(),
+                );
+            }
             Command::SetQuota(namespace, quota) => {
                 return Reply::Outcomes(vec![self.set_quota(namespace, quota)]);
             }

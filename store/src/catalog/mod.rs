@@ -141,6 +141,10 @@ impl Catalog {
         self.index.lacking.range::<_, [u8]>((start, Bound::Unbounded))
     }
 
+    pub fn count_lacking_replicas(&self) -> u64 {
+        self.index.lacking.len() as u64
+    }
+
     pub fn sessions(&self) -> impl Iterator<Item = SessionId> {
         self.sessions.keys().copied()
     }

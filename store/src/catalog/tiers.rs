@@ -50,21 +50,22 @@ impl Catalog {
         processes.len() as u8
     }
 
-    pub(super) fn evict(&mut self, Victim { key, version, only_on }: Victim, freed: &mut Freed) {
+    pub(super) fn evict(&mut self, Victim { key, version, only_on }: Victim, freed: &mut Freed) -> Outcome {
         let Some(entry) =
             self.index.get(key.as_bytes()).filter(|entry| entry.found.version == version).cloned()
         else {
-            return;
+            return Outcome::Missing;
         };
         match only_on.map(|node| self.shed(&entry, node)) {
             Some(Some(found)) => self.install(entry.rearranged(found), freed),
             // The other copy has gone meanwhile, so the choice no longer stands.
-            Some(None) => {}
+            Some(None) => return Outcome::Missing,
             None => {
                 self.history.evicted(self.index.hash(entry.key()), entry.usage.stamp(), self.key_count());
                 self.discard(entry.key(), freed);
             }
         }
+        Outcome::Done
     }
 
     /// Of two attempts that saw the same floor only the first counts, so a dead process's cannot come late.

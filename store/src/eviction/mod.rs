@@ -82,6 +82,11 @@ pub enum Choice {
 pub struct Victims(Vec<(Entry, Option<NodeId>)>);
 
 impl Victims {
+    /// In the order of the command.
+    pub fn stay_in_another_tier(&self) -> impl Iterator<Item = bool> {
+        self.0.iter().map(|(_, only_on)| only_on.is_some())
+    }
+
     pub fn command(&self) -> Command {
         let victim = |(entry, only_on): &(Entry, _)| Victim {
             key: entry.to_key(),

@@ -44,6 +44,31 @@ macro_rules! driver {
 }
 use driver;
 
+/// The CUDA version that the driver supports, like 12080, and the name of each GPU. `None` without a driver.
+pub fn gpus() -> Option<Result<(i32, Vec<String>), TransferError>> {
+    let name = |ordinal: i32| {
+        // It loads the copy kernel, which a driver may be too old for.
+        device::Device::get(ordinal as u32)?;
+        let (mut handle, mut name) = (0, [0u8; 256]);
+        // SAFETY: the driver is initialised, and each out-pointer is a local of the stated size.
+        unsafe {
+            driver!(cuDeviceGet(&mut handle, ordinal))?;
+            driver!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, handle))?;
+        }
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    };
+    driver_present().then(|| {
+        let (mut version, mut count) = (0, 0);
+        // SAFETY: the driver is present, and the out-pointers are locals.
+        unsafe {
+            driver!(cuInit(0))?;
+            driver!(cuDriverGetVersion(&mut version))?;
+            driver!(cuDeviceGetCount(&mut count))?;
+        }
+        Ok((version, (0..count).map(name).collect::<Result<_, TransferError>>()?))
+    })
+}
+
 /// Exports whole pages of one GPU allocation, for a NIC to register.
 pub(crate) fn dma_buf(ordinal: u32, range: &Range<u64>) -> Result<OwnedFd, TransferError> {
     let (_current, mut file) = (device::Device::get(ordinal)?.enter()?, -1i32);

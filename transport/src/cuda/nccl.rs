@@ -23,8 +23,8 @@ macro_rules! nccl {
     };
 }
 
-/// cudarc panics if the library or a function is missing.
-fn check_library() -> Result<(), TransferError> {
+/// Its version code, like 22803, if it is recent enough. cudarc panics if the library or a function is missing.
+pub fn version() -> Result<i32, TransferError> {
     static VERSION: OnceLock<Option<i32>> = OnceLock::new();
     let find = || {
         let mut version = 0;
@@ -32,7 +32,7 @@ fn check_library() -> Result<(), TransferError> {
         unsafe { (sys::is_culib_present() && nccl!(ncclGetVersion(&mut version)).is_ok()).then_some(version) }
     };
     Err(TransferError::Device(match VERSION.get_or_init(find) {
-        Some(OLDEST_VERSION..) => return Ok(()),
+        Some(version @ OLDEST_VERSION..) => return Ok(*version),
         Some(version) => {
             format!("windows need NCCL 2.27 or later, and libnccl.so has version code {version}")
         }
@@ -44,7 +44,7 @@ fn check_library() -> Result<(), TransferError> {
 
 /// What one rank makes, and gives to all ranks of a new communicator.
 pub fn unique_id() -> Result<[u8; UNIQUE_ID_BYTES], TransferError> {
-    check_library()?;
+    version()?;
     let mut id = sys::ncclUniqueId { internal: [0; UNIQUE_ID_BYTES] };
     // SAFETY: the out-pointer is a local.
     unsafe { nccl!(ncclGetUniqueId(&mut id)) }.map(|()| id.internal.map(|byte| byte as u8))
@@ -70,7 +70,7 @@ impl Communicator {
         ranks: i32,
         id: [u8; UNIQUE_ID_BYTES],
     ) -> Result<Self, TransferError> {
-        check_library()?;
+        version()?;
         let (device, id) = (Device::get(ordinal)?, sys::ncclUniqueId { internal: id.map(|byte| byte as _) });
         let (_current, mut handle) = (device.enter()?, null_mut());
         // SAFETY: the out-pointer is a local, and NCCL checks the rest.

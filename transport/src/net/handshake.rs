@@ -1,11 +1,18 @@
-//! The first bytes on every connection. Each side sends `SHRDWELL`, the oldest and newest protocol version
-//! that it speaks (two bytes each, little-endian) and a service number. This layout never changes.
+//! The first bytes on every connection.
+//!
+//! 1. Each side sends `SHRDWELL`, the oldest and newest protocol version that it speaks (two bytes each,
+//!    little-endian) and a service number. This much never changes.
+//! 2. A byte of terms follows, which must be equal on both sides, and with a token 32 random bytes.
+//! 3. With TLS, its handshake runs.
+//! 4. With a token, the dialler sends its proof: a keyed hash of all the above. The server answers with its own,
+//!    or with zeros to refuse. The dialler goes first, so that a stranger gets nothing to test guesses against.
 
 use std::{io, ops::RangeInclusive, time::Duration};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use ring::rand::SecureRandom;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
-use super::{BoxStream, Network, within};
+use super::{BoxStream, Credentials, Network, Token, send, within};
 use crate::codec::malformed;
 
 const MAGIC: &[u8; 8] = b"SHRDWELL";
@@ -13,6 +20,14 @@ const VERSIONS: RangeInclusive<u16> = 1..=1;
 /// In an answer: the service asked for is not offered here.
 const NO_SERVICE: u8 = 0;
 
+const TOKEN: u8 = 1;
+const TLS: u8 = 2;
+const CERTIFICATES: u8 = 4;
+
+const DIALLER: &str = "shardwell handshake 1 dialler";
+const SERVER: &str = "shardwell handshake 1 server";
+
+/// For each trip, more or less: a token adds one, and so does TLS.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -24,36 +39,120 @@ pub enum Service {
     Node = 3,
     Data = 4,
     Rdma = 5,
+    Segment = 6,
 }
 
-/// Connects to `address` and agrees on a protocol.
+/// Connects to `address`, agrees on a protocol, and has both sides prove themselves.
 pub async fn dial(network: &dyn Network, address: &str, service: Service) -> io::Result<BoxStream> {
-    within(DIAL_TIMEOUT, async {
+    let Credentials { token, tls } = network.credentials();
+    let trips = 1 + u32::from(token.is_some()) + u32::from(tls.is_some());
+    let dialling = async {
         let mut stream = network.connect(address).await?;
-        send(&mut stream, service as u8).await?;
-        let (versions, offered) = receive(&mut stream).await?;
-        check_versions(&versions)?;
-        if offered != service as u8 {
-            let role = if matches!(service, Service::Master | Service::Raft) { "master" } else { "node" };
-            return Err(incompatible(format!("the Shardwell process there is not a {role}")));
+        let mut transcript = open(&mut stream, service, terms(network.credentials())).await?;
+        if let Some(tls) = tls {
+            let binding;
+            (stream, binding) = tls.connect(stream, address).await?;
+            transcript.extend(binding);
         }
-        Ok(stream)
-    })
-    .await
+        prove_first(&mut stream, token.as_ref(), &transcript).await.map(|()| stream)
+    };
+    // Boxed, since a TLS handshake is large and would weigh on every call that might dial.
+    within(trips * DIAL_TIMEOUT, Box::pin(dialling)).await
 }
 
-pub(super) async fn answer(stream: &mut BoxStream, services: &[Service]) -> io::Result<Service> {
-    within(ANSWER_TIMEOUT, async {
-        let (versions, asked) = receive(stream).await?;
-        let service = services.iter().copied().find(|service| *service as u8 == asked);
-        // Answer before refusing, so that the other side can name the cause too.
-        send(stream, service.map_or(NO_SERVICE, |service| service as u8)).await?;
-        check_versions(&versions)?;
-        service.ok_or_else(|| {
-            incompatible(format!("the peer asked for service {asked}, which is not offered here"))
-        })
-    })
-    .await
+pub(super) async fn answer(
+    mut stream: BoxStream,
+    services: &[Service],
+    credentials: &Credentials,
+) -> io::Result<(Service, BoxStream)> {
+    let answering = async {
+        let (service, mut transcript) = reply(&mut stream, services, terms(credentials)).await?;
+        if let Some(tls) = &credentials.tls {
+            let binding;
+            (stream, binding) = tls.accept(stream).await?;
+            transcript.extend(binding);
+        }
+        prove_second(&mut stream, credentials.token.as_ref(), &transcript).await.map(|()| (service, stream))
+    };
+    within(ANSWER_TIMEOUT, Box::pin(answering)).await
+}
+
+/// The same on a Unix socket, which needs no TLS.
+pub(crate) async fn dial_locally(stream: &mut impl Duplex, token: Option<&Token>) -> io::Result<()> {
+    let transcript = open(stream, Service::Segment, token.map_or(0, |_| TOKEN)).await?;
+    prove_first(stream, token, &transcript).await
+}
+
+pub(crate) async fn answer_locally(stream: &mut impl Duplex, token: Option<&Token>) -> io::Result<()> {
+    let (_, transcript) = reply(stream, &[Service::Segment], token.map_or(0, |_| TOKEN)).await?;
+    prove_second(stream, token, &transcript).await
+}
+
+pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Duplex for S {}
+
+/// Returns both hellos.
+async fn open(stream: &mut impl Duplex, service: Service, terms: u8) -> io::Result<Vec<u8>> {
+    let mut transcript = hello(service as u8, terms)?;
+    send(stream, &transcript).await?;
+    let (versions, offered) = receive_head(stream, &mut transcript).await?;
+    check_versions(&versions)?;
+    if offered != service as u8 {
+        let role = if matches!(service, Service::Master | Service::Raft) { "master" } else { "node" };
+        return Err(incompatible(format!("the Shardwell process there is not a {role}")));
+    }
+    receive_terms(stream, terms, &mut transcript).await.map(|()| transcript)
+}
+
+async fn reply(stream: &mut impl Duplex, services: &[Service], terms: u8) -> io::Result<(Service, Vec<u8>)> {
+    let mut transcript = Vec::new();
+    let (versions, asked) = receive_head(stream, &mut transcript).await?;
+    let service = services.iter().copied().find(|service| *service as u8 == asked);
+    // Read first, since closing on unread bytes would reset the connection and could lose the answer.
+    let agreed = match check_versions(&versions) {
+        Ok(()) => receive_terms(stream, terms, &mut transcript).await,
+        mismatch => mismatch,
+    };
+    // Answer before refusing, so that the other side can name the cause too.
+    let ours = hello(service.map_or(NO_SERVICE, |service| service as u8), terms)?;
+    send(stream, &ours).await?;
+    transcript.extend(ours);
+    let absent = || incompatible(format!("the peer asked for service {asked}, which is not offered here"));
+    agreed.and_then(|()| Ok((service.ok_or_else(absent)?, transcript)))
+}
+
+async fn prove_first(stream: &mut impl Duplex, token: Option<&Token>, transcript: &[u8]) -> io::Result<()> {
+    let Some(token) = token else { return Ok(()) };
+    send(stream, token.prove(DIALLER, transcript).as_bytes()).await?;
+    check_proof(stream, token.prove(SERVER, transcript)).await
+}
+
+async fn prove_second(stream: &mut impl Duplex, token: Option<&Token>, transcript: &[u8]) -> io::Result<()> {
+    let Some(token) = token else { return Ok(()) };
+    let checked = check_proof(stream, token.prove(DIALLER, transcript)).await;
+    let answer = if checked.is_ok() { token.prove(SERVER, transcript).into() } else { [0; 32] };
+    checked.and(send(stream, &answer).await)
+}
+
+async fn check_proof(stream: &mut impl Duplex, expected: blake3::Hash) -> io::Result<()> {
+    let mut proof = [0; 32];
+    stream.read_exact(&mut proof).await?;
+    if expected == proof { Ok(()) } else { Err(denied("the two sides have different tokens")) }
+}
+
+/// Whether an error means that the peer and this process do not accept each other's credentials.
+pub fn is_denied(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<Denied>())
+}
+
+/// Apart from the system's own refusals, such as a firewall's, which may pass.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Denied(String);
+
+pub(crate) fn denied(message: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, Denied(message.into()))
 }
 
 /// Whether an error means that trying the same peer again is pointless.
@@ -74,17 +173,54 @@ fn check_versions(theirs: &RangeInclusive<u16>) -> io::Result<()> {
     Err(incompatible(format!("the peer speaks protocol versions {theirs}, and this release speaks {ours}")))
 }
 
-async fn send(stream: &mut BoxStream, service: u8) -> io::Result<()> {
-    let hello = [&MAGIC[..], &VERSIONS.start().to_le_bytes(), &VERSIONS.end().to_le_bytes(), &[service]];
-    stream.write_all(&hello.concat()).await
+fn terms(Credentials { token, tls }: &Credentials) -> u8 {
+    let secrecy = tls.as_ref().map_or(0, |tls| if tls.has_certificates { TLS | CERTIFICATES } else { TLS });
+    token.as_ref().map_or(0, |_| TOKEN) | secrecy
 }
 
-async fn receive(stream: &mut BoxStream) -> io::Result<(RangeInclusive<u16>, u8)> {
-    let mut hello = [0; 13];
-    stream.read_exact(&mut hello).await?;
-    let [magic @ .., a, b, c, d, service] = hello;
+fn hello(service: u8, terms: u8) -> io::Result<Vec<u8>> {
+    let mut nonce = vec![0; nonce_len(terms)];
+    if !nonce.is_empty() {
+        ring::rand::SystemRandom::new().fill(&mut nonce).map_err(|_| io::Error::other("no randomness"))?;
+    }
+    let (oldest, newest) = (VERSIONS.start().to_le_bytes(), VERSIONS.end().to_le_bytes());
+    Ok([&MAGIC[..], &oldest, &newest, &[service, terms], &nonce].concat())
+}
+
+fn nonce_len(terms: u8) -> usize {
+    if terms & TOKEN == 0 { 0 } else { 32 }
+}
+
+async fn receive_head(
+    stream: &mut impl Duplex,
+    transcript: &mut Vec<u8>,
+) -> io::Result<(RangeInclusive<u16>, u8)> {
+    let mut head = [0; 13];
+    stream.read_exact(&mut head).await?;
+    transcript.extend(head);
+    let [magic @ .., a, b, c, d, service] = head;
     if magic != *MAGIC {
         return Err(malformed("the peer does not speak Shardwell's protocol"));
     }
     Ok((u16::from_le_bytes([a, b])..=u16::from_le_bytes([c, d]), service))
+}
+
+async fn receive_terms(stream: &mut impl Duplex, ours: u8, transcript: &mut Vec<u8>) -> io::Result<()> {
+    let theirs = stream.read_u8().await?;
+    let mut nonce = vec![0; nonce_len(theirs)];
+    stream.read_exact(&mut nonce).await?;
+    transcript.extend([theirs].into_iter().chain(nonce));
+    let named = [
+        (TOKEN, "a token (SHARDWELL_TOKEN)"),
+        (TLS, "TLS (SHARDWELL_TLS)"),
+        (CERTIFICATES, "certificates (SHARDWELL_TLS_CA)"),
+        (u8::MAX, "terms of a later release"),
+    ];
+    match named.into_iter().find(|(term, _)| (ours ^ theirs) & term != 0) {
+        None => Ok(()),
+        Some((term, what)) if theirs & !ours & term != 0 => {
+            Err(denied(format!("the peer uses {what}, and this side does not")))
+        }
+        Some((_, what)) => Err(denied(format!("this side uses {what}, and the peer does not"))),
+    }
 }

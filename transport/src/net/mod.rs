@@ -1,10 +1,15 @@
 //! Byte streams between processes. The actors reach the network only through [`Network`], so that a
 //! simulator can stand in for it.
 
+mod credentials;
 mod handshake;
 mod in_process;
+mod lobby;
 mod os;
 pub mod rpc;
+#[cfg(test)]
+mod tests;
+mod tls;
 
 use std::{
     io::{self, IoSliceMut},
@@ -13,14 +18,15 @@ use std::{
     time::Duration,
 };
 
+pub use credentials::{Credentials, Guarded, Token};
 use futures::future::BoxFuture;
-pub use handshake::{Service, dial, is_incompatible};
+pub use handshake::{Service, dial, is_denied, is_incompatible};
+pub(crate) use handshake::{answer_locally, denied, dial_locally};
 pub use in_process::InProcess;
+pub use lobby::{Door, Stranger, admit, refused_connections};
 pub use os::OsNetwork;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    task::JoinSet,
-};
+pub use tls::Tls;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {
     /// Reads into several buffers at once. The default fills the first.
@@ -34,6 +40,11 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {
         ready!(Pin::new(self).poll_read(cx, &mut buffer))?;
         Poll::Ready(Ok(buffer.filled().len()))
     }
+
+    /// The other end, for the log.
+    fn peer(&self) -> String {
+        String::new()
+    }
 }
 
 pub type BoxStream = Box<dyn Stream>;
@@ -43,6 +54,23 @@ pub trait Listener: Send + Sync {
 
     /// The port that was really bound.
     fn port(&self) -> u16;
+
+    /// Whether other hosts may be able to reach it.
+    fn is_exposed(&self) -> bool {
+        false
+    }
+}
+
+impl<'l> Door for Box<dyn Listener + 'l> {
+    type Connection = BoxStream;
+
+    fn accept(&mut self) -> BoxFuture<'_, io::Result<(BoxStream, String)>> {
+        Box::pin(async {
+            let stream = Listener::accept(&mut **self).await?;
+            let peer = stream.peer();
+            Ok((stream, peer))
+        })
+    }
 }
 
 /// Addresses are `HOST:PORT`.
@@ -50,51 +78,37 @@ pub trait Network: Send + Sync {
     fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<BoxStream>>;
 
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>>;
+
+    /// What both ends of a connection must have.
+    fn credentials(&self) -> &Credentials {
+        Credentials::NONE
+    }
 }
 
-/// Connections that one listener serves at a time. More wait in the kernel's backlog.
-const MAX_CONNECTIONS: usize = 16_384;
-
-/// Runs `handle` for each connection that asks for one of `services`. A connection that fails ends alone,
-/// and all end when this future is dropped.
+/// Runs `handle` for each connection that has the credentials and asks for one of `services`, until this future
+/// is dropped.
 pub async fn serve<F>(
-    mut listener: Box<dyn Listener>,
+    listener: Box<dyn Listener>,
+    credentials: Credentials,
     services: &'static [Service],
     handle: impl Fn(Service, BoxStream) -> F + Clone + Send + 'static,
 ) where
     F: Future<Output = io::Result<()>> + Send,
 {
-    let mut connections = JoinSet::new();
-    loop {
-        let accepted = tokio::select! {
-            biased;
-            Some(_) = connections.join_next() => continue,
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
-        };
-        let mut stream = match accepted {
-            Ok(stream) => stream,
-            Err(error) => {
-                // Usually a lack of descriptors, which passes as connections close.
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            }
-        };
-        let handle = handle.clone();
-        connections.spawn(async move {
-            let served = match handshake::answer(&mut stream, services).await {
-                Ok(service) => handle(service, stream).await,
-                Err(error) => Err(error),
-            };
-            match served {
-                Err(error) if error.kind() == io::ErrorKind::InvalidData || is_incompatible(&error) => {
-                    tracing::warn!("closed a connection: {error}");
-                }
-                Err(error) => tracing::debug!("a connection ended: {error}"),
-                Ok(()) => {}
-            }
-        });
-    }
+    let greet = move |stream, stranger: Stranger| {
+        let (credentials, handle) = (credentials.clone(), handle.clone());
+        async move {
+            let (service, stream) = stranger.prove(handshake::answer(stream, services, &credentials)).await?;
+            handle(service, stream).await
+        }
+    };
+    admit(listener, greet).await;
+}
+
+/// TLS holds bytes back until they are flushed.
+pub(crate) async fn send(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
+    stream.write_all(bytes).await?;
+    stream.flush().await
 }
 
 /// Fails with `TimedOut` if `work` takes longer than `limit`.

@@ -1,5 +1,6 @@
 use std::{
     io::{self, IoSliceMut},
+    net::SocketAddr,
     task::{Context, Poll, ready},
 };
 
@@ -21,14 +22,14 @@ impl Network for OsNetwork {
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
         Box::pin(async move {
             let listener = TcpListener::bind(address).await?;
-            Ok(Box::new(OsListener { port: listener.local_addr()?.port(), listener }) as _)
+            Ok(Box::new(OsListener { address: listener.local_addr()?, listener }) as _)
         })
     }
 }
 
 struct OsListener {
     listener: TcpListener,
-    port: u16,
+    address: SocketAddr,
 }
 
 impl Listener for OsListener {
@@ -37,7 +38,11 @@ impl Listener for OsListener {
     }
 
     fn port(&self) -> u16 {
-        self.port
+        self.address.port()
+    }
+
+    fn is_exposed(&self) -> bool {
+        !self.address.ip().to_canonical().is_loopback()
     }
 }
 
@@ -50,6 +55,10 @@ fn tuned(stream: TcpStream) -> io::Result<BoxStream> {
 }
 
 impl Stream for TcpStream {
+    fn peer(&self) -> String {
+        self.peer_addr().map(|address| address.to_string()).unwrap_or_default()
+    }
+
     fn poll_read_vectored(
         &mut self,
         cx: &mut Context<'_>,

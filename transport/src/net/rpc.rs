@@ -24,7 +24,7 @@ use tarpc::{
 use tokio::task::JoinSet;
 use tokio_util::codec::{Decoder, Encoder, Framed, LengthDelimitedCodec};
 
-use super::{BoxStream, Network, Service, dial, within};
+use super::{BoxStream, Network, Service, denied, dial, is_denied, within};
 use crate::codec::{self, malformed};
 
 /// Requests that one connection may have in progress. A tarpc client stops at 1000.
@@ -71,7 +71,10 @@ where
         let connection = self.connection(limit);
         let answer = within(limit, async {
             let dialled = connection.channel.clone().await;
-            let channel = dialled.map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
+            let channel = dialled.map_err(|error| match is_denied(&error) {
+                true => denied(error.to_string()),
+                false => io::Error::new(error.kind(), error.to_string()),
+            })?;
             let mut context = context::current();
             context.deadline = Instant::now() + BACKSTOP;
             request(channel.into(), context).await.map_err(io::Error::other)

@@ -256,7 +256,7 @@ mod tests {
                 assert!(
                     into.len() <= 3
                         && from.len <= BATCH_BYTES
-                        && from.len == into.iter().map(|run| run.len).sum()
+                        && from.len == into.iter().map(|run| run.len).sum::<u64>()
                 );
             }
             assert_eq!(units(&Vec::from_iter(reads.iter().map(|read| read.from))), units(&from));

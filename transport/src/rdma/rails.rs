@@ -49,7 +49,8 @@ impl Rails {
             let shares_a_nic =
                 state.failures.keys().filter(|failed| failed.0 == our || failed.1 == their).count();
             // Clusters with several rails wire each NIC to those of the same number.
-            let crosses = our % usize::from(theirs) != their.into() && usize::from(their) % near.len() != our;
+            let crosses =
+                our % usize::from(theirs) != usize::from(their) && usize::from(their) % near.len() != our;
             (state.failures.get(&rail), shares_a_nic, !near[our], crosses)
         };
         let all = || (0..near.len()).flat_map(|our| (0..theirs).map(move |their| (our, their)));

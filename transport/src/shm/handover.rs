@@ -1,6 +1,6 @@
-//! Passes a segment to another process of the same user, and watches for as long as it could write to it.
+//! Passes a segment to another process, and watches for as long as it could write to it.
 //!
-//! The client sends its writer id and a pidfd of itself; the node answers with its capacity, the memfd,
+//! After the usual handshake the client sends its writer id and a pidfd of itself; the node answers with its capacity, the memfd,
 //! and the descriptor of its GPU memory if it has that.
 //! A byte from the client then means that it has let go of the memory.
 
@@ -28,11 +28,14 @@ use shardwell_store::WriterId;
 use tokio::{
     io::{AsyncReadExt, Interest, unix::AsyncFd},
     net::{UnixListener, UnixStream},
-    task::JoinSet,
 };
 
-use super::{Attachment, Sharing, Visitors};
-use crate::{Segment, codec::malformed, net::within};
+use super::{Attachment, Guests, Sharing, Visitors};
+use crate::{
+    Segment,
+    codec::malformed,
+    net::{self, Door, Stranger, Token, within},
+};
 
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -60,42 +63,50 @@ impl Sharing for OsSharing {
         name: &str,
         segment: Arc<Segment>,
         visitors: Arc<dyn Visitors>,
+        guests: Guests,
     ) -> io::Result<BoxFuture<'static, ()>> {
         let listener = std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
         listener.set_nonblocking(true)?;
-        Ok(Box::pin(serve(UnixListener::from_std(listener)?, segment, visitors)))
+        let host = move |stream, stranger| {
+            host_visit(stream, stranger, guests.clone(), segment.clone(), visitors.clone())
+        };
+        Ok(Box::pin(net::admit(UnixListener::from_std(listener)?, host)))
     }
 
     fn attach<'a>(
         &'a self,
         name: &'a str,
         writer: WriterId,
+        token: Option<&'a Token>,
     ) -> BoxFuture<'a, io::Result<Box<dyn Attachment>>> {
-        Box::pin(async move { Ok(Box::new(Visit::begin(name, writer).await?) as _) })
+        Box::pin(async move { Ok(Box::new(Visit::begin(name, writer, token).await?) as _) })
     }
 }
 
-async fn serve(listener: UnixListener, segment: Arc<Segment>, visitors: Arc<dyn Visitors>) {
-    let mut visits = JoinSet::new();
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(visits.spawn(host_visit(stream, segment.clone(), visitors.clone()))),
-            Err(error) => {
-                tracing::warn!("cannot accept a local client: {error}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        }
-        while visits.try_join_next().is_some() {}
+impl Door for UnixListener {
+    type Connection = UnixStream;
+
+    fn accept(&mut self) -> BoxFuture<'_, io::Result<(UnixStream, String)>> {
+        Box::pin(async { Ok((UnixListener::accept(self).await?.0, "this host".into())) })
     }
 }
 
 async fn host_visit(
     mut stream: UnixStream,
+    stranger: Stranger,
+    guests: Guests,
     segment: Arc<Segment>,
     visitors: Arc<dyn Visitors>,
 ) -> io::Result<()> {
-    check_user(&stream)?;
-    let (writer, [process, _]) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
+    let token = match &guests {
+        Guests::SameUser(token) => check_user(&stream).map(|()| token.as_ref())?,
+        Guests::AnyUser(token) => Some(token),
+    };
+    let greet = async {
+        net::answer_locally(&mut stream, token).await?;
+        receive(&stream).await
+    };
+    let (writer, [process, _]) = stranger.prove(within(HANDOVER_TIMEOUT, greet)).await?;
     // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it is registered.
     let process = process
         .map(|pidfd| unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) })
@@ -128,9 +139,11 @@ struct Visit {
 }
 
 impl Visit {
-    async fn begin(name: &str, writer: WriterId) -> io::Result<Self> {
-        let stream = UnixStream::connect(format!("\0{name}")).await?;
-        check_user(&stream)?;
+    async fn begin(name: &str, writer: WriterId, token: Option<&Token>) -> io::Result<Self> {
+        let mut stream = UnixStream::connect(format!("\0{name}")).await?;
+        // Anybody can take an abstract name, so the node too must show its user or the token.
+        token.map_or_else(|| check_user(&stream), |_| Ok(()))?;
+        within(HANDOVER_TIMEOUT, net::dial_locally(&mut stream, token)).await?;
         // Built first, so that every way out of this function tells the node that nothing is mapped.
         let socket = stream.as_fd().try_clone_to_owned()?;
         let mut attachment = Self { segment: None, socket, process: std::process::id() };
@@ -164,10 +177,7 @@ fn check_user(stream: &UnixStream) -> io::Result<()> {
     if theirs == ours {
         return Ok(());
     }
-    Err(io::Error::new(
-        io::ErrorKind::PermissionDenied,
-        format!("the other process is user {theirs}, not {ours}"),
-    ))
+    Err(net::denied(format!("the other process is user {theirs}, not {ours}")))
 }
 
 async fn send(stream: &UnixStream, word: u64, files: &[BorrowedFd<'_>]) -> io::Result<()> {

@@ -11,7 +11,15 @@ use futures::future::BoxFuture;
 pub use handover::OsSharing;
 use shardwell_store::WriterId;
 
-use crate::Segment;
+use crate::{Segment, net::Token};
+
+/// Who may map a segment.
+#[derive(Debug, Clone)]
+pub enum Guests {
+    /// Processes of this user, with the token if there is one.
+    SameUser(Option<Token>),
+    AnyUser(Token),
+}
 
 /// How processes on one host come to share a segment. A simulator can stand in for it.
 pub trait Sharing: Send + Sync {
@@ -24,12 +32,14 @@ pub trait Sharing: Send + Sync {
         name: &str,
         segment: Arc<Segment>,
         visitors: Arc<dyn Visitors>,
+        guests: Guests,
     ) -> io::Result<BoxFuture<'static, ()>>;
 
     fn attach<'a>(
         &'a self,
         name: &'a str,
         writer: WriterId,
+        token: Option<&'a Token>,
     ) -> BoxFuture<'a, io::Result<Box<dyn Attachment>>>;
 }
 

@@ -3,12 +3,12 @@
 use std::io;
 
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 
 use super::STALL_TIMEOUT;
 use crate::{
     codec::{self, malformed},
-    net::{BoxStream, within},
+    net::{self, BoxStream, within},
 };
 
 const MAX_BYTES: usize = 8 << 20;
@@ -22,7 +22,7 @@ pub(crate) fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
 }
 
 pub(crate) async fn send(stream: &mut BoxStream, message: &impl Serialize) -> io::Result<()> {
-    stream.write_all(&encode(message)?).await
+    net::send(stream, &encode(message)?).await
 }
 
 /// `None` if the stream ends first.

@@ -8,7 +8,10 @@ use std::{
     task::{Context, Poll},
 };
 
-use tokio::{io::AsyncWrite, time::Instant};
+use tokio::{
+    io::{AsyncWrite, AsyncWriteExt},
+    time::Instant,
+};
 
 use super::STALL_TIMEOUT;
 use crate::{
@@ -56,7 +59,8 @@ pub(super) async fn send(
     let suffix = suffix();
     slices.push((suffix.as_ptr() as u64, suffix.len()));
     // SAFETY: as above, and `suffix` outlives the call.
-    Ok(unsafe { write_all(stream, &mut slices) }.await?)
+    unsafe { write_all(stream, &mut slices) }.await?;
+    Ok(within(STALL_TIMEOUT, stream.flush()).await?)
 }
 
 /// Receives the payload, and then fills `suffix`.

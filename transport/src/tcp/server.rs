@@ -3,7 +3,7 @@ use std::{io, ops::Range, time::Duration};
 use shardwell_store::{AllocationId, NodeId};
 use shardwell_tensor::MAX_DIMS;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::AsyncReadExt,
     time::{Instant, timeout_at},
 };
 
@@ -12,7 +12,7 @@ use crate::{
     Engine, Plan, Segment, Source, Target, TransferError,
     codec::malformed,
     disk::{self, Shelf},
-    net::{BoxStream, within},
+    net::{self, BoxStream, within},
 };
 
 /// Bounds how long a slow sender can keep extents from being freed.
@@ -155,7 +155,7 @@ async fn write(
             .await
             .map(|_| false)?,
     };
-    Ok(stream.write_all(&vec![u8::from(accepted); header.pieces.len()]).await?)
+    Ok(net::send(stream, &vec![u8::from(accepted); header.pieces.len()]).await?)
 }
 
 /// Holds extents in place however the transfer into them ends.

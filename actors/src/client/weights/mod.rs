@@ -64,7 +64,7 @@ impl Client {
 
     /// With a revision that was `seen`, the leader waits a moment for a newer one.
     async fn summaries(&self, model: Option<&str>, seen: Option<u64>) -> Result<(u64, Vec<Summary>)> {
-        let namespace = &self.shared.namespace;
+        let namespace = &self.namespace;
         let model = model.map(|model| namespace.enclose_model(model));
         let (revision, mut summaries) =
             ask!(self.links.masters, self.begin(0)?, versions(model.clone(), seen))?;
@@ -102,7 +102,7 @@ impl Client {
     /// If the leader cannot be told at once, it learns from a heartbeat.
     async fn release_ticket(&self, ticket: &OpenTicket) {
         let deadline = Instant::now() + self.shared.timeout.min(Duration::from_secs(2));
-        ask!(self.links.masters, deadline, unreserve(vec![(ticket.ticket, None)])).ok();
+        ask!(self.links.masters, deadline, unreserve(vec![(ticket.ticket, None)].into())).ok();
     }
 }
 

@@ -87,7 +87,7 @@ impl Client {
     /// Like [`publish`](Self::publish), for tensors that come bit by bit. It returns when all ranks have begun.
     pub async fn draft(&self, model: &str, step: u64, options: &PublishOptions) -> Result<Draft> {
         let terms = Terms {
-            model: self.shared.namespace.enclose_model(model),
+            model: self.namespace.enclose_model(model),
             step,
             ranks: options.ranks,
             keep: options.keep,
@@ -167,7 +167,7 @@ impl Draft {
                 self.id,
                 self.options.rank,
                 self.shards,
-                &self.client.shared.namespace,
+                &self.client.namespace,
                 put.key.as_bytes(),
             )));
             self.shards += 1;

@@ -183,7 +183,7 @@ impl Client {
         let summary = loop {
             if let Some(summary) = self
                 .change_model(Change::Open {
-                    model: self.shared.namespace.enclose_model(model),
+                    model: self.namespace.enclose_model(model),
                     which,
                     holder: ticket.ticket,
                 })

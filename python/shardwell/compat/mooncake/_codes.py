@@ -27,6 +27,7 @@ _CODES: dict[type[errors.ShardwellError], int] = {
     errors.LeaseExpiredError: -707,
     errors.UnavailableError: -900,
     errors.IncompatibleError: -900,
+    errors.AccessDeniedError: -900,
     errors.OutcomeUnknownError: -901,
     # A put that finds its key taken succeeds, and leaves the old value.
     errors.ConflictError: 0,

@@ -1,0 +1,39 @@
+//! What the program's HTTP side shows of a master or node. It is not a stable interface.
+#![allow(missing_docs)]
+
+use serde::{Deserialize, Serialize};
+pub use shardwell_raft::RaftState;
+
+use crate::Statistics;
+pub use crate::node::NodeMonitor;
+
+/// What one master knows without asking another.
+pub struct MasterFigures {
+    pub raft: RaftState,
+    /// What clients have reported while it led.
+    pub statistics: Statistics,
+    /// Keys, by cause and by what became of them.
+    pub evictions: Vec<([&'static str; 2], u64)>,
+    pub keys_lacking_replicas: u64,
+    pub sessions: u64,
+}
+
+pub struct NodeFigures {
+    /// Whether its heartbeat still runs, with or without an answer.
+    pub is_live: bool,
+    /// Whether it is a member and takes writes.
+    pub is_ready: bool,
+}
+
+/// The leader's totals at one moment.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Sample {
+    /// Since that master started.
+    pub millis: u64,
+    pub hits: u64,
+    pub misses: u64,
+    pub found: u64,
+    pub absent: u64,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+}

@@ -1,0 +1,196 @@
+//! `shardwell doctor`: what this host can do, and what to change where it cannot.
+
+use anyhow::ensure;
+use futures::{StreamExt, stream};
+use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
+use shardwell::{Admin, format_size, parse_addresses};
+use shardwell_transport::{host, net, rdma::Nics};
+
+use crate::{
+    arguments::Doctor,
+    show::{escaped, print},
+};
+
+/// A client keeps up to nine connections to each node, for each call that runs at once.
+const ENOUGH_FILES: u64 = 8192;
+const DIALS_AT_ONCE: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum State {
+    Ok,
+    /// Something optional is not there.
+    Absent,
+    Warning,
+    Failed,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    check: String,
+    state: State,
+    detail: String,
+    remedy: Option<&'static str>,
+}
+
+fn fine(check: &str, detail: String) -> Finding {
+    Finding { check: check.into(), state: State::Ok, detail, remedy: None }
+}
+
+fn amiss(check: &str, state: State, detail: impl ToString, remedy: &'static str) -> Finding {
+    Finding { check: check.into(), state, detail: detail.to_string(), remedy: Some(remedy) }
+}
+
+pub async fn doctor(arguments: &Doctor) -> anyhow::Result<()> {
+    let nics = Nics::open(arguments.paths.rdma_devices.as_deref().unwrap_or_default())
+        .map_err(anyhow::Error::msg)?;
+    let mut findings = vec![cuda(), nccl(), rdma(&nics), locked_memory(&nics), open_files()];
+    findings.extend(
+        host::available_memory().map(|bytes| fine("memory", format!("{} available", format_size(bytes)))),
+    );
+    findings.extend(
+        cluster(&arguments.leader.admin()?, parse_addresses(&arguments.leader.cluster.masters)?).await,
+    );
+
+    let lines = findings.iter().map(|Finding { check, state, detail, remedy }| {
+        let state = ["ok", "absent", "warning", "FAILED"][*state as usize];
+        let remedy = remedy.map(|remedy| format!("{:9}{remedy}\n", "")).unwrap_or_default();
+        format!("{state:9}{}: {}\n{remedy}", escaped(check), escaped(detail))
+    });
+    print(arguments.json, &findings, lines.collect())?;
+    let failures = findings.iter().filter(|finding| finding.state == State::Failed).count();
+    ensure!(failures == 0, "{failures} of {} checks failed", findings.len());
+    Ok(())
+}
+
+fn cuda() -> Finding {
+    match host::gpus() {
+        Some(Ok((version, names))) => {
+            fine("CUDA", format!("{}.{} with {}", version / 1000, version % 1000 / 10, names.join(", ")))
+        }
+        Some(Err(error)) => amiss(
+            "CUDA",
+            State::Warning,
+            error,
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES. The driver must support CUDA 11.8 or later.",
+        ),
+        None => amiss(
+            "CUDA",
+            State::Absent,
+            "libcuda.so.1 cannot be loaded",
+            "For GPU buffers, install NVIDIA's driver; give a container its GPUs with --gpus.",
+        ),
+    }
+}
+
+fn nccl() -> Finding {
+    match host::nccl_version() {
+        Ok(code) => fine("NCCL", format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)),
+        Err(error) => amiss(
+            "NCCL",
+            State::Absent,
+            error,
+            "Only the window pool needs it: pip install nvidia-nccl-cu12 has the library.",
+        ),
+    }
+}
+
+fn rdma(nics: &Nics) -> Finding {
+    const CHECK_PORTS: &str =
+        "Install libibverbs and its providers, and check `rdma link`; give a container /dev/infiniband.";
+    let ports = Vec::from_iter(nics.usable.iter().map(ToString::to_string)).join(", ");
+    match (nics.usable.is_empty(), nics.problems.is_empty()) {
+        _ if !shardwell::HAS_RDMA => amiss(
+            "RDMA",
+            State::Absent,
+            nics.why_none(),
+            "Install pkg-config, libibverbs-dev, librdmacm-dev and libclang-dev, and build again.",
+        ),
+        (true, true) => amiss(
+            "RDMA",
+            State::Absent,
+            nics.why_none(),
+            "Other hosts are reached over TCP. If there is a card, load its driver.",
+        ),
+        (true, false) => amiss("RDMA", State::Warning, nics.why_none(), CHECK_PORTS),
+        (false, true) => fine("RDMA", ports),
+        (false, false) => fine("RDMA", format!("{ports}; left out: {}", nics.problems.join("; "))),
+    }
+}
+
+fn locked_memory(nics: &Nics) -> Finding {
+    match getrlimit(Resource::Memlock).current {
+        None => fine("memlock", "unlimited".into()),
+        Some(bytes) if nics.usable.is_empty() => {
+            fine("memlock", format!("{}, which only matters for RDMA", format_size(bytes)))
+        }
+        Some(bytes) => amiss(
+            "memlock",
+            State::Warning,
+            format_args!("{}; RDMA is slower for memory beyond that", format_size(bytes)),
+            "Lift it: ulimit -l unlimited, LimitMEMLOCK=infinity, or --ulimit memlock=-1 for a container.",
+        ),
+    }
+}
+
+fn open_files() -> Finding {
+    match getrlimit(Resource::Nofile).current {
+        Some(count @ ..ENOUGH_FILES) => amiss(
+            "open files",
+            State::Warning,
+            format_args!("at most {count}"),
+            "For a client of many nodes, raise it: ulimit -n 65536.",
+        ),
+        limit => fine("open files", limit.map_or("unlimited".into(), |count| format!("at most {count}"))),
+    }
+}
+
+async fn cluster(admin: &Admin, mut masters: Vec<String>) -> Vec<Finding> {
+    let status = admin.status().await;
+    let mut findings = vec![match &status {
+        Ok(status) if status.nodes.is_empty() => amiss(
+            "cluster",
+            State::Warning,
+            "it has no nodes",
+            "Start one with `shardwell node`, or lend memory when connecting.",
+        ),
+        Ok(status) => fine("cluster", format!("led by {}", status.leader)),
+        Err(error @ shardwell::Error::AccessDenied(_)) => amiss("cluster", State::Failed, error, SAME_ACCESS),
+        Err(error) => amiss(
+            "cluster",
+            State::Failed,
+            error,
+            "Set --masters or SHARDWELL_MASTERS, and start a majority of them. `shardwell up` runs a local cluster.",
+        ),
+    }];
+    masters.extend(status.iter().flat_map(|status| &status.masters).map(|master| master.address.clone()));
+    masters.sort();
+    masters.dedup();
+    let nodes = status.iter().flat_map(|status| &status.nodes).map(|node| (node.address.clone(), false));
+    let members = stream::iter(masters.into_iter().map(|address| (address, true)).chain(nodes));
+    findings.extend(
+        members
+            .map(|(address, is_master)| reach(admin, address, is_master))
+            .buffered(DIALS_AT_ONCE)
+            .collect::<Vec<_>>()
+            .await,
+    );
+    findings
+}
+
+const SAME_ACCESS: &str = "Give this host the cluster's token and TLS settings.";
+
+async fn reach(admin: &Admin, address: String, is_master: bool) -> Finding {
+    let check = format!("{} {address}", if is_master { "master" } else { "node" });
+    match admin.reach(&address, is_master).await {
+        Ok(time) => fine(&check, format!("connected in {:.1} ms", time.as_secs_f64() * 1e3)),
+        Err(error) if net::is_denied(&error) => amiss(&check, State::Failed, error, SAME_ACCESS),
+        Err(error) => amiss(
+            &check,
+            State::Failed,
+            error,
+            "Check that it runs, that no firewall is in the way, and that its --listen or --advertise can be reached from here.",
+        ),
+    }
+}

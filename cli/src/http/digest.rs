@@ -1,0 +1,147 @@
+//! Guards the routes that show keys. Digest authentication (RFC 7616) lets browsers and curl prove that they
+//! have the token without sending it.
+
+use std::{collections::BTreeMap, net::IpAddr, time::SystemTime};
+
+use axum::{
+    extract::{Request, State},
+    http::{
+        StatusCode,
+        header::{AUTHORIZATION, HOST, WWW_AUTHENTICATE},
+        uri::Authority,
+    },
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use ring::digest::{SHA256, digest};
+use shardwell::Token;
+
+const REALM: &str = "shardwell";
+/// For this long, whoever overhears a request can repeat it.
+const NONCE_SECONDS: u64 = 300;
+
+#[derive(Clone)]
+pub enum Guard {
+    Token(Token),
+    /// A page from elsewhere could have its own name resolve to this host, so the name must be a local one.
+    Loopback,
+    Nothing,
+}
+
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    Good,
+    /// Right but for its age, so that a browser need not ask its user again.
+    Stale,
+    Bad,
+}
+
+pub async fn check(State(guard): State<Guard>, request: Request, next: Next) -> Response {
+    let [authorization, host] = [AUTHORIZATION, HOST].map(|name| {
+        request
+            .headers()
+            .get(name)
+            .and_then(|value| str::from_utf8(value.as_bytes()).ok())
+            .unwrap_or_default()
+    });
+    match guard {
+        Guard::Token(token) => {
+            let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            let (method, uri) = (request.method().as_str(), request.uri().to_string());
+            let verdict = judge(&token, authorization, method, &uri, now).unwrap_or(Verdict::Bad);
+            if verdict != Verdict::Good {
+                let (nonce, stale) = (nonce(&token, now), verdict == Verdict::Stale);
+                let challenge = format!(
+                    r#"Digest realm="{REALM}", qop="auth", algorithm=SHA-256, nonce="{nonce}", stale={stale}"#
+                );
+                let advice =
+                    "Give any user name, and the cluster's token as the password: curl --digest -u me\n";
+                return (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, challenge)], advice).into_response();
+            }
+        }
+        Guard::Loopback if !is_local(host) => {
+            return (StatusCode::FORBIDDEN, "Without a token, ask for localhost or a loopback address.\n")
+                .into_response();
+        }
+        Guard::Loopback | Guard::Nothing => {}
+    }
+    next.run(request).await
+}
+
+fn is_local(host: &str) -> bool {
+    let local = |host: &str| {
+        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    };
+    host.parse::<Authority>().is_ok_and(|authority| local(authority.host().trim_matches(['[', ']'])))
+}
+
+/// Any master can check it, and none has to remember it.
+fn nonce(token: &Token, issued: u64) -> String {
+    format!("{issued}.{}", token.prove("shardwell HTTP nonce 1", &issued.to_le_bytes()))
+}
+
+fn judge(token: &Token, header: &str, method: &str, uri: &str, now: u64) -> Option<Verdict> {
+    let fields =
+        fields(header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("digest"))?.1)?;
+    let field = |name: &str| fields.get(name).map(String::as_str);
+    let issued = field("nonce")?.split_once('.')?.0.parse().ok()?;
+    let secret = hash(&[field("username")?, REALM, token.secret()]);
+    let expected = hash(&[
+        &secret,
+        &nonce(token, issued),
+        field("nc")?,
+        field("cnonce")?,
+        "auth",
+        &hash(&[method, uri]),
+    ]);
+    let [expected, given] =
+        [&*expected, field("response")?].map(|text| token.prove("comparison", text.as_bytes()));
+    (expected == given).then_some(if now.abs_diff(issued) <= NONCE_SECONDS {
+        Verdict::Good
+    } else {
+        Verdict::Stale
+    })
+}
+
+fn hash(parts: &[&str]) -> String {
+    digest(&SHA256, parts.join(":").as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// `name=value, name="quoted value"`
+fn fields(text: &str) -> Option<BTreeMap<String, String>> {
+    let (mut items, mut item, mut quoted, mut characters) = (Vec::new(), String::new(), false, text.chars());
+    while let Some(character) = characters.next() {
+        match character {
+            '"' => quoted = !quoted,
+            '\\' if quoted => item.push(characters.next()?),
+            ',' if !quoted => items.push(std::mem::take(&mut item)),
+            ' ' | '\t' if !quoted => {}
+            other => item.push(other),
+        }
+    }
+    let field =
+        |item: &String| item.split_once('=').map(|(name, value)| (name.to_ascii_lowercase(), value.into()));
+    items.iter().chain([&item]).map(field).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_holds_for_one_token_one_request_and_a_while() {
+        let token = Token::new("right").unwrap();
+        let nonce = nonce(&token, 1000);
+        let response =
+            hash(&[&hash(&["a, \"b", REALM, "right"]), &nonce, "1", "c", "auth", &hash(&["GET", "/x"])]);
+        let header =
+            format!(r#"digest Username="a, \"b", nonce="{nonce}", nc=1, cnonce="c",response="{response}""#);
+        assert_eq!(judge(&token, &header, "GET", "/x", 1300), Some(Verdict::Good));
+        assert_eq!(judge(&token, &header, "GET", "/x", 1301), Some(Verdict::Stale));
+        assert_eq!(judge(&token, &header, "GET", "/y", 1000), None);
+        assert_eq!(judge(&token, &header.replace("1000.", "1001."), "GET", "/x", 1000), None);
+        assert_eq!(judge(&Token::new("wrong").unwrap(), &header, "GET", "/x", 1000), None);
+        (0..header.len() - 1)
+            .for_each(|end| assert_eq!(judge(&token, &header[..end], "GET", "/x", 1000), None));
+    }
+}

@@ -1,0 +1,136 @@
+// Names and keys are users' text. They only ever become text nodes, through append().
+
+const REFRESH_MS = 2000;
+const byId = (id) => document.getElementById(id);
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function size(bytes) {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), units.length - 1);
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${units[power]}`;
+}
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const state = (word) => html("span", { class: word }, word);
+const gauge = (used, capacity) =>
+  html("span", {}, html("meter", { value: used, max: capacity }), `${size(used)} of ${size(capacity)}`);
+
+function table(id, heading, rows, note) {
+  const row = (tag, cells) => html("tr", {}, ...cells.map((cell) => html(tag, {}, cell)));
+  const drawn = html("table", {}, ...(note ? [html("caption", {}, note)] : []));
+  if (rows.length) drawn.append(html("thead", {}, row("th", heading)), html("tbody", {}));
+  for (const cells of rows) drawn.lastChild.append(row("td", cells));
+  // Redrawing the same would take away what the reader has selected.
+  if (drawn.innerHTML !== byId(id).innerHTML) byId(id).replaceChildren(...drawn.children);
+}
+
+// Each line is [name, value between two samples]. A value that is not a number leaves a gap.
+function chart(id, history, lines, label, fixedTop) {
+  const [width, height, left, bottom] = [560, 170, 86, 146];
+  const steps = history.slice(1).map((sample, index) => (field) => sample[field] - history[index][field]);
+  const series = lines.map(([, value]) => steps.map(value));
+  const top = fixedTop ?? 2 ** Math.ceil(Math.log2(Math.max(1024, ...series.flat())));
+  const end = history.at(-1)?.millis ?? 0;
+  const span = Math.ceil(Math.max(end - (history[0]?.millis ?? 0), 1) / 60_000) * 60_000;
+  const x = (index) => width - 2 - ((end - history[index + 1].millis) / span) * (width - 2 - left);
+  const y = (value) => bottom - (value / top) * (bottom - 10);
+
+  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `${id} over time` });
+  for (const level of [0, top / 2, top]) {
+    picture.append(
+      svg("line", { x1: left, x2: width, y1: y(level), y2: y(level) }),
+      svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, label(level)),
+    );
+  }
+  picture.append(
+    svg("text", { x: left, y: height - 6 }, `${span / 60_000} min ago`),
+    svg("text", { x: width, y: height - 6, "text-anchor": "end" }, "now"),
+  );
+  const legend = series.map((values, line) => {
+    const point = (value, index) => `${Number.isFinite(values[index - 1]) ? "L" : "M"}${x(index)},${y(value)}h0`;
+    const path = values.map((value, index) => (Number.isFinite(value) ? point(value, index) : "")).join("");
+    const [colour, last] = [["first", "second"][line], values.at(-1)];
+    picture.append(svg("path", { class: colour, d: path }));
+    return html("span", { class: colour }, `${lines[line][0]}: ${Number.isFinite(last) ? label(last) : "idle"}`);
+  });
+  byId(id).replaceChildren(picture, html("figcaption", {}, ...legend));
+}
+
+async function ask(route, parameters) {
+  const url = new URL(`page/${route}?${new URLSearchParams(parameters)}`, location.origin + location.pathname);
+  const answer = await fetch(url, { cache: "no-store", signal: AbortSignal.timeout(10_000) });
+  if (!answer.ok) throw new Error(await answer.text());
+  return answer.json();
+}
+
+function drawMembers({ masters, nodes, away_disks, namespaces, objects }) {
+  const sum = (field) => nodes.reduce((total, node) => total + node[field], 0);
+  byId("summary").textContent =
+    `${count(objects, "key")} · ${size(sum("used"))} of ${size(sum("capacity"))} on ${count(nodes.length, "node")}`;
+  table("masters", ["Address", "Role", "Id"], masters.map((it) => [it.address, state(it.role), it.id]));
+  const disk = (it, word) => [it.name, "", "", "disk", state(word), gauge(it.used, it.capacity)];
+  const rows = nodes.flatMap((it) => [
+    [it.name, it.address, it.domain, it.tier, state(it.state), gauge(it.used, it.capacity)],
+    ...(it.disk ? [disk(it.disk, it.state)] : []),
+  ]);
+  rows.push(...away_disks.map((it) => disk(it, "away")));
+  table("nodes", ["Name", "Address", "Domain", "Tier", "State", "Fill"], rows, rows.length ? "" : "No node has joined.");
+  const used = (it) => (it.quota === null ? size(it.used) : gauge(it.used, it.quota));
+  const spaces = namespaces.map((it) => [it.name, it.objects.toLocaleString("en"), used(it)]);
+  table("namespaces", ["Name", "Keys", "Used"], spaces, spaces.length ? "" : "Nothing is stored.");
+  const offered = new Set([...byId("namespace").options].map((option) => option.value));
+  for (const { name } of namespaces) if (!offered.has(name)) byId("namespace").add(new Option(name, name));
+}
+
+async function refresh() {
+  const namespace = byId("namespace").value;
+  try {
+    const { release, status, history, versions } = await ask("overview", { namespace });
+    byId("release").textContent = release;
+    byId("trouble").hidden = true;
+    drawMembers(status);
+    const ratio = (good, bad) => (grown) => grown(good) / (grown(good) + grown(bad));
+    const percent = (value) => `${Math.round(100 * value)}%`;
+    chart("hits", history, [["get", ratio("hits", "misses")], ["exists", ratio("found", "absent")]], percent, 1);
+    const rate = (field) => (grown) => (1000 * grown(field)) / grown("millis");
+    const perSecond = (value) => `${size(value)}/s`;
+    chart("throughput", history, [["read", rate("bytes_read")], ["written", rate("bytes_written")]], perSecond);
+    if (namespace !== byId("namespace").value) return;
+    const rows = versions.map((it) => [it.model, it.step, it.tensors, size(it.bytes)]);
+    table("versions", ["Model", "Step", "Tensors", "Size"], rows, rows.length ? "" : "No model is published here.");
+  } catch (error) {
+    byId("trouble").textContent = `What is shown may be out of date: ${error.message}`;
+    byId("trouble").hidden = false;
+  }
+}
+
+let searches = 0;
+async function search() {
+  const number = ++searches;
+  const asked = ask("keys", { namespace: byId("namespace").value, prefix: byId("prefix").value });
+  const { keys, truncated, failure } = await asked.catch((error) => ({ keys: [], failure: error.message }));
+  if (number !== searches) return;
+  const rows = keys.map((it) => [
+    it.key, size(it.size) + (it.complete ? "" : " so far"), it.replicas, it.tiers.join(", "), it.pin,
+  ]);
+  const note = truncated ? `These are the first ${keys.length}.` : keys.length ? "" : "No key matches.";
+  table("keys", ["Key", "Size", "Replicas", "Tiers", "Pin"], rows, failure ?? note);
+}
+
+byId("search").addEventListener("submit", (event) => {
+  event.preventDefault();
+  search();
+});
+byId("namespace").addEventListener("change", () => Promise.all([search(), refresh()]));
+search();
+for (;;) {
+  if (!document.hidden) await refresh();
+  await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+}

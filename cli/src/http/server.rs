@@ -1,0 +1,60 @@
+use std::{io, net::SocketAddr, time::Duration};
+
+use anyhow::Context;
+use axum::Router;
+use futures::future::BoxFuture;
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use shardwell_transport::net::{self, Door, Stranger};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+
+/// For a request's head, and between requests.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_HEAD_BYTES: usize = 192 << 10;
+
+pub struct Site {
+    listener: TcpListener,
+    address: SocketAddr,
+    what: &'static str,
+}
+
+impl Site {
+    pub async fn bind(address: &str, what: &'static str) -> anyhow::Result<Self> {
+        let bound = TcpListener::bind(address.trim()).await;
+        let listener = bound.with_context(|| format!("cannot serve {what} on {address}"))?;
+        Ok(Self { address: listener.local_addr()?, listener, what })
+    }
+
+    pub fn is_exposed(&self) -> bool {
+        !self.address.ip().to_canonical().is_loopback()
+    }
+
+    /// Serves the routes until `tasks` is dropped. Every connection stays a stranger, and may have to give way.
+    pub fn serve(self, routes: Router, tasks: &mut JoinSet<()>) {
+        tracing::info!(url = %format_args!("http://{}", self.address), "serving {}", self.what);
+        tasks.spawn(net::admit(self, move |stream, stranger: Stranger| {
+            let mut builder = http1::Builder::new();
+            builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
+            let served =
+                builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+            let kind = |error: &hyper::Error| {
+                if error.is_parse() { io::ErrorKind::InvalidData } else { io::ErrorKind::Other }
+            };
+            stranger.prove(async move { served.await.map_err(|error| io::Error::new(kind(&error), error)) })
+        }));
+    }
+}
+
+impl Door for Site {
+    type Connection = TcpStream;
+
+    fn accept(&mut self) -> BoxFuture<'_, io::Result<(TcpStream, String)>> {
+        Box::pin(async { self.listener.accept().await.map(|(stream, peer)| (stream, peer.to_string())) })
+    }
+}
