@@ -4,12 +4,15 @@ PYTHON ?= python3
 # A model's name on Hugging Face, or a folder of safetensors files.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
+# The image to build Shardwell's on.
+BASE ?= debian:bookworm-slim
+
 FEATURES := $(shell $(PYTHON) tools/build_backend.py)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: demo develop test test-rdma lint install wheel interop
+.PHONY: demo develop test test-rdma test-compose test-install lint install wheel sdist interop
 
 demo: install .venv/demo
 	python examples/reshard_model.py "$(MODEL)"
@@ -38,12 +41,28 @@ lint: .venv/test
 	ruff format --check
 	ruff check
 	mypy
+	python tools/licences.py
 
 install: .venv/build
 	maturin develop --locked $(FEATURES) --release
 
-wheel: .venv/build
-	maturin build --locked $(FEATURES) --release --out dist
+# Linked by zig against glibc 2.28, so that it runs on older systems than this one.
+wheel: .venv/wheel
+	rm -f dist/*.whl
+	python tools/licences.py
+	maturin build --locked $(FEATURES) --release --zig --compatibility manylinux_2_28 --out dist
+
+sdist: .venv/build
+	maturin sdist --out dist
+
+# Installs the wheel, the sdist and the last commit, each into an empty environment, and uses them.
+test-install: wheel sdist
+	python tools/check_install.py dist/*.whl dist/*.tar.gz git+file://$(CURDIR)
+
+# Needs Docker.
+test-compose: wheel
+	docker build --network host --build-arg BASE=$(BASE) --file deploy/Dockerfile --tag shardwell .
+	python deploy/check_compose.py
 
 # Other projects' own clients against the wheel. It downloads about 20 GB.
 interop: wheel .venv/interop
@@ -55,6 +74,6 @@ interop: wheel .venv/interop
 	pip install --quiet 'pip>=25.1'
 
 # Each stamp stands for a dependency group of pyproject.toml.
-.venv/build .venv/demo .venv/interop .venv/test: .venv/%: pyproject.toml | .venv/pyvenv.cfg
+.venv/build .venv/demo .venv/interop .venv/test .venv/wheel: .venv/%: pyproject.toml | .venv/pyvenv.cfg
 	pip install --quiet --no-compile --group $*
 	touch $@

@@ -1,10 +1,12 @@
-"""maturin, with RDMA switched on wherever it can be built. As a script it prints cargo's flags for that."""
+"""maturin, with the crates' notices, and RDMA where it can be built. As a script it prints cargo's flags."""
 
 import glob
 import os
 import subprocess
 import sys
 from typing import Any
+
+import licences
 
 NO_RDMA = (
     "Shardwell is built without RDMA. For it, install pkg-config, libibverbs-dev, librdmacm-dev and "
@@ -32,10 +34,14 @@ def feature_flags() -> list[str]:
 def __getattr__(name: str) -> Any:
     import maturin
 
-    if name in ("build_wheel", "build_editable"):
+    def build(*arguments: Any, **options: Any) -> Any:
+        licences.write_notices()
         given = os.environ.get("MATURIN_PEP517_ARGS", "")
         os.environ["MATURIN_PEP517_ARGS"] = " ".join([given, *feature_flags()])
-    return getattr(maturin, name)
+        return hook(*arguments, **options)
+
+    hook = getattr(maturin, name)
+    return build if name in ("build_wheel", "build_editable") else hook
 
 
 if __name__ == "__main__":

@@ -1,0 +1,43 @@
+image:
+  # Build it from deploy/Dockerfile, and push it where your cluster can pull it.
+  repository: shardwell
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+token:
+  # A Secret with the key `token`. Without one, the chart makes its own, and keeps it through upgrades.
+  # Tools that only render the chart would make a new one each time, so with those, name one here.
+  existingSecret: ""
+tls: true
+logFormat: json
+clusterDomain: cluster.local
+
+master:
+  # 1, 3 or 5. It counts only when the cluster is founded.
+  replicas: 3
+  storage: 20Gi
+  storageClassName: ""
+  # Any flag of `shardwell master`, like {lease-ttl: 5s}.
+  settings: {}
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+
+node:
+  # What each host lends. It counts against the pod's memory.
+  memory: 8GiB
+  # On the host's network, engines that are there too can map the node's memory, and RDMA works.
+  hostNetwork: true
+  port: 50060
+  httpPort: 9004
+  # A directory on each host for a disk tier. User 10051 must be able to write there.
+  diskPath: ""
+  # Any flag of `shardwell node`, like {disk-size: 1TiB}.
+  settings: {}
+  resources:
+    requests: {cpu: "2", memory: 9Gi}
+  nodeSelector: {}
+  tolerations: []
