@@ -12,10 +12,14 @@ FEATURES := $(shell $(PYTHON) tools/build_backend.py)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: demo develop test test-rdma test-compose test-install lint install wheel sdist interop
+.PHONY: bench demo develop test test-rdma test-compose test-install lint install wheel sdist interop
 
 demo: install .venv/demo
 	python examples/reshard_model.py "$(MODEL)"
+
+# Valkey or Redis joins in if its server is on the path.
+bench: install .venv/bench
+	python -m benchmarks
 
 test: develop
 	pytest
@@ -74,6 +78,6 @@ interop: wheel .venv/interop
 	pip install --quiet 'pip>=25.1'
 
 # Each stamp stands for a dependency group of pyproject.toml.
-.venv/build .venv/demo .venv/interop .venv/test .venv/wheel: .venv/%: pyproject.toml | .venv/pyvenv.cfg
+.venv/bench .venv/build .venv/demo .venv/interop .venv/test .venv/wheel: .venv/%: pyproject.toml | .venv/pyvenv.cfg
 	pip install --quiet --no-compile --group $*
 	touch $@

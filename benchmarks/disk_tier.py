@@ -1,6 +1,6 @@
 """Writes five times a node's memory, and reads it back from the disk, beside fio in the same folder.
 
-Usage: disk_tier.py [FOLDER]
+Its one argument is that folder, if not the temporary one.
 """
 
 import json
@@ -8,11 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "python/tests"))
 from cluster import Cluster
 
 MEMORY, OBJECT, BATCH = 512 << 20, 2 << 20, 32

@@ -6,9 +6,7 @@ import statistics
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "python/tests"))
 from cluster import Cluster, holders, wait_for
 from shardwell import Store
 

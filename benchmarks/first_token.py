@@ -3,7 +3,6 @@
 import argparse
 import multiprocessing
 import statistics
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -14,10 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwell
-from shardwell.transformers import PrefixCache
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "python/tests"))
 from cluster import Cluster
+from shardwell.transformers import PrefixCache
 
 ROUNDS, NEW_TOKENS = 3, 32
 

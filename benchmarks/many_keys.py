@@ -3,32 +3,19 @@
 import argparse
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "python/tests"))
 from cluster import Cluster, wait_for
 from shardwell import Store
+
+from .harness import key, resident_bytes
+from .master import fill
 
 BATCH = 4096
 # The room that a node gives a value of one byte.
 EXTENT = 64
-
-
-def key(number: int) -> str:
-    # Scrambled like the hashes that engines use, so that the ordered index gets no easy time.
-    return f"{number * 0x9E3779B97F4A7C15 % 2**64:016x}" * 4
-
-
-def write(store: Store, first: int, end: int) -> None:
-    store.batch_upsert(map(key, range(first, end)), [b"x"] * (end - first))
-
-
-def resident_bytes(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) * 1024
 
 
 def probe(store: Store, count: int, going_on: Callable[[], bool]) -> str:
@@ -56,8 +43,7 @@ def main() -> None:
             return any(cluster.data_dir(master).glob("unfinished-*"))
 
         began = time.monotonic()
-        for first in range(0, count, BATCH):
-            write(store, first, min(count, first + BATCH))
+        fill(store, range(count))
         print(f"wrote {count} keys at {count / (time.monotonic() - began):.0f} a second")
         wait_for(lambda: not snapshotting(), "the snapshot ends")
         idle_until = time.monotonic() + 3
@@ -66,7 +52,7 @@ def main() -> None:
 
         while not snapshotting():
             first = random.randrange(count - BATCH)
-            write(store, first, first + BATCH)
+            fill(store, range(first, first + BATCH))
         # Now the log is at its longest, which is the worst moment for a restart.
         cluster.kill(master)
         began = time.monotonic()

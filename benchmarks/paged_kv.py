@@ -1,18 +1,14 @@
 """Saves and loads 32k tokens of Llama-8B-shaped KV, in shuffled 16-token pages on a GPU."""
 
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
-from shardwell import KVCache
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "python/tests"))
 from cluster import Cluster, wait_for
+from shardwell import KVCache
 
 LAYERS, TOKENS, PAGE, ROUNDS = 32, 32_768, 16, 7
 

@@ -7,13 +7,11 @@ import argparse
 import multiprocessing
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,8 +22,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardwell
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "python/tests"))
 from cluster import Cluster
 
 WRITERS, ROUNDS = 4, 5

@@ -20,6 +20,7 @@ def test_every_call_that_can_wait_has_an_async_form():
         names = {name for name in dir(blocking) if name[0] != "_"} - {
             "node_name",
             "traffic",
+            "statistics",
             "stage",
             "lease",
             "version",

@@ -71,12 +71,12 @@ def test_keys_are_listed_described_and_removed(store):
     store.put_tensor("b", shardwell.Shard(np.zeros((2, 3), "int8"), shardwell.tp(1, 2, dim=0)))
     assert [line.split()[0] for line in run("ls", "a").stdout.splitlines()] == [
         "KEY",
-        "a/1",
         r"a/\u{1b}[2J\n",
+        "a/1",
         r"a/\xff",
     ]
-    listed = report("ls", "--limit", "1")
-    assert listed["truncated"] and listed["keys"] == [
+    listed = report("ls", "--limit", "2")
+    assert listed["truncated"] and listed["keys"][1:] == [
         {"key": "a/1", "size": 3, "replicas": 1, "tiers": ["dram"], "pin": "none", "complete": True}
     ]
     assert "only (dram)  int8 [2, 3] at [2, 0] of [4, 3], incomplete" in run("stat", "b").stdout

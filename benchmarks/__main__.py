@@ -1,0 +1,19 @@
+"""Runs one benchmark with its own options, or else all that need no GPU, model or trace."""
+
+import argparse
+import subprocess
+import sys
+
+PLAIN = ["stores", "clients", "bulk", "master", "growth", "nodes", "startup", "failover", "reshard"]
+OTHERS = ["many_keys", "disk_tier", "hit_ratio", "paged_kv", "first_token"]
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument("name", nargs="?", choices=PLAIN + OTHERS)
+parser.add_argument("options", nargs=argparse.REMAINDER)
+chosen = parser.parse_args()
+failed = []
+for name in [chosen.name] if chosen.name else PLAIN:
+    print(f"\n## {name}\n", flush=True)
+    if subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}", *chosen.options]).returncode:
+        failed.append(name)
+sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
