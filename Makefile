@@ -10,6 +10,8 @@ BASE ?= debian:bookworm-slim
 FEATURES := $(shell $(PYTHON) tools/build_backend.py)
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
+# Without cached bytecode every process of a test compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
 .PHONY: bench demo develop test test-rdma test-compose test-install lint install wheel sdist interop
@@ -22,7 +24,7 @@ bench: install .venv/bench
 	python -m benchmarks
 
 test: develop
-	pytest
+	pytest --numprocesses 3
 	cargo test --workspace --locked $(FEATURES)
 
 # The RDMA tests, in a virtual machine with Soft-RoCE. It needs x86-64 Debian, and root or sudo to install packages.

@@ -8,7 +8,7 @@ from typing import Any
 
 import shardwell
 
-from .harness import SPAWN, MiB, check, cpu_seconds, resident_bytes, running, table
+from .harness import SPAWN, MiB, check, cpu_seconds, median_seconds, resident_bytes, running, table
 
 PER_PROCESS, WATCH_SECONDS = 50, 20
 
@@ -35,11 +35,13 @@ def measure(count: int) -> list[object]:
         time.sleep(WATCH_SECONDS)
         busy = (cpu_seconds(master) - before) / WATCH_SECONDS
         check([node["state"] for node in cluster.nodes()] == ["serving"] * count, "a node fell silent")
-        return [count, busy * 100, resident_bytes(master) / MiB]
+        with shardwell.connect(cluster.masters, transport="tcp") as store:
+            put = median_seconds(store.upsert, "key", b"value", rounds=300)
+        return [count, busy * 100, resident_bytes(master) / MiB, put * 1e3]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("counts", type=int, nargs="*", default=[100, 1000])
-    heads = ["Members", "The master's load, % of a core", "Its memory, MiB"]
+    heads = ["Members", "The master's load, % of a core", "Its memory, MiB", "A put over TCP, ms"]
     table(heads, map(measure, parser.parse_args().counts))

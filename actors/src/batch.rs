@@ -1,4 +1,4 @@
-//! A list in a request. Tiny items take far more memory than bytes, so their number is limited as they decode.
+//! Lists of bounded size.
 
 use std::{fmt, marker::PhantomData, ops::Deref, sync::Arc};
 
@@ -6,8 +6,35 @@ use serde::{
     Deserialize, Deserializer, Serialize,
     de::{Error, SeqAccess, Visitor},
 };
-use shardwell_store::limits::MAX_REQUEST_KEYS;
+use shardwell_store::limits::{MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET};
 
+/// Cuts items into runs, each of which ends once it has `bytes` or `count` items.
+pub(crate) fn cut<T>(
+    items: impl IntoIterator<Item = T>,
+    bytes: u64,
+    count: usize,
+    size: impl Fn(&T) -> u64,
+) -> Vec<Vec<T>> {
+    let (mut items, mut runs, mut room) = (items.into_iter(), Vec::<Vec<T>>::new(), 0);
+    while let Some(item) = items.next() {
+        if room == 0 || runs.last().is_some_and(|run| run.len() == count) {
+            runs.push(Vec::with_capacity((items.size_hint().0 + 1).min(count).min(MAX_REQUEST_KEYS)));
+            room = bytes;
+        }
+        room = room.saturating_sub(size(&item));
+        let last = runs.len() - 1;
+        runs[last].push(item);
+    }
+    runs
+}
+
+/// The list of each request that the items need.
+pub(crate) fn requests<T>(items: impl IntoIterator<Item = T>, size: impl Fn(&T) -> usize) -> Vec<Batch<T>> {
+    let runs = cut(items, REQUEST_BYTES_TARGET as u64, MAX_REQUEST_KEYS, |item| size(item) as u64);
+    runs.into_iter().map(Batch::from).collect()
+}
+
+/// A list in a request. Tiny items take far more memory than bytes, so their number is limited as they decode.
 /// Clones share the items, since each attempt at a request takes one.
 #[derive(Debug, Clone, Serialize)]
 pub(crate) struct Batch<T>(Arc<Vec<T>>);

@@ -42,7 +42,7 @@ pub(crate) trait MasterRpc {
     async fn cluster_map() -> Answer<ClusterMap>;
 
     async fn open_session(nonce: u32) -> Answer<SessionId>;
-    async fn client_beat(beat: ClientBeat) -> Answer<ClusterMap>;
+    async fn client_beat(beat: ClientBeat, wants_map: bool) -> Answer<Option<ClusterMap>>;
     async fn close_session(beat: ClientBeat) -> Answer<()>;
     /// Answers for as many of the first keys as fit in one reply.
     async fn lookup(keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>>;

@@ -15,11 +15,12 @@ mod settings;
 mod show;
 mod up;
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{ffi::OsString, io, path::PathBuf};
 
 use clap::FromArgMatches;
 pub use logging::start_library_logging;
 use shardwell::Client;
+use tokio::runtime::Runtime;
 
 use self::arguments::{Arguments, Change, Command, Members, Quota, Space};
 
@@ -44,7 +45,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>
         tracing::warn!("these Mooncake settings have no effect here: {}", needless.join(", "));
     }
     let outcome = match command {
-        Command::Master(arguments) => block_on(serve::master(arguments)),
+        Command::Master(arguments) => run_on(serve::master_runtime(), serve::master(arguments)),
         Command::Node(arguments) => block_on(serve::node(arguments)),
         Command::Up(arguments) => block_on(up::up(arguments)),
         Command::Status(arguments) => block_on(members::status(&arguments)),
@@ -105,7 +106,14 @@ fn parse(mut arguments: Vec<OsString>) -> anyhow::Result<(Command, Vec<String>)>
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    run_on(Runtime::new(), work)
+}
+
+fn run_on(
+    runtime: io::Result<Runtime>,
+    work: impl Future<Output = anyhow::Result<()>>,
+) -> anyhow::Result<()> {
+    let runtime = runtime?;
     let outcome = runtime.block_on(work);
     // A snapshot that is still being written is not worth waiting for.
     runtime.shutdown_background();

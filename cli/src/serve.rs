@@ -14,6 +14,7 @@ use shardwell::{
     server::{Eviction, Master, MasterConfig, Node, NodeConfig, SyncMode},
 };
 use tokio::{
+    runtime::{Builder, Runtime},
     signal::unix::{SignalKind, signal},
     task::JoinSet,
 };
@@ -43,6 +44,13 @@ pub fn prepare(common: &arguments::Common) -> anyhow::Result<Access> {
         tracing::warn!("the token is short enough to guess; `openssl rand -hex 32` makes a good one");
     }
     Ok(access)
+}
+
+/// Half the cores are left to syncs, snapshots and the kernel's side of the sockets.
+pub fn master_runtime() -> std::io::Result<Runtime> {
+    let workers = std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).max(1));
+    let start = move || _ = shardwell_transport::net::allow_polling(workers == 1);
+    Builder::new_multi_thread().worker_threads(workers).on_thread_start(start).enable_all().build()
 }
 
 pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {

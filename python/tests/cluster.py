@@ -42,7 +42,8 @@ def holders(store, key):
 
 
 class Cluster:
-    def __init__(self, folder, masters=1, master_flags=(), launcher=()):
+    def __init__(self, folder, masters=1, master_flags=(), launcher=(), inherit=None):
+        """`inherit` is a data directory for the first master to take over."""
         self.folder, self.master_flags = Path(folder), master_flags
         self.program = [*launcher, PROGRAM]
         addresses = free_addresses(2 * masters)
@@ -53,6 +54,8 @@ class Cluster:
         self.masters = ",".join(self.addresses)
         self.processes = {}
         self._cleanup = contextlib.ExitStack()
+        if inherit:
+            inherit.rename(self.data_dir(self.addresses[0]))
         for address in self.addresses:
             self.start_master(address)
         self.observer = self.connect()

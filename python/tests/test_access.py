@@ -34,6 +34,10 @@ def doors(cluster, name):
     return dict(enumerate(places, wire.MASTER))
 
 
+def lookup_of(empty_keys):
+    return b"\0\x3c\0" + bytes(16) + b"\0\0\0\x05\xfc" + struct.pack("<I", empty_keys) + bytes(empty_keys + 1)
+
+
 def descriptors_handed_over(connection):
     with contextlib.suppress(ConnectionError):
         connection.sendall(bytes(8))
@@ -245,8 +249,12 @@ CAPPED = ["prlimit", f"--data={256 * MiB}", "--nofile=1024", "env", "TOKIO_WORKE
 def test_oversized_and_garbage_input_is_refused_under_a_memory_cap(token, make_cluster):
     cluster, rng = make_cluster(nodes="a", launcher=CAPPED), random.Random(0)
     http = cluster.http[cluster.masters]
-    # A call of `lookup` with 30 million empty keys, which would take 480 MB.
-    request = b"\0\x3c\0" + bytes(16) + b"\0\0\0\x05\xfc" + struct.pack("<I", 30_000_000) + bytes(30_000_001)
+    with dial(cluster.masters) as connection:
+        assert prove(connection, wire.MASTER, token)
+        connection.sendall(struct.pack(">I", len(lookup_of(3))) + lookup_of(3))
+        assert receive(connection, 1), "the request below would fail for another reason than its size"
+    # Its keys would take 480 MB.
+    request = lookup_of(30_000_000)
     for service, address in doors(cluster, "a").items():
         order = ">I" if service in (wire.MASTER, wire.RAFT, wire.NODE) else "<I"
         assert answer_to(address, rng.randbytes(MiB)) == b""

@@ -25,6 +25,9 @@ use crate::{
     stored::Payload,
 };
 
+/// A command of this size takes about a millisecond to apply.
+const HEAVY_BYTES: usize = 32 << 10;
+
 pub(crate) type SnapshotData = Box<dyn Blob>;
 
 /// What the state machine shares with readers and snapshot builders.
@@ -114,6 +117,8 @@ impl RaftStateMachine<Types> for Machine {
         while let Some((entry, responder)) = entries.try_next().await? {
             self.applied.last_log_id = Some(entry.log_id);
             let (mut reply, mut freed) = (Reply::Done, Freed::new());
+            let is_heavy =
+                matches!(&entry.payload, EntryPayload::Normal(proposal) if proposal.0.len() > HEAVY_BYTES);
             match entry.payload {
                 EntryPayload::Blank => {}
                 EntryPayload::Membership(members) => {
@@ -133,7 +138,7 @@ impl RaftStateMachine<Types> for Machine {
                 responder.send(reply);
             }
             // A long replay must not starve the heartbeats.
-            tokio::task::consume_budget().await;
+            if is_heavy { tokio::task::yield_now().await } else { tokio::task::consume_budget().await }
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-use std::num::NonZero;
+use std::{num::NonZero, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use shardwell_tensor::{Selection, TensorMeta, assemble};
@@ -111,7 +111,7 @@ pub struct Policy {
 pub struct Object {
     pub size: u64,
     pub policy: Policy,
-    pub tensor: Option<Box<TensorMeta>>,
+    pub tensor: Option<Arc<TensorMeta>>,
     /// One replica after another; the lengths within each add up to `size`. An empty object has none.
     pub extents: Extents,
 }

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Axis, GeometryError, Region, TensorMeta, invalid,
+    Axis, GeometryError, Region, TensorMeta, check_tiling, invalid,
     parallel::{normalize, shard_region},
 };
+
+/// With more shards than this, one check of them all is the quicker.
+const MOST_COMPARED_IN_PAIRS: usize = 128;
 
 /// A range along one dimension, with Python's rules: negative bounds count from the end, and large ones
 /// are clamped.
@@ -114,9 +117,13 @@ pub fn assemble(shards: &[&TensorMeta], selection: &Selection) -> Result<Assembl
 
     let mut best = 0;
     for candidates in scopes.values() {
+        let share = |&position: &usize| Some((position, shards[position].region.intersect(&region)?));
+        let shares: Vec<_> = candidates.iter().filter_map(share).collect();
+        if shares.len() > MOST_COMPARED_IN_PAIRS && tiles(&region, shares.iter().map(|(_, shared)| shared)) {
+            return Ok(Assembly { region, sources: shares.iter().map(|(position, _)| *position).collect() });
+        }
         let (mut sources, mut covered) = (Vec::<usize>::new(), 0);
-        for &position in candidates {
-            let Some(shared) = shards[position].region.intersect(&region) else { continue };
+        for (position, shared) in shares {
             if !sources.iter().any(|&taken| shards[taken].region.overlaps(&shared)) {
                 sources.push(position);
                 covered += shared.volume();
@@ -131,4 +138,13 @@ pub fn assemble(shards: &[&TensorMeta], selection: &Selection) -> Result<Assembl
     Err(GeometryError::Incomplete(format!(
         "the stored shards hold {best} of the {total} elements of {region}"
     )))
+}
+
+/// Whether boxes within `region` hold each of its elements exactly once.
+fn tiles<'a>(region: &Region, boxes: impl Iterator<Item = &'a Region>) -> bool {
+    let relative = |part: &Region| Region {
+        offset: part.offset.iter().zip(&region.offset).map(|(start, origin)| start - origin).collect(),
+        shape: part.shape.clone(),
+    };
+    check_tiling(&region.shape, &Vec::from_iter(&Vec::from_iter(boxes.map(relative)))).is_ok()
 }

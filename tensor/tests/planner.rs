@@ -193,3 +193,16 @@ fn impossible_descriptions_name_their_fault() {
     assert!(fault(&[0, u64::MAX], &[], None, None).contains("larger than any memory"));
     assert!(Layout::strided(DType::F32, &[3, 2], &[0, 4]).unwrap().may_overlap());
 }
+
+#[test]
+fn hundreds_of_shards_are_joined_like_a_few() {
+    let rows: Vec<_> = (0..300).map(|rank| shard(&[600, 4], &[Axis::tp(rank, 300, 0)])).collect();
+    let mut shards = Vec::from_iter(&rows);
+    let middle = Selection::slices(&[Slice { start: Some(21), stop: Some(-21) }]);
+    assert_eq!(assemble(&shards, &middle).unwrap().sources, Vec::from_iter(10..290));
+    // The volume is still right.
+    shards[100] = &rows[101];
+    assert!(matches!(assemble(&shards, &middle), Err(GeometryError::Incomplete(_))));
+    shards.push(&rows[100]);
+    assert_eq!(assemble(&shards, &middle).unwrap().sources.len(), 280);
+}

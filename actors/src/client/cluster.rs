@@ -31,10 +31,15 @@ use crate::{
 /// How long a node that failed this client is the last choice. The leader's own verdict takes over by then.
 const SHUNNED_FOR: Duration = Duration::from_secs(3);
 
+/// A map lasts this long for each node in it, or the leader's load would grow with clients times nodes. A
+/// failure or an unknown node fetches one at once.
+const FRESH_PER_NODE: Duration = Duration::from_millis(10);
+
 pub(super) type Peers = Arc<BTreeMap<NodeId, Arc<Peer>>>;
 
 pub(super) struct Cluster {
     peers: RwLock<Peers>,
+    fresh_until: Mutex<Instant>,
     has_disks: AtomicBool,
     /// The memory that this client lends, and for a node's client the disk behind it.
     own: Mutex<Vec<Arc<Memory>>>,
@@ -81,6 +86,7 @@ impl Cluster {
     pub fn new(env: &Env, transport: Transport, writer: WriterId) -> Self {
         Self {
             peers: RwLock::default(),
+            fresh_until: Mutex::new(Instant::now()),
             has_disks: AtomicBool::new(false),
             own: Mutex::default(),
             sharing: env.sharing.clone(),
@@ -94,6 +100,11 @@ impl Cluster {
 
     pub fn peers(&self) -> Peers {
         self.peers.read().clone()
+    }
+
+    /// Whether a heartbeat should bring a new map.
+    pub fn is_due(&self) -> bool {
+        *self.fresh_until.lock() <= Instant::now()
     }
 
     pub fn transport(&self) -> Transport {
@@ -128,6 +139,7 @@ impl Cluster {
 
     pub fn update(&self, map: &ClusterMap, masters: &Masters) {
         masters.learn(map.master_addresses());
+        *self.fresh_until.lock() = Instant::now() + FRESH_PER_NODE * map.nodes.len() as u32;
         self.lease_ttl.store(map.lease_ttl, Relaxed);
         self.has_disks.store(map.nodes.iter().any(|node| node.info.medium == Medium::Disk), Relaxed);
         let mut peers = self.peers.write();

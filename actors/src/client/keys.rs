@@ -7,10 +7,10 @@ use shardwell_store::{Found, Key, Medium, Object, Pin, Touch, catalog::Outcome, 
 use shardwell_tensor::TensorMeta;
 use tokio::time::Instant;
 
-use super::{Client, cluster::Peers, request_ranges};
+use super::{Client, cluster::Peers};
 use crate::{
     Error, Result,
-    batch::Batch,
+    batch::{Batch, requests},
     error::invalid,
     masters::ask,
     protocol::{Page, Spared},
@@ -226,10 +226,7 @@ impl Client {
 
     /// The keys of each request that a batch needs, as the catalog knows them.
     fn requests(&self, keys: Vec<Key>) -> Vec<Batch<Key>> {
-        let keys: Vec<_> = keys.into_iter().map(|key| self.namespace.enclose(key)).collect();
-        let ranges = request_ranges(keys.iter().map(|key| key.as_bytes().len()));
-        let mut keys = keys.into_iter();
-        ranges.into_iter().map(|range| keys.by_ref().take(range.len()).collect()).collect()
+        requests(keys.into_iter().map(|key| self.namespace.enclose(key)), |key| key.as_bytes().len())
     }
 
     fn touch(&self, lease: bool) -> Touch {

@@ -4,7 +4,8 @@
 use std::{num::NonZero, pin::pin, thread, time::Duration};
 
 use parking_lot::{Condvar, Mutex};
-use tokio::runtime::{Builder, Runtime};
+use shardwell_transport::net::allow_polling;
+use tokio::runtime::{Builder, Runtime, RuntimeFlavor};
 
 use super::Client;
 use crate::{Error, Result};
@@ -23,7 +24,10 @@ pub(super) fn block_on<T>(
 ) -> Option<T> {
     let mut work = pin!(work);
     loop {
-        match runtime.block_on(async { tokio::time::timeout(INTERRUPT_CHECK, &mut work).await }) {
+        let before = allow_polling(runtime.handle().runtime_flavor() == RuntimeFlavor::CurrentThread);
+        let result = runtime.block_on(async { tokio::time::timeout(INTERRUPT_CHECK, &mut work).await });
+        allow_polling(before);
+        match result {
             Ok(result) => return Some(result),
             Err(_) if interrupted() => return None,
             Err(_) => {}

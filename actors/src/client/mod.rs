@@ -19,6 +19,7 @@ mod relocate;
 mod replicate;
 mod session;
 mod stage;
+mod staged;
 mod tensor;
 mod tickets;
 mod transfer;
@@ -26,7 +27,6 @@ mod weights;
 mod write;
 
 use std::{
-    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -44,17 +44,14 @@ pub use lease::Lease;
 use parking_lot::Mutex;
 pub use put::{Put, PutOptions, Shard, Tier};
 use shardwell_raft::disk::MemoryDisk;
-use shardwell_store::{
-    Key, Namespace, WriterId,
-    limits::{MAX_BATCH, MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
-};
+use shardwell_store::{Key, Namespace, WriterId, limits::MAX_BATCH};
 use shardwell_tensor::Selection;
 use shardwell_transport::{
     Access, Buffer, Engine, Plan,
     net::{InProcess, Service, rpc::Link},
     rdma::Nics,
 };
-pub use stage::{Fill, Staged};
+pub use staged::{Fill, Staged};
 pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
 use tokio::time::Instant;
 pub use weights::{Draft, PublishOptions, Pull, TensorSpec, Version, VersionInfo};
@@ -328,22 +325,6 @@ async fn masters_of_node(env: &Env, address: &str, timeout: Duration) -> Result<
 /// The result of a batch of one.
 fn only<T>(mut results: Vec<Result<T>>) -> Result<T> {
     results.swap_remove(0)
-}
-
-/// Cuts a batch, given the size of each item, into ranges that each make one request.
-fn request_ranges(sizes: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
-    let (mut ranges, mut bytes) = (Vec::<Range<usize>>::new(), 0);
-    for (position, size) in sizes.enumerate() {
-        match ranges.last_mut().filter(|range| range.len() < MAX_REQUEST_KEYS && bytes < REQUEST_BYTES_TARGET)
-        {
-            Some(range) => (range.end, bytes) = (position + 1, bytes + size),
-            None => {
-                ranges.push(position..position + 1);
-                bytes = size;
-            }
-        }
-    }
-    ranges
 }
 
 /// Pauses between retries: briefly at first, since most obstacles pass at once.

@@ -10,9 +10,8 @@ use super::{
     Client,
     cluster::{Peer, Peers},
     replicate::SLOWEST_COPY,
-    request_ranges,
 };
-use crate::protocol::NodeRpcClient;
+use crate::{batch::requests, protocol::NodeRpcClient};
 
 /// Longer than a node waits for room.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -40,13 +39,14 @@ impl Client {
     pub(super) async fn promote(&self, promotions: Vec<Promotion>, deadline: Instant) {
         let (peers, mut by_node) = (self.shared.cluster.peers(), BTreeMap::<_, Vec<_>>::new());
         promotions.into_iter().for_each(|(node, job)| by_node.entry(node).or_default().push(job));
-        let ask = async |(node, mut jobs): (NodeId, Vec<Job>)| {
-            let sizes = jobs.iter().map(|job| job.key.as_bytes().len() + job.source.encoded_len());
-            jobs.truncate(request_ranges(sizes)[0].end);
+        let ask = async |(node, jobs): (NodeId, Vec<Job>)| {
+            let jobs = requests(jobs, |job| job.key.as_bytes().len() + job.source.encoded_len())
+                .into_iter()
+                .next()?;
             let bytes: u64 = jobs.iter().map(|job| job.source.size).sum();
             let limit = (PATIENCE + Duration::from_secs(bytes / SLOWEST_COPY))
                 .min(deadline.saturating_duration_since(Instant::now()) / 2);
-            let send = async |node: NodeRpcClient, context| node.promote(context, jobs.into()).await;
+            let send = async |node: NodeRpcClient, context| node.promote(context, jobs).await;
             self.links.node(peers.get(&node)?, &self.shared.cluster).control.call(limit, send).await.ok()
         };
         join_all(by_node.into_iter().map(ask)).await;

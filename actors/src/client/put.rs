@@ -1,6 +1,6 @@
 //! What a write is given, and how that becomes a copy plan.
 
-use std::{num::NonZero, time::Duration};
+use std::{num::NonZero, sync::Arc, time::Duration};
 
 use shardwell_store::{
     GroupId, Key, Namespace, Pin, Policy,
@@ -162,7 +162,7 @@ pub struct Put<'a> {
 /// A checked [`Put`].
 pub(super) struct Content<'a> {
     pub size: u64,
-    pub tensor: Option<Box<TensorMeta>>,
+    pub tensor: Option<Arc<TensorMeta>>,
     pub plan: Plan<'a, ReadOnly>,
 }
 
@@ -250,7 +250,7 @@ impl<'a> Put<'a> {
         if let Some(pages) = &self.pages {
             let (shard, size) = (pages.shard(), pages.shard().data_len());
             check_size(size)?;
-            return Ok(Content { size, tensor: Some(Box::new(shard.clone())), plan: pages.plan(shard)? });
+            return Ok(Content { size, tensor: Some(Arc::new(shard.clone())), plan: pages.plan(shard)? });
         }
         let data_offset = self.pieces.iter().map(Source::len).fold(0, u64::saturating_add);
         let size = data_offset.saturating_add(self.element_bytes());
@@ -269,7 +269,7 @@ impl<'a> Put<'a> {
                 offset,
             )?;
             (meta.data_offset, meta.origin) = (data_offset, self.origin);
-            content.tensor = Some(Box::new(meta));
+            content.tensor = Some(Arc::new(meta));
         }
         Ok(content)
     }

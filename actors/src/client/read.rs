@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     Error, Result,
+    batch::cut,
     statistics::{Call, Counter},
 };
 
@@ -74,7 +75,11 @@ impl Client {
                 break;
             }
             unfinished.retain(|read| results[read.position].is_none());
-            waves.extend(in_waves(unfinished.extract_if(.., |read| !read.promotions.is_empty())));
+            let on_disks = unfinished.extract_if(.., |read| !read.promotions.is_empty());
+            let size = |read: &Unfinished| {
+                read.promotions.iter().map(|(_, job)| job.source.size.max(DISK_PAGE)).sum()
+            };
+            waves.extend(cut(on_disks, WAVE_BYTES, usize::MAX, size));
             if unfinished.is_empty() && (!waves.is_empty() || promoting.is_some()) {
                 // The disks go on with later waves while one is copied.
                 let promoting = promoting.get_or_insert_with(FuturesUnordered::new);
@@ -238,22 +243,6 @@ impl Client {
         }
         replicas
     }
-}
-
-fn in_waves(reads: impl Iterator<Item = Unfinished>) -> Vec<Vec<Unfinished>> {
-    let (mut waves, mut bytes) = (Vec::<Vec<_>>::new(), 0);
-    for read in reads {
-        let size: u64 = read.promotions.iter().map(|(_, job)| job.source.size.max(DISK_PAGE)).sum();
-        match waves.last_mut().filter(|_| bytes < WAVE_BYTES) {
-            Some(wave) => wave.push(read),
-            None => {
-                waves.push(vec![read]);
-                bytes = 0;
-            }
-        }
-        bytes += size;
-    }
-    waves
 }
 
 fn same_values(earlier: &[Option<Found>], newer: &[Option<Found>]) -> bool {

@@ -153,9 +153,10 @@ impl Session {
 }
 
 pub(super) async fn beat(shared: &Shared, masters: &Masters, deadline: Instant) -> Result<()> {
-    let counts = shared.counters.read();
-    let map = ask!(masters, deadline, client_beat(shared.session.beat(&counts)))?;
-    shared.cluster.update(&map, masters);
+    let (counts, wants_map) = (shared.counters.read(), shared.cluster.is_due());
+    if let Some(map) = ask!(masters, deadline, client_beat(shared.session.beat(&counts), wants_map))? {
+        shared.cluster.update(&map, masters);
+    }
     let reported = &mut *shared.session.reported.lock();
     *reported = (reported.0 + 1, counts);
     Ok(())

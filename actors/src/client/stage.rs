@@ -1,191 +1,32 @@
 //! Staged writes: the write path's three steps as separate calls, so that a value can be filled piece by
 //! piece, such as a layer at a time, with no trip to a master in between.
 
-use std::{fmt, ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use shardwell_store::{
-    Found, Key, Object, Policy, Ticket,
+    Key, Object, Ticket,
     catalog::{self, Mode, Outcome, Reserved},
     limits::MAX_RESERVATIONS,
 };
-use shardwell_transport::{Plan, ReadOnly, Source};
 use tokio::time::Instant;
 
 use super::{
-    Backoff, Client, PutOptions, TensorSource,
-    allocate::{Hold, Lack, Replicas},
+    Backoff, Client, PutOptions,
+    allocate::{Hold, Lack},
     cluster::Peers,
     keys::short_answer,
     put::check_size,
-    request_ranges,
     session::BeatNow,
-    tickets::OpenTicket,
+    staged::{Fill, Progress, Room, Staged, State},
     transfer::{Fault, Transfers},
     write::conclude,
 };
-use crate::{Error, Result, error::invalid, masters::ask};
+use crate::{Error, Result, batch::requests, masters::ask};
 
 /// How long staging waits for memory that other unfinished writes hold. They may be this caller's own.
 const ROOM_PATIENCE: Duration = Duration::from_secs(3);
 const ZEROS: usize = 1 << 20;
-
-/// A value that has its room, and is not visible yet. Dropping it gives the room back.
-pub struct Staged {
-    key: Key,
-    size: u64,
-    reserved: Reserved,
-    holder: Ticket,
-    state: Mutex<State>,
-}
-
-enum State {
-    /// The key exists, so there is nothing to write.
-    Needless,
-    Open(Progress),
-    Ended,
-}
-
-struct Progress {
-    room: Arc<Room>,
-    /// Ascending, and apart.
-    filled: Vec<Range<u64>>,
-    /// Fills that have not succeeded. One that failed or was dropped may still be landing.
-    unconfirmed: u32,
-}
-
-struct Room {
-    replicas: Replicas,
-    policy: Policy,
-    mode: Mode,
-    /// These keep the mappings, the extents and the reservation.
-    peers: Peers,
-    _extents: Arc<Hold>,
-    _reservation: Arc<OpenTicket>,
-}
-
-impl Staged {
-    /// The key that it will be stored under.
-    pub fn key(&self) -> &Key {
-        &self.key
-    }
-
-    /// Its size in bytes.
-    pub fn size(&self) -> u64 {
-        self.size
-    }
-
-    /// False once it is committed or aborted, and from the start if the key exists. Fills are then skipped.
-    pub fn is_needed(&self) -> bool {
-        matches!(*self.state.lock(), State::Open(_))
-    }
-
-    /// The cluster-wide address and the size of what the key holds or will hold.
-    #[doc(hidden)]
-    pub fn place(&self) -> (u64, u64) {
-        (Found::address(self.reserved.version), self.reserved.size)
-    }
-
-    fn ended(&self) -> Error {
-        invalid!("the staged write of key {:?} has ended", self.key)
-    }
-
-    fn gaps(&self, progress: &Progress) -> Vec<Range<u64>> {
-        let starts = [0].into_iter().chain(progress.filled.iter().map(|range| range.end));
-        let ends = progress.filled.iter().map(|range| range.start).chain([self.size]);
-        starts.zip(ends).filter(|(start, end)| start < end).map(|(start, end)| start..end).collect()
-    }
-
-    /// Ends it, and returns its room if every byte is in place.
-    fn seal(&self) -> Result<Option<Arc<Room>>> {
-        let (key, state) = (&self.key, std::mem::replace(&mut *self.state.lock(), State::Ended));
-        match state {
-            State::Ended => Err(self.ended()),
-            State::Needless => Ok(None),
-            State::Open(Progress { unconfirmed: 1.., .. }) => {
-                Err(Error::Unavailable(format!("a fill of key {key:?} failed or is still running")))
-            }
-            State::Open(progress) => match self.gaps(&progress).first() {
-                Some(gap) => {
-                    Err(invalid!("bytes {} to {} of key {key:?} were never written", gap.start, gap.end))
-                }
-                None => Ok(Some(progress.room)),
-            },
-        }
-    }
-}
-
-impl fmt::Debug for Staged {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Staged").field("key", &self.key).field("size", &self.size).finish_non_exhaustive()
-    }
-}
-
-impl Progress {
-    fn confirm(&mut self, ranges: &[Range<u64>]) {
-        self.unconfirmed -= 1;
-        self.filled.extend(ranges.iter().filter(|range| !range.is_empty()).cloned());
-        self.filled.sort_by_key(|range| range.start);
-        self.filled.dedup_by(|next, kept| {
-            let touches = next.start <= kept.end;
-            if touches {
-                kept.end = kept.end.max(next.end);
-            }
-            touches
-        });
-    }
-}
-
-/// One item of [`Client::fill`]: bytes for a staged value. Fills that run at once must not overlap.
-#[derive(Debug)]
-pub struct Fill<'a> {
-    staged: &'a Staged,
-    ranges: Vec<Range<u64>>,
-    plan: Result<Plan<'a, ReadOnly>>,
-}
-
-impl<'a> Fill<'a> {
-    /// Pieces of host or GPU memory, each with its offset in the value.
-    pub fn ranges(staged: &'a Staged, pieces: Vec<(u64, Source<'a>)>) -> Self {
-        let ranges: Vec<_> =
-            pieces.iter().map(|(start, piece)| *start..start.saturating_add(piece.len())).collect();
-        let mut plan = Plan::default();
-        let pushed = pieces
-            .into_iter()
-            .zip(&ranges)
-            .try_for_each(|((_, piece), range)| plan.push_pieces(&[piece], range.clone()));
-        Self { staged, ranges, plan: pushed.map(|()| plan).map_err(Error::from) }
-    }
-
-    /// Bytes in host memory, from `offset` on.
-    pub fn bytes(staged: &'a Staged, offset: u64, bytes: &'a [u8]) -> Self {
-        Self::ranges(staged, vec![(offset, bytes.into())])
-    }
-
-    /// A tensor's elements in row-major order, from `offset` on.
-    pub fn elements(staged: &'a Staged, offset: u64, tensor: TensorSource<'a>) -> Self {
-        let (mut plan, range) = (Plan::default(), offset..offset.saturating_add(tensor.layout.data_len()));
-        let pushed = plan.push(&tensor.memory, tensor.layout.plan_whole(offset, tensor.first));
-        Self { staged, ranges: vec![range], plan: pushed.map(|()| plan).map_err(Error::from) }
-    }
-
-    /// Returns the room to copy into, unless there is nothing to write.
-    fn begin(&self) -> Result<Option<(Arc<Room>, &Plan<'a, ReadOnly>)>> {
-        let Staged { key, size, state, .. } = self.staged;
-        if let Some(Range { start, end }) = self.ranges.iter().find(|range| range.end > *size) {
-            return Err(invalid!("bytes {start} to {end} are not within the {size} of key {key:?}"));
-        }
-        let plan = self.plan.as_ref().map_err(Error::clone)?;
-        match &mut *state.lock() {
-            State::Ended => Err(self.staged.ended()),
-            State::Needless => Ok(None),
-            State::Open(progress) => {
-                progress.unconfirmed += 1;
-                Ok(Some((progress.room.clone(), plan)))
-            }
-        }
-    }
-}
 
 impl Client {
     /// Sets room aside for values of the given sizes. Readers find each key incomplete until it is
@@ -366,23 +207,16 @@ impl Client {
             .iter()
             .map(|(key, size)| key.check().map_err(Error::InvalidArgument).and(check_size(*size)))
             .collect();
-        let sound: Vec<_> = items
-            .iter()
-            .zip(&checks)
-            .filter(|(_, check)| check.is_ok())
-            .map(|((key, size), _)| (self.namespace.enclose(key.clone()), *size))
-            .collect();
-        let mut answers = Vec::with_capacity(sound.len());
-        for range in request_ranges(sound.iter().map(|(key, _)| key.as_bytes().len())) {
-            let answer = ask!(
-                self.links.masters,
-                deadline,
-                reserve(holder, sound[range.clone()].to_vec().into(), mode)
-            );
+        let sound = items.iter().zip(&checks).filter(|(_, check)| check.is_ok());
+        let sound = sound.map(|((key, size), _)| (self.namespace.enclose(key.clone()), *size));
+        let (batches, mut answers) =
+            (requests(sound, |(key, _)| key.as_bytes().len()), Vec::with_capacity(items.len()));
+        for keys in batches {
+            let answer = ask!(self.links.masters, deadline, reserve(holder, keys.clone(), mode));
             let answer_to = |position| {
                 answer.as_ref().map_err(Error::clone)?.get(position).copied().ok_or_else(short_answer)
             };
-            answers.extend((0..range.len()).map(answer_to));
+            answers.extend((0..keys.len()).map(answer_to));
         }
         let mut answers = answers.into_iter();
         let describe = |((key, size), check): (&(Key, u64), Result<()>)| {
@@ -412,14 +246,11 @@ impl Client {
         if !staged.is_empty() {
             self.shared.session.heartbeat.offer(BeatNow);
         }
-        for range in request_ranges(staged.iter().map(|staged| staged.key.as_bytes().len())) {
-            let keys = || {
-                staged[range.clone()]
-                    .iter()
-                    .map(|staged| (staged.holder, Some(self.namespace.enclose(staged.key.clone()))))
-                    .collect()
-            };
-            ask!(self.links.masters, deadline, unreserve(keys()))?;
+        let keys =
+            staged.iter().map(|staged| (staged.holder, Some(self.namespace.enclose(staged.key.clone()))));
+        let batches = requests(keys, |(_, key)| key.as_ref().map_or(0, |key| key.as_bytes().len()));
+        for keys in batches {
+            ask!(self.links.masters, deadline, unreserve(keys.clone()))?;
         }
         Ok(())
     }

@@ -14,13 +14,12 @@ use super::{
     allocate::{Hold, Lack, Replicas},
     cluster::Peer,
     put::Content,
-    request_ranges,
     session::BeatNow,
     transfer::{Fault, Transfers},
 };
 use crate::{
     Error, Result,
-    batch::Batch,
+    batch::requests,
     error::invalid,
     protocol::{MasterRpcClient, Urgency},
     statistics::{Call, Counter},
@@ -190,21 +189,19 @@ impl Client {
         for record in &mut records {
             record.key = self.namespace.enclose(std::mem::take(&mut record.key));
         }
-        let ranges = request_ranges(records.iter().map(catalog::Put::encoded_len));
-        let (mut results, mut records) = (Vec::with_capacity(records.len()), records.into_iter());
-        for range in ranges {
-            let batch: Batch<_> = records.by_ref().take(range.len()).collect();
+        let mut results = Vec::with_capacity(records.len());
+        for batch in requests(records, catalog::Put::encoded_len) {
             let send = async |master: MasterRpcClient, context, request| {
                 master.put(context, request, batch.clone()).await
             };
             match self
                 .shared
                 .session
-                .change(&self.links.masters, &self.shared.env, deadline, range.len(), send)
+                .change(&self.links.masters, &self.shared.env, deadline, batch.len(), send)
                 .await
             {
                 Ok(outcomes) => results.extend(outcomes.into_iter().map(Ok)),
-                Err(error) => results.extend(range.map(|_| Err(error.clone()))),
+                Err(error) => results.extend(batch.iter().map(|_| Err(error.clone()))),
             }
         }
         let stored = results.iter().filter(|result| **result == Ok(Outcome::Done)).count();

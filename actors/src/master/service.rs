@@ -146,9 +146,9 @@ impl MasterRpc for Server {
         Ok(session)
     }
 
-    async fn client_beat(self, _: Context, beat: ClientBeat) -> Answer<ClusterMap> {
+    async fn client_beat(self, _: Context, beat: ClientBeat, wants_map: bool) -> Answer<Option<ClusterMap>> {
         self.hear_client(beat).await?;
-        self.map().await
+        if wants_map { self.map().await.map(Some) } else { Ok(None) }
     }
 
     async fn close_session(self, _: Context, beat: ClientBeat) -> Answer<()> {

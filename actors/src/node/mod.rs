@@ -9,8 +9,9 @@ mod monitor;
 mod promotion;
 mod reclaimer;
 mod repairer;
+mod service;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 pub use config::NodeConfig;
 pub use disk::DiskConfig;
@@ -18,21 +19,14 @@ use futures::future::BoxFuture;
 pub(crate) use memory::Memory;
 pub use monitor::NodeMonitor;
 use parking_lot::Mutex;
-use shardwell_store::{
-    DISK_PAGE, Medium, NodeInfo,
-    allocator::ALIGNMENT,
-    catalog::Outcome,
-    repair::{Drain, Job},
-};
+use shardwell_store::{DISK_PAGE, Medium, NodeInfo, allocator::ALIGNMENT, repair::Drain};
 use shardwell_transport::{
     Segment,
     disk::{Files, Shelf, Volume},
-    net::{self, BoxStream, Listener, Service, rpc},
-    rdma::{self, Exposed},
+    net::{self, Listener, Service},
+    rdma::Exposed,
     shm::Guests,
-    tcp,
 };
-use tarpc::context::Context;
 use tokio::{
     sync::{OnceCell, watch},
     task::JoinSet,
@@ -45,11 +39,9 @@ use self::{
 use crate::{
     Client, Error, Result,
     address::{advertised, host_of, is_wildcard},
-    batch::Batch,
     env::deadline_after,
     error::invalid,
     masters::{Masters, ask},
-    protocol::{Allocate, Allocated, NodeRpc, Setback},
     supervise::{Mailbox, Supervised},
 };
 
@@ -214,7 +206,7 @@ impl Node {
             listener,
             credentials,
             &[Service::Node, Service::Data, Service::Rdma],
-            move |kind, stream| serve(served.clone(), kind, stream),
+            move |kind, stream| service::serve(served.clone(), kind, stream),
         ));
         heartbeat::join(&core, deadline_after(config.join_timeout)).await?;
         let [for_beat, for_audit, for_reclaim, for_repair] = [(); 4].map(|()| core.clone());
@@ -306,34 +298,5 @@ fn usable(memory: u64) -> Result<u64> {
     match memory / ALIGNMENT * ALIGNMENT {
         0 => Err(invalid!("a node needs at least {ALIGNMENT} bytes of memory")),
         capacity => Ok(capacity),
-    }
-}
-
-async fn serve(core: Arc<Core>, kind: Service, stream: BoxStream) -> io::Result<()> {
-    match kind {
-        Service::Data => tcp::serve(stream, &*core.memory).await,
-        Service::Rdma => rdma::serve(stream, &*core.memory, &core.exposed).await,
-        _ => rpc::serve(stream, move |request| request.execute(Server(core.clone()).serve())).await,
-    }
-}
-
-#[derive(Clone)]
-struct Server(Arc<Core>);
-
-impl NodeRpc for Server {
-    async fn allocate(self, _: Context, request: Allocate) -> Option<Allocated> {
-        self.0.memory.allocate(request).await
-    }
-
-    async fn copy(self, _: Context, job: Job) -> Result<Outcome, Setback> {
-        self.0.copy(job).await
-    }
-
-    async fn masters(self, _: Context) -> Vec<String> {
-        self.0.masters.addresses()
-    }
-
-    async fn promote(self, _: Context, jobs: Batch<Job>) {
-        self.0.promote(jobs.into_vec()).await;
     }
 }

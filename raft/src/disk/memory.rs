@@ -1,8 +1,8 @@
-use std::{collections::BTreeMap, io, ops::Range, sync::Arc, time::Duration};
+use std::{convert::identity, io, ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
-use super::{Blob, Change, Disk, Flushed, Log, LogState};
+use super::{Blob, Change, Disk, Flushed, Log, LogState, image::Image};
 use crate::stored::{LogId, Payload};
 
 /// Storage for an embedded master, whose data ends with its process anyway, and for simulations.
@@ -14,19 +14,13 @@ pub struct MemoryDisk {
 
 #[derive(Debug, Default)]
 struct Contents {
-    synced: Image,
+    synced: Image<Payload>,
     /// Changes that a power cut would lose, of which the first `flushed` have reached the operating system.
     unsynced: Vec<Change>,
     flushed: usize,
     /// Changes that were ever synced.
     synced_count: usize,
     snapshot: Option<Arc<Vec<u8>>>,
-}
-
-#[derive(Debug, Clone, Default)]
-struct Image {
-    state: LogState,
-    entries: BTreeMap<u64, (LogId, Payload)>,
 }
 
 impl MemoryDisk {
@@ -47,7 +41,7 @@ impl Disk for MemoryDisk {
         let contents = &mut *self.contents.lock();
         contents.unsynced.truncate(contents.flushed);
         let mut image = contents.synced.clone();
-        contents.unsynced.iter().cloned().for_each(|change| image.apply(change));
+        contents.unsynced.iter().cloned().for_each(|change| image.apply(change, identity));
         Ok(Box::new(MemoryLog { disk: self.clone(), image }))
     }
 
@@ -69,25 +63,9 @@ impl Disk for MemoryDisk {
     }
 }
 
-impl Image {
-    fn apply(&mut self, change: Change) {
-        match change {
-            Change::Identity(identity) => self.state.identity = Some(identity),
-            Change::Vote(vote) => self.state.vote = Some(vote),
-            Change::Append(id, payload) => drop(self.entries.insert(id.index, (id, payload))),
-            Change::Truncate(index) => drop(self.entries.split_off(&index)),
-            Change::Purge(id) => {
-                self.entries = self.entries.split_off(&(id.index + 1));
-                self.state.purged = self.state.purged.max(Some(id));
-            }
-        }
-        self.state.last = self.entries.last_key_value().map(|(_, (id, _))| *id).or(self.state.purged);
-    }
-}
-
 struct MemoryLog {
     disk: MemoryDisk,
-    image: Image,
+    image: Image<Payload>,
 }
 
 impl Log for MemoryLog {
@@ -97,7 +75,7 @@ impl Log for MemoryLog {
 
     fn write(&mut self, change: Change) -> io::Result<()> {
         self.disk.contents.lock().unsynced.push(change.clone());
-        self.image.apply(change);
+        self.image.apply(change, identity);
         Ok(())
     }
 
@@ -116,7 +94,7 @@ impl Log for MemoryLog {
             if sync {
                 let contents = &mut *contents.lock();
                 let count = through.saturating_sub(contents.synced_count);
-                contents.unsynced.drain(..count).for_each(|change| contents.synced.apply(change));
+                contents.unsynced.drain(..count).for_each(|change| contents.synced.apply(change, identity));
                 (contents.flushed, contents.synced_count) =
                     (contents.flushed - count, contents.synced_count + count);
             }

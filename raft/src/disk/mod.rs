@@ -1,6 +1,8 @@
 //! A master's storage. Raft reaches it only through these traits, so that a simulator can stand in for it.
 
+mod chunks;
 mod files;
+mod image;
 mod memory;
 
 use std::{io, ops::Range};
@@ -48,7 +50,8 @@ pub struct LogState {
     pub last: Option<LogId>,
 }
 
-#[derive(Debug, Clone)]
+/// A stored format: only append variants.
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub enum Change {
     Identity(u64),
     Vote(Vote),

@@ -344,6 +344,9 @@ impl Catalog {
 
     /// What can be read of the entry: also without what is on disks that are away.
     pub(crate) fn surviving(&self, entry: &Entry) -> Option<Found> {
+        if self.is_intact(entry) {
+            return Some(entry.found.clone());
+        }
         let parts = entry.found.parts.iter().filter_map(|part| part.surviving(|node| self.is_member(node)));
         entry.found.with_parts(parts)
     }

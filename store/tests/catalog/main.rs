@@ -40,6 +40,11 @@ fn keys_of(victims: &Victims) -> Vec<Key> {
     victims.into_iter().map(|victim| victim.key).collect()
 }
 
+fn node_info(medium: Medium, process: u64) -> NodeInfo {
+    let (name, address, host, domain) = Default::default();
+    NodeInfo { name, address, host, domain, socket: None, nics: 0, capacity: 1 << 20, medium, process }
+}
+
 impl Fixture {
     fn new(nodes: u32) -> Self {
         let mut catalog = Catalog::new(0);
@@ -68,19 +73,7 @@ impl Fixture {
     }
 
     fn join(&mut self) {
-        let ((name, address, host, domain), process) = (Default::default(), self.nodes.len() as u64);
-        let medium = Medium::Dram;
-        self.join_as(NodeInfo {
-            name,
-            address,
-            host,
-            domain,
-            socket: None,
-            nics: 0,
-            capacity: 1 << 20,
-            medium,
-            process,
-        });
+        self.join_as(node_info(Medium::Dram, self.nodes.len() as u64));
     }
 
     fn join_as(&mut self, info: NodeInfo) {

@@ -5,7 +5,7 @@ use shardwell_store::{
     repair::{Copied, Job, Purpose, Repairs},
 };
 
-use crate::{Fixture, SIZE};
+use crate::{Fixture, SIZE, node_info};
 
 /// Nodes 0 to 2 have memory, and node 3 is the disk behind node 0.
 fn with_disk() -> Fixture {
@@ -45,18 +45,7 @@ impl Fixture {
     }
 
     fn resume(&mut self, floor: u32) -> Reply {
-        let (name, address, host, domain) = Default::default();
-        let info = NodeInfo {
-            name,
-            address,
-            host,
-            domain,
-            socket: None,
-            nics: 0,
-            capacity: 1 << 20,
-            medium: Medium::Disk,
-            process: 99,
-        };
+        let info = node_info(Medium::Disk, 99);
         self.apply(Command::Resume { disk: self.nodes[3], floor, info })
     }
 }

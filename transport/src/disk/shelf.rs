@@ -5,11 +5,11 @@ use std::{
     ops::Range,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use shardwell_store::{AllocationId, DISK_PAGE, NodeId};
 use tokio::{
@@ -96,12 +96,8 @@ struct Staged {
 }
 
 impl Staged {
-    fn new(shelf: &Shelf, engine: &Engine, window: &Window) -> io::Result<Self> {
-        Ok(Self {
-            window: window.clone(),
-            node: shelf.node.load(Relaxed),
-            buffer: engine.pool.mapping(WINDOW_BYTES)?,
-        })
+    fn new(shelf: &Shelf, engine: &Engine, window: Window) -> io::Result<Self> {
+        Ok(Self { window, node: shelf.node.load(Relaxed), buffer: engine.pool.mapping(WINDOW_BYTES)? })
     }
 
     fn pages(&mut self, range: &Range<u64>) -> &mut [u8] {
@@ -190,26 +186,24 @@ pub async fn read(
     deadline: Instant,
 ) -> Result<Vec<bool>, TransferError> {
     let (windows, valid) = admit(owner, transfers);
-    let (valid, next) = (Mutex::new(valid), AtomicUsize::new(0));
-    let work = || async {
-        while let Some(window) = windows.get(next.fetch_add(1, Relaxed)) {
-            let place = place_in(&shelf.reads).await?;
-            let mut staged = Staged::new(shelf, owner.engine(), window)?;
-            let ((intact, staged), _place) =
-                shelf.call(place, move |volume| (staged.load(volume), staged)).await?;
-            for (cut, intact) in window.0.iter().zip(intact) {
-                if intact {
-                    staged.exchange(owner.engine(), cut, transfers[cut.transfer].1, deadline)?;
-                } else {
-                    valid.lock()[cut.transfer] = false;
-                    owner.damaged(cut.id);
-                }
+    let valid = Mutex::new(valid);
+    let load = |window| async {
+        let (place, window): (_, Window) = (place_in(&shelf.reads).await?, window);
+        let mut staged = Staged::new(shelf, owner.engine(), window)?;
+        let ((intact, staged), _place) =
+            shelf.call(place, move |volume| (staged.load(volume), staged)).await?;
+        for (cut, intact) in staged.window.0.iter().zip(intact) {
+            if intact {
+                staged.exchange(owner.engine(), cut, transfers[cut.transfer].1, deadline)?;
+            } else {
+                valid.lock()[cut.transfer] = false;
+                owner.damaged(cut.id);
             }
         }
         Ok::<_, TransferError>(())
     };
-    let workers = try_join_all(std::iter::repeat_with(work).take(windows.len().min(READS)));
-    timeout_at(deadline, workers).await.map_err(|_| TransferError::Deadline)??;
+    let loaded = stream::iter(windows).map(Ok).try_for_each_concurrent(READS, load);
+    timeout_at(deadline, loaded).await.map_err(|_| TransferError::Deadline)??;
     Ok(valid.into_inner())
 }
 
@@ -220,22 +214,19 @@ pub async fn write(
     transfers: &Transfers<'_, '_, ReadOnly>,
     deadline: Instant,
 ) -> Result<Vec<bool>, TransferError> {
-    let ((windows, valid), next) = (admit(owner, transfers), AtomicUsize::new(0));
-    let work = || async {
-        while let Some(window) = windows.get(next.fetch_add(1, Relaxed)) {
-            let place = place_in(&shelf.writes).await?;
-            let mut staged = Staged::new(shelf, owner.engine(), window)?;
-            for cut in &window.0 {
-                // The rest of a last page would otherwise keep what the buffer held before.
-                staged.pages(&(cut.range.end - DISK_PAGE..cut.range.end)).fill(0);
-                staged.exchange(owner.engine(), cut, transfers[cut.transfer].1, deadline)?;
-            }
-            shelf.call(place, move |volume| staged.store(volume)).await?.0?;
+    let (windows, valid) = admit(owner, transfers);
+    let store = |window| async {
+        let (place, window): (_, Window) = (place_in(&shelf.writes).await?, window);
+        let mut staged = Staged::new(shelf, owner.engine(), window.clone())?;
+        for cut in &window.0 {
+            // The rest of a last page would otherwise keep what the buffer held before.
+            staged.pages(&(cut.range.end - DISK_PAGE..cut.range.end)).fill(0);
+            staged.exchange(owner.engine(), cut, transfers[cut.transfer].1, deadline)?;
         }
-        Ok::<_, TransferError>(())
+        Ok::<_, TransferError>(shelf.call(place, move |volume| staged.store(volume)).await?.0?)
     };
     let synced = async {
-        try_join_all(std::iter::repeat_with(work).take(windows.len().min(WRITES))).await?;
+        stream::iter(windows).map(Ok).try_for_each_concurrent(WRITES, store).await?;
         shelf.call(place_in(&shelf.writes).await?, |volume| volume.sync()).await?.0?;
         Ok(valid)
     };

@@ -6,6 +6,7 @@ mod handshake;
 mod in_process;
 mod lobby;
 mod os;
+mod polling;
 pub mod rpc;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,8 @@ pub(crate) use handshake::{answer_locally, denied, dial_locally};
 pub use in_process::InProcess;
 pub use lobby::{Door, Stranger, admit, refused_connections};
 pub use os::OsNetwork;
+pub use polling::allow_polling;
+pub(crate) use polling::eagerly;
 pub use tls::Tls;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 

@@ -24,13 +24,15 @@ use tarpc::{
 use tokio::task::JoinSet;
 use tokio_util::codec::{Decoder, Encoder, Framed, LengthDelimitedCodec};
 
-use super::{BoxStream, Network, Service, denied, dial, is_denied, within};
+use super::{BoxStream, Network, Service, denied, dial, eagerly, is_denied, within};
 use crate::codec::{self, malformed};
 
 /// Requests that one connection may have in progress. A tarpc client stops at 1000.
 const MAX_IN_FLIGHT: usize = 4096;
 /// Callers time requests out themselves, on a clock that can be simulated. This only backs them up.
 const BACKSTOP: Duration = Duration::from_secs(600);
+/// Requests this close together will probably be followed by another.
+const BUSY_GAP: Duration = Duration::from_millis(1);
 
 /// A connection to one server, made on first use and made anew after any failure.
 pub struct Link<Request, Reply> {
@@ -77,7 +79,7 @@ where
             })?;
             let mut context = context::current();
             context.deadline = Instant::now() + BACKSTOP;
-            request(channel.into(), context).await.map_err(io::Error::other)
+            eagerly(request(channel.into(), context)).await.map_err(io::Error::other)
         })
         .await;
         match answer {
@@ -129,8 +131,12 @@ where
     let transport =
         Framed::new(stream, Frames::<ClientMessage<Request>, Response<Reply>>::new(check_deadline));
     let mut requests = std::pin::pin!(BaseChannel::with_defaults(transport).requests());
-    let mut running = JoinSet::new();
-    while let Some(request) = requests.next().await {
+    let (mut running, mut is_busy) = (JoinSet::new(), false);
+    loop {
+        let since = tokio::time::Instant::now();
+        let next = if is_busy { eagerly(requests.next()).await } else { requests.next().await };
+        let Some(request) = next else { return Ok(()) };
+        is_busy = since.elapsed() < BUSY_GAP;
         let request = request.map_err(|error| match &error {
             ChannelError::Read(cause) => io::Error::new(cause.kind(), cause.to_string()),
             _ => io::Error::other(error),
@@ -139,9 +145,12 @@ where
         if running.len() >= MAX_IN_FLIGHT {
             return Err(malformed(format!("more than {MAX_IN_FLIGHT} requests are in flight")));
         }
-        running.spawn(execute(request));
+        // Most lookups end at once, and then need no task.
+        let mut answering = Box::pin(execute(request));
+        if futures::poll!(&mut answering).is_pending() {
+            running.spawn(answering);
+        }
     }
-    Ok(())
 }
 
 /// tarpc adds a request's deadline to the clock while decoding it, and panics if that overflows.

@@ -6,6 +6,8 @@ use crate::Access;
 
 /// Shorter runs gain nothing from bypassing the cache, since their edges are partial lines.
 const SHORTEST_STREAMED_RUN: u64 = 1024;
+/// The processor's own prefetching finds its feet in longer runs.
+const LONGEST_PREFETCHED_RUN: u64 = 16 << 10;
 /// A transposition goes in squares of this many elements a side, so that both sides stay in the cache.
 const TILE: u64 = 32;
 
@@ -36,10 +38,20 @@ pub(super) unsafe fn copy<A: Access>(base: u64, copy: &StridedCopy, stores: Stor
         4 => each_run!(move_fixed::<4>),
         8 => each_run!(move_fixed::<8>),
         SHORTEST_STREAMED_RUN.. if stores == Stores::Streaming && streaming::available() => {
-            each_run!(streaming::move_run)
+            let ahead = prefetch_distance::<A>(copy);
+            each_run!(|from, to, len| streaming::move_run(from, to, len, ahead))
         }
         _ => each_run!(std::ptr::copy_nonoverlapping::<u8>),
     }
+}
+
+/// From a run's source to that of the second after it. The processor does not foresee the jump between short
+/// runs, and a column of a matrix is copied half as fast again with the hint.
+fn prefetch_distance<A: Access>(copy: &StridedCopy) -> isize {
+    let columns = copy.dims.last().filter(|_| copy.run <= LONGEST_PREFETCHED_RUN);
+    let stride =
+        |dim: &Dim| if A::FILLS_MEMORY { dim.object_stride as isize } else { dim.memory_stride as isize };
+    columns.map_or(0, stride).wrapping_mul(2)
 }
 
 /// Makes this thread's streaming stores visible to others.
@@ -87,7 +99,9 @@ unsafe fn move_fixed<const N: usize>(from: *const u8, to: *mut u8, _len: usize) 
 
 #[cfg(target_arch = "x86_64")]
 mod streaming {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    use std::arch::x86_64::{
+        __m256i, _MM_HINT_T1, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
+    };
 
     const LINE: usize = 64;
 
@@ -97,9 +111,10 @@ mod streaming {
 
     /// # Safety
     ///
-    /// As for `ptr::copy_nonoverlapping`; `len` is at least a cache line, and the CPU has AVX.
+    /// As for `ptr::copy_nonoverlapping`; `len` is at least a cache line, and the CPU has AVX. Any
+    /// `ahead` will do, since a prefetch never faults.
     #[target_feature(enable = "avx")]
-    pub unsafe fn move_run(from: *const u8, to: *mut u8, len: usize) {
+    pub unsafe fn move_run(from: *const u8, to: *mut u8, len: usize, ahead: isize) {
         let head = to.addr().next_multiple_of(LINE) - to.addr();
         let tail = head + (len - head) / LINE * LINE;
         // SAFETY: the head, the lines and the tail together are exactly the `len` bytes, and the lines are
@@ -107,6 +122,7 @@ mod streaming {
         unsafe {
             to.copy_from_nonoverlapping(from, head);
             for at in (head..tail).step_by(LINE) {
+                _mm_prefetch::<_MM_HINT_T1>(from.add(at).wrapping_offset(ahead).cast());
                 let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
                 let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
                 _mm256_stream_si256(to, low);
@@ -124,7 +140,13 @@ mod streaming {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod streaming {
-    pub use std::ptr::copy_nonoverlapping as move_run;
+    /// # Safety
+    ///
+    /// As for `ptr::copy_nonoverlapping`.
+    pub unsafe fn move_run(from: *const u8, to: *mut u8, len: usize, _ahead: isize) {
+        // SAFETY: the caller's promise.
+        unsafe { to.copy_from_nonoverlapping(from, len) }
+    }
 
     pub fn available() -> bool {
         false

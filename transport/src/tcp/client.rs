@@ -121,7 +121,8 @@ impl Connections {
                 payload::send(&mut stream, engine, &frame, outgoing, Vec::new, deadline).await?;
                 payload::receive(&mut stream, engine, incoming, &mut valid, deadline).await
             };
-            match exchanged.await {
+            let is_small = request.payload_len() <= payload::SMALL_PAYLOAD;
+            match if is_small { net::eagerly(exchanged).await } else { exchanged.await } {
                 Ok(()) => {
                     self.idle.lock().push(stream);
                     return Ok(valid.into_iter().map(|byte| byte == 1).collect());

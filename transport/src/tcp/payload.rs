@@ -25,7 +25,7 @@ use crate::{
 
 const SHORTEST_DIRECT_RUN: u64 = 2048;
 /// Below this a second system call costs more than an extra copy.
-const SMALL_PAYLOAD: u64 = 16 << 10;
+pub(super) const SMALL_PAYLOAD: u64 = 16 << 10;
 /// Small enough to stay in the cache between the two copies.
 const HOST_STAGING_BYTES: u64 = 256 << 10;
 /// Buffers in one system call. Their descriptors are rebuilt for each call, and few are filled by one.

@@ -1,6 +1,6 @@
 //! The tensors of a version, put together from its shards.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use shardwell_store::{Found, Key, Object, limits::MAX_REPLICAS, models};
 use shardwell_tensor::{DType, GeometryError, Origin, check_tiling};
@@ -87,7 +87,7 @@ fn join(id: u64, objects: Vec<Object>) -> Result<(TensorSpec, Option<Found>), Ge
             return Err(GeometryError::Invalid(format!("its ranks give it as {one} and as {other}")));
         }
         // Only the boxes matter, whatever axes they were described by.
-        meta.axes.clear();
+        Arc::make_mut(meta).axes.clear();
         let place = (meta.region.offset.clone(), meta.region.shape.clone());
         match by_box.get_mut(&place) {
             Some(same) if same.replicas().count() < MAX_REPLICAS.into() => {

@@ -110,15 +110,6 @@ impl Client {
 const WAVE_BYTES: u64 = 2 << 30;
 
 /// Cuts items into consecutive groups, each of which closes once it has `limit` bytes.
-fn waves<T>(items: &[T], limit: u64, size: impl Fn(&T) -> u64) -> impl Iterator<Item = &[T]> {
-    let mut bytes = 0;
-    items.split_inclusive(move |item| {
-        // Tiny items count for something, which bounds their number too.
-        bytes += size(item).max(limit >> 16);
-        let full = bytes >= limit;
-        if full {
-            bytes = 0;
-        }
-        full
-    })
+fn waves<T>(items: &[T], limit: u64, size: impl Fn(&T) -> u64) -> Vec<Vec<&T>> {
+    crate::batch::cut(items, limit, 1 << 16, |item| size(item))
 }

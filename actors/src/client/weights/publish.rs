@@ -143,7 +143,7 @@ impl Draft {
             ..PutOptions::default()
         };
         for wave in waves(tensors, WAVE_BYTES, Put::element_bytes) {
-            if let Err(error) = self.write(wave, &options).await {
+            if let Err(error) = self.write(&wave, &options).await {
                 return Err(self.fail(error).await);
             }
         }
@@ -156,7 +156,7 @@ impl Draft {
         self.conclude().await
     }
 
-    async fn write(&mut self, tensors: &[Put<'_>], options: &PutOptions) -> Result<()> {
+    async fn write(&mut self, tensors: &[&Put<'_>], options: &PutOptions) -> Result<()> {
         let mut puts = Vec::with_capacity(tensors.len());
         for put in tensors {
             let named = |error| invalid!("tensor {:?}: {error}", put.key);

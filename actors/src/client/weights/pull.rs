@@ -226,11 +226,10 @@ impl Client {
         direct.rotate_left(turn);
 
         let size = |piece: &Piece<'_>| piece.stored_bytes;
-        let all: Vec<_> =
-            waves(&direct, WAVE_BYTES, size).chain(waves(&converted, CONVERSION_BYTES, size)).collect();
-        for wave in all {
-            let gots =
-                self.read_shards(version, &mut newer, || wave.iter().map(Piece::get).collect()).await?;
+        for wave in [waves(&direct, WAVE_BYTES, size), waves(&converted, CONVERSION_BYTES, size)].concat() {
+            let gots = self
+                .read_shards(version, &mut newer, || wave.iter().map(|piece| piece.get()).collect())
+                .await?;
             for (piece, got) in wave.iter().zip(gots) {
                 if let (Some(converter), Some(buffer)) = (piece.converter, got.buffer) {
                     let mut plan = Plan::default();
