@@ -108,7 +108,8 @@ def to_statistics(report: dict[str, Any]) -> Statistics:
         call: Latency(times["calls"], times["seconds"], dict(times["buckets"]))
         for call, times in report["latency"].items()
     }
-    return Statistics(**report | {"traffic": Traffic(**report["traffic"]), "latency": latency})
+    typed: dict[str, Any] = {"traffic": Traffic(**report["traffic"]), "latency": latency}
+    return Statistics(**report | typed)
 
 
 def to_stat(report: Any) -> Stat | None:

@@ -171,16 +171,22 @@ fn integers(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
     // A batch of KV blocks has tens of thousands of them, and the general conversion is several times slower.
     let Ok(list) = sequence.cast::<PyList>() else { return general(sequence) };
     let mut numbers = Vec::with_capacity(list.len());
+    let (mut previous, mut number) = (std::ptr::null_mut(), usize::MAX);
     for index in 0..list.len() {
-        // SAFETY: the GIL is held and no Python code runs, so the borrowed item stays in the list. Another
+        // SAFETY: the GIL is held and no Python code runs, so the borrowed items stay in the list. Another
         // type or a negative number gives `usize::MAX` and sets an error.
-        match unsafe { ffi::PyLong_AsSize_t(ffi::PyList_GetItem(list.as_ptr(), index as isize)) } {
-            usize::MAX => {
-                PyErr::take(list.py());
-                return general(sequence);
+        unsafe {
+            let item = ffi::PyList_GetItem(list.as_ptr(), index as isize);
+            // Sizes are usually one object over and over.
+            if item != previous {
+                (previous, number) = (item, ffi::PyLong_AsSize_t(item));
             }
-            number => numbers.push(number as u64),
         }
+        if number == usize::MAX {
+            PyErr::take(list.py());
+            return general(sequence);
+        }
+        numbers.push(number as u64);
     }
     Ok(numbers)
 }

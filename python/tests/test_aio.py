@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import shardwell
+from cluster import freeze
 from shardwell import aio
 
 
@@ -59,7 +60,7 @@ def test_a_cancelled_read_has_ended_and_leaves_its_buffer_alone(make_cluster):
         # Without cancellation the reads would outlast the test.
         store, outs = await aio.connect(cluster.masters, timeout=3600), [bytearray(5) for _ in range(40)]
         await store.put("key", b"value")
-        cluster.processes[cluster.masters].send_signal(signal.SIGSTOP)
+        freeze(cluster.processes[cluster.masters])
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*(store.get_into("key", out) for out in outs)), 0.2)
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)

@@ -70,7 +70,7 @@ def test_keys_survive_kill_of_every_master(make_cluster, masters):
 def test_a_master_restarts_from_its_snapshot(make_cluster):
     cluster = make_cluster(nodes="a")
     store, (address,) = cluster.connect(), cluster.addresses
-    keys = [f"{i}/" + "x" * 100_000 for i in range(400)]
+    keys = [f"{i}/" + "x" * 100_000 for i in range(1400)]
     store.batch_put(keys, [key[:5].encode() for key in keys])
     wait_for((cluster.data_dir(address) / "snapshot").exists, "a snapshot is written")
     store.remove(keys[0])

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import shardwell
-from cluster import PROGRAM, free_addresses, holders, wait_for
+from cluster import PROGRAM, free_addresses, freeze, holders, wait_for
 
 MiB = 1 << 20
 QUICK_EXPIRY = ["--node-ttl", "3s"]
@@ -137,7 +137,7 @@ def test_a_frozen_node_expires_and_comes_back_empty(make_cluster):
     store = cluster.connect(transport="tcp")
     store.put("key", b"value")
     [before] = cluster.nodes()
-    cluster.processes["a"].send_signal(signal.SIGSTOP)
+    freeze(cluster.processes["a"])
     wait_for(lambda: not store.exists("key"), "the key is gone")
     cluster.processes["a"].send_signal(signal.SIGCONT)
     [after] = wait_for(cluster.nodes, "the node joins again")
@@ -201,8 +201,7 @@ def freeze_mid_write(cluster, store):
     writer = cluster.python("writer", ENDLESS_WRITER)
     while True:
         writer.stdout.readline()
-        writer.send_signal(signal.SIGSTOP)
-        os.waitpid(writer.pid, os.WUNTRACED)
+        freeze(writer)
         store.remove("theirs")
         try:
             store.put("probe", bytes(48 * MiB))
@@ -274,7 +273,7 @@ except KeyboardInterrupt:
     cluster = make_cluster()
     caller = cluster.python("caller", script, cluster.masters)
     assert caller.stdout.readline() == "connected\n"
-    cluster.processes[cluster.masters].send_signal(signal.SIGSTOP)
+    freeze(cluster.processes[cluster.masters])
     print(file=caller.stdin, flush=True)
     assert caller.stdout.readline() == "another thread ran\n"
     caller.send_signal(signal.SIGINT)
@@ -285,7 +284,7 @@ def test_calls_end_at_their_deadline_and_say_whether_they_may_have_changed_anyth
     cluster = make_cluster(nodes="a")
     store = cluster.connect(timeout=2)
     store.put("key", b"value")
-    cluster.processes[cluster.masters].send_signal(signal.SIGSTOP)
+    freeze(cluster.processes[cluster.masters])
     with pytest.raises(shardwell.OutcomeUnknownError):
         store.remove("key")
     with pytest.raises(shardwell.UnavailableError):

@@ -1,7 +1,6 @@
 //! Runs a plan against memory that this process has mapped.
 
 use std::{
-    collections::BTreeMap,
     io,
     num::NonZero,
     sync::{Arc, OnceLock},
@@ -12,8 +11,14 @@ use parking_lot::Mutex;
 use shardwell_tensor::{Converter, StridedCopy};
 
 use crate::{
-    Access, Buffer, Place, Plan, Segment, Target, TransferError, Writable, buffer::Buffers, cuda,
-    mapping::Mapping, memory::Step, rdma::Pinned, segment::Payload, shm::HostCopier,
+    Access, Buffer, Place, Placed, Plan, Segment, Target, TransferError, Writable,
+    buffer::Buffers,
+    cuda,
+    mapping::Mapping,
+    plan::{Copies, Step, windows},
+    rdma::Pinned,
+    segment::Payload,
+    shm::HostCopier,
 };
 
 /// Bytes that go through a pinned buffer at a time when a GPU cannot reach the other side.
@@ -56,16 +61,16 @@ impl Engine {
     pub fn run<A: Access>(
         &self,
         segment: &Segment,
-        plans: &[&Plan<'_, A>],
+        plans: &[&Placed<'_, '_, A>],
         deadline: tokio::time::Instant,
     ) -> Result<(), TransferError> {
         let memory = match &segment.payload {
-            Payload::Host(mapping) => return self.run_on(mapping, plans, deadline),
+            Payload::Host(mapping) => return self.run_placed(mapping, plans, deadline),
             Payload::Gpu { memory, .. } => memory,
             Payload::Disk(_) => return Err(TransferError::OutOfBounds),
         };
         let deadline = in_real_time(deadline);
-        for (place, copies) in by_place(plans, segment.capacity())? {
+        for (place, copies) in Copies::sorted(plans.iter().copied(), segment.capacity())? {
             let unreachable = || TransferError::Device("a node's GPU memory is out of reach".into());
             let Place::Cuda { ordinal, after } = place else { return Err(unreachable()) };
             let base = memory.address(ordinal).ok_or_else(unreachable)?;
@@ -86,7 +91,7 @@ impl Engine {
         let staged = staging.start() as *mut u8;
         // SAFETY: the staging buffer is ours alone and at least as long as `bytes`.
         unsafe { staged.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
-        self.run_on(&staging, &[plan], deadline)?;
+        self.run_on(&staging, plan, deadline)?;
         // SAFETY: as above.
         unsafe { staged.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
         Ok(())
@@ -109,17 +114,26 @@ impl Engine {
         let shares = Mutex::new(source.chunks(source_share).zip(converted.chunks_mut(SHARE)));
         let next = || shares.lock().next();
         self.host.share(plan.len(), || std::iter::from_fn(next).for_each(|(from, to)| converter(from, to)));
-        self.run_on(&staging, &[plan], deadline)
+        self.run_on(&staging, plan, deadline)
     }
 
     pub(crate) fn run_on<A: Access>(
         &self,
         mapping: &Mapping,
-        plans: &[&Plan<'_, A>],
+        plan: &Plan<'_, A>,
+        deadline: tokio::time::Instant,
+    ) -> Result<(), TransferError> {
+        self.run_placed(mapping, &[&plan.into()], deadline)
+    }
+
+    pub(crate) fn run_placed<A: Access>(
+        &self,
+        mapping: &Mapping,
+        plans: &[&Placed<'_, '_, A>],
         deadline: tokio::time::Instant,
     ) -> Result<(), TransferError> {
         let deadline = in_real_time(deadline);
-        for (place, copies) in by_place(plans, mapping.len())? {
+        for (place, copies) in Copies::sorted(plans.iter().copied(), mapping.len())? {
             let Place::Cuda { ordinal, after } = place else {
                 // SAFETY: a plan's memory is borrowed for its lifetime, and its offsets are within the mapping.
                 unsafe { self.host.run::<A>(mapping.start(), &copies, deadline) }?;
@@ -140,25 +154,28 @@ impl Engine {
         &self,
         queue: &mut cuda::Queue,
         mapping: &Mapping,
-        copies: &[&StridedCopy],
+        copies: &Copies<'_>,
         deadline: Instant,
     ) -> Result<(), TransferError> {
         let staging = self.pool.mapping(GPU_STAGING_BYTES)?;
         let base = queue
             .address_of(&staging)
             .ok_or_else(|| TransferError::Device("CUDA cannot pin host memory".into()))?;
-        let steps = copies.iter().map(|copy| Step { copy: (*copy).clone(), place: Place::Host });
-        for window in crate::memory::windows(steps, GPU_STAGING_BYTES) {
+        let step = |copy| Step { copy, place: Place::Host };
+        let steps = copies
+            .at(0)
+            .map(|(shift, copy)| step(StridedCopy { object: copy.object + shift, ..copy.clone() }));
+        for window in windows(steps, GPU_STAGING_BYTES) {
             let (mut position, mut on_gpu, mut on_host) = (0, Vec::new(), Vec::new());
             for Step { copy, .. } in window {
-                on_gpu.push(copy.packed(position));
+                on_gpu.push(step(copy.packed(position)));
                 let stored = copy.mirrored().packed(position);
-                on_host.push(StridedCopy { memory: stored.memory + mapping.start(), ..stored });
+                on_host.push(step(StridedCopy { memory: stored.memory + mapping.start(), ..stored }));
                 position += copy.len();
             }
-            let (on_gpu, on_host) = (Vec::from_iter(&on_gpu), Vec::from_iter(&on_host));
+            let (on_gpu, on_host) = (Copies::of(&on_gpu), Copies::of(&on_host));
             // SAFETY: a window fits the staging buffer, the GPU side is the plan's borrowed memory, and the
-            // host side is the part of `mapping` that `run_on` checked.
+            // host side is the part of `mapping` that `run_placed` checked.
             unsafe {
                 if A::FILLS_MEMORY {
                     self.host.run::<crate::ReadOnly>(staging.start(), &on_host, deadline)?;
@@ -176,21 +193,6 @@ impl Engine {
 /// The copy threads and the GPU run in real time, whatever clock the caller is on.
 pub(crate) fn in_real_time(deadline: tokio::time::Instant) -> Instant {
     Instant::now() + deadline.saturating_duration_since(tokio::time::Instant::now())
-}
-
-/// Sorts copies by where their memory is, and checks that their objects end by `len`.
-fn by_place<'p, A>(
-    plans: &[&'p Plan<'_, A>],
-    len: u64,
-) -> Result<BTreeMap<Place, Vec<&'p StridedCopy>>, TransferError> {
-    let mut sorted = BTreeMap::<_, Vec<_>>::new();
-    for steps in plans.iter().flat_map(|plan| plan.steps.chunk_by(|a, b| a.place == b.place)) {
-        if steps.iter().any(|step| step.copy.object_end() > len) {
-            return Err(TransferError::OutOfBounds);
-        }
-        sorted.entry(steps[0].place).or_default().extend(steps.iter().map(|step| &step.copy));
-    }
-    Ok(sorted)
 }
 
 /// Threads that one large copy may use. More would only queue for the memory bus.

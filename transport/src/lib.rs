@@ -12,6 +12,7 @@ pub mod host;
 mod mapping;
 mod memory;
 pub mod net;
+mod plan;
 mod pointers;
 mod pool;
 pub mod rdma;
@@ -22,7 +23,8 @@ pub mod window;
 
 pub use buffer::Buffer;
 pub use engine::Engine;
-pub use memory::{Access, After, Comb, Memory, Place, Plan, ReadOnly, Source, Target, Writable};
+pub use memory::{Access, After, Memory, Place, ReadOnly, Source, Target, Writable};
+pub use plan::{Comb, Placed, Plan};
 pub use pointers::{Classifier, Registry};
 pub use segment::Segment;
 

@@ -15,7 +15,7 @@ use rustix::{
 use shardwell_store::{AllocationId, ledger::Ledger, limits::MAX_OBJECT_BYTES, size::format_size};
 
 use crate::{
-    After, Memory, Place, Plan,
+    After, Memory, Place, Placed,
     codec::malformed,
     cuda::SharedMemory,
     disk::Shelf,
@@ -168,11 +168,11 @@ impl Segment {
 
     /// Whether this process can run a plan against it. GPU memory is only copied device to device, which spares
     /// other processes a CUDA context.
-    pub fn reaches<A>(&self, plan: &Plan<'_, A>) -> bool {
+    pub fn reaches<A>(&self, plan: &Placed<'_, '_, A>) -> bool {
         let Payload::Gpu { memory, .. } = &self.payload else { return self.shelf().is_none() };
         let mapped =
             |place| matches!(place, Place::Cuda { ordinal, .. } if memory.address(ordinal).is_some());
-        plan.steps.chunk_by(|a, b| a.place == b.place).all(|steps| mapped(steps[0].place))
+        plan.unshifted().0.by_place().all(|steps| mapped(steps[0].place))
     }
 
     /// The payload, as one side of a copy. Of GPU memory, others than its owner get none.

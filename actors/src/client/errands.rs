@@ -36,7 +36,7 @@ impl Client {
     pub(super) fn errands<'p, 'a, A>(
         &self,
         peer: &'p Peer,
-        transfers: &[Transfer<'a, A>],
+        transfers: &[Transfer<'_, 'a, A>],
     ) -> Vec<Errand<'p, 'a, A>> {
         let by_rdma = self.is_bound_to_rdma() || (peer.info.nics > 0 && !self.shared.nics.usable.is_empty());
         let bytes = if by_rdma { rdma::REQUEST_BYTES } else { REQUEST_BYTES };

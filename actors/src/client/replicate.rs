@@ -71,10 +71,12 @@ impl Client {
 
     /// Copies replicas from the adopted `memory` to the adopted `disk`. `Unreachable` means that the disk failed.
     pub(crate) async fn demote(&self, memory: &Memory, disk: &Memory, jobs: &[Job]) -> Result<Ends> {
-        let (placed, mut transfers) = (self.place(disk, jobs).await?, Transfers::new());
-        for (position, extents) in &placed.rooms {
-            transfers.add(&plan::<ReadOnly>(&memory.segment, &jobs[*position].source.extents)?, extents);
-        }
+        let placed = self.place(disk, jobs).await?;
+        let sources = placed.rooms.iter().map(|(position, _)| &jobs[*position].source.extents);
+        let plans =
+            sources.map(|extents| plan::<ReadOnly>(&memory.segment, extents)).collect::<Result<Vec<_>>>()?;
+        let mut transfers = Transfers::new();
+        plans.iter().zip(&placed.rooms).for_each(|(plan, (_, extents))| transfers.add(plan, extents));
         let (faults, mut setbacks) =
             (self.transfer(&placed.peers, transfers, placed.deadline).await, vec![None; jobs.len()]);
         for ((position, _), fault) in placed.rooms.iter().zip(faults) {

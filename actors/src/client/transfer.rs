@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use parking_lot::Mutex;
 use shardwell_store::{AllocationId, Extent, NodeId};
 use shardwell_transport::{
-    Access, Plan, Segment, TransferError,
+    Access, Placed, Plan, Segment, TransferError,
     disk::{self, Shelf},
 };
 use tokio::time::{Instant, timeout_at};
@@ -32,35 +32,34 @@ pub(super) enum Fault {
 }
 
 /// The copies for a batch of replicas, sorted by node.
-pub(super) struct Transfers<'a, A> {
-    by_node: BTreeMap<NodeId, Vec<Transfer<'a, A>>>,
+pub(super) struct Transfers<'p, 'a, A> {
+    by_node: BTreeMap<NodeId, Vec<Transfer<'p, 'a, A>>>,
     replicas: usize,
 }
 
-pub(super) struct Transfer<'a, A> {
+pub(super) struct Transfer<'p, 'a, A> {
     pub replica: usize,
     pub id: AllocationId,
     /// Its object offsets are offsets in the node's segment.
-    pub plan: Plan<'a, A>,
+    pub plan: Placed<'p, 'a, A>,
 }
 
-impl<'a, A> Transfers<'a, A> {
+impl<'p, 'a, A> Transfers<'p, 'a, A> {
     pub fn new() -> Self {
         Self { by_node: BTreeMap::new(), replicas: 0 }
     }
 
     /// Adds the copies between a plan's memory and one replica. Results come back in the order of adding.
-    pub fn add(&mut self, plan: &Plan<'a, A>, replica: &[Extent]) {
+    pub fn add(&mut self, plan: &'p Plan<'a, A>, replica: &[Extent]) {
         let mut start = 0;
         for extent in replica {
-            let mut clipped = Plan::default();
-            clipped.push_clipped(plan, start..start + extent.len, extent.offset);
+            let plan = plan.placed(start..start + extent.len, extent.offset);
             start += extent.len;
-            if !clipped.is_empty() {
+            if !plan.is_empty() {
                 self.by_node.entry(extent.node).or_default().push(Transfer {
                     replica: self.replicas,
                     id: extent.id,
-                    plan: clipped,
+                    plan,
                 });
             }
         }
@@ -88,11 +87,12 @@ async fn copy_on_disk<A: Access>(
     peer: &Peer,
     shelf: &Shelf,
     owner: &Memory,
-    transfers: &[Transfer<'_, A>],
+    transfers: &[Transfer<'_, '_, A>],
     faults: &Faults,
     deadline: Instant,
 ) {
-    let directed = transfers.iter().map(|transfer| (transfer.id, A::by_direction(&transfer.plan)));
+    let plans: Vec<_> = transfers.iter().map(|transfer| (transfer.id, transfer.plan.to_plan())).collect();
+    let directed = plans.iter().map(|(id, plan)| (*id, A::by_direction(plan)));
     let (sources, targets): (Vec<_>, Vec<_>) =
         directed.map(|(id, (from, into))| ((id, from), (id, into))).unzip();
     let valid = match A::FILLS_MEMORY {
@@ -117,7 +117,7 @@ impl Client {
     pub(super) async fn transfer<A: Access>(
         &self,
         peers: &Peers,
-        transfers: Transfers<'_, A>,
+        transfers: Transfers<'_, '_, A>,
         deadline: Instant,
     ) -> Vec<Option<Fault>> {
         let (faults, mut errands) = (Faults(Mutex::new(vec![None; transfers.replicas])), Vec::new());
@@ -157,7 +157,7 @@ impl Client {
     fn copy_mapped<A: Access>(
         &self,
         segment: &Segment,
-        transfers: &[Transfer<'_, A>],
+        transfers: &[Transfer<'_, '_, A>],
         faults: &Faults,
         deadline: Instant,
     ) {

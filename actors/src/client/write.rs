@@ -145,16 +145,17 @@ impl Client {
         let sizes = writes.iter().map(|write| write.content.size).collect();
         let rooms = self.allocate(&peers, sizes, options, urgency, &hold, deadline).await;
 
-        let (mut transfers, mut placed) = (Transfers::new(), Vec::with_capacity(writes.len()));
+        let mut placed = Vec::with_capacity(writes.len());
         for (write, room) in writes.iter_mut().zip(rooms) {
             match room {
-                Ok(replicas) => {
-                    replicas.iter().for_each(|replica| transfers.add(&write.content.plan, replica));
-                    placed.push((write, replicas));
-                }
+                Ok(replicas) => placed.push((write, replicas)),
                 Err(Lack::ForNow(error)) => write.state = State::Unfinished(Some(error)),
                 Err(Lack::Lasting(error)) => write.state = State::Refused(error),
             }
+        }
+        let mut transfers = Transfers::new();
+        for (write, replicas) in &placed {
+            replicas.iter().for_each(|replica| transfers.add(&write.content.plan, replica));
         }
         let mut faults = self.transfer(&peers, transfers, deadline).await.into_iter();
 

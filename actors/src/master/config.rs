@@ -66,7 +66,7 @@ impl MasterConfig {
             soft_pin_ttl: Duration::from_secs(30 * 60),
             soft_pins_yield: true,
             sync: SyncMode::Auto,
-            snapshot_after: 32 << 20,
+            snapshot_after: 128 << 20,
             env: Env::default(),
         }
     }

@@ -17,7 +17,7 @@ use super::{
     driver,
     tile::{self, Tile},
 };
-use crate::{Access, After, TransferError, mapping::Mapping};
+use crate::{Access, After, TransferError, mapping::Mapping, plan::Copies};
 
 /// A run this long is worth a DMA call of its own, which leaves the GPU's cores to the caller.
 const SHORTEST_DMA: u64 = 1 << 20;
@@ -147,11 +147,11 @@ impl Queue {
     ///
     /// Each copy's memory side must be valid memory of this GPU, and its object side, counted from `base`,
     /// must be memory that this GPU can address.
-    pub unsafe fn run<A: Access>(&mut self, base: u64, copies: &[&StridedCopy]) -> Result<(), TransferError> {
-        let tile_bytes = tile::size_for(copies.iter().map(|copy| copy.len()).sum());
+    pub unsafe fn run<A: Access>(&mut self, base: u64, copies: &Copies<'_>) -> Result<(), TransferError> {
+        let tile_bytes = tile::size_for(copies.len());
         // SAFETY: the caller's promise.
         let submitted =
-            copies.iter().try_for_each(|copy| unsafe { self.submit::<A>(base, copy, tile_bytes) });
+            copies.at(base).try_for_each(|(base, copy)| unsafe { self.submit::<A>(base, copy, tile_bytes) });
         let launched = submitted.and_then(|()| self.launch());
         launched.and(self.drain())
     }

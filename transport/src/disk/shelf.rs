@@ -155,9 +155,8 @@ impl Staged {
         plan: &Plan<'_, A>,
         deadline: Instant,
     ) -> Result<(), TransferError> {
-        let mut clipped = Plan::default();
-        clipped.push_clipped(plan, cut.range.clone(), cut.range.start - self.window.range().start);
-        engine.run_on(&self.buffer, &[&clipped], deadline)
+        let placed = plan.placed(cut.range.clone(), cut.range.start - self.window.range().start);
+        engine.run_placed(&self.buffer, &[&placed], deadline)
     }
 }
 
@@ -167,7 +166,7 @@ type Transfers<'p, 'a, A> = [(AllocationId, &'p Plan<'a, A>)];
 fn admit<A>(owner: &impl Owner, transfers: &Transfers<'_, '_, A>) -> (Vec<Window>, Vec<bool>) {
     let inside = |(id, plan): &(AllocationId, &Plan<'_, A>)| {
         owner.extent(*id).is_some_and(|extent| {
-            plan.steps
+            plan.steps()
                 .iter()
                 .all(|step| extent.start <= step.copy.object && step.copy.object_end() <= extent.end)
         })

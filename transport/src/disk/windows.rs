@@ -33,7 +33,7 @@ pub(super) fn windows<'p, 'a: 'p, A: 'p>(
 ) -> Vec<Window> {
     let mut cuts = Vec::new();
     for (transfer, id, plan) in transfers {
-        cuts.extend(plan.steps.iter().map(|step| {
+        cuts.extend(plan.steps().iter().map(|step| {
             let range =
                 step.copy.object / DISK_PAGE * DISK_PAGE..step.copy.object_end().next_multiple_of(DISK_PAGE);
             Cut { transfer, id, range }

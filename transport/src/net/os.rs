@@ -10,6 +10,8 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{BoxStream, Listener, Network, Stream};
 
+const SAME_HOST_SEND_BUFFER: usize = 256 << 10;
+
 /// The operating system's TCP.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct OsNetwork;
@@ -51,6 +53,11 @@ fn tuned(stream: TcpStream) -> io::Result<BoxStream> {
     // Without probes, an idle connection to a host that vanished would be held for ever.
     sockopt::set_socket_keepalive(&stream, true)?;
     sockopt::set_tcp_keepidle(&stream, std::time::Duration::from_secs(60))?;
+    if stream.peer_addr().is_ok_and(|peer| stream.local_addr().is_ok_and(|own| own.ip() == peer.ip())) {
+        // Within a host nothing congests, so pacing only costs; and few bytes in flight stay in the cache.
+        sockopt::set_tcp_congestion(&stream, "reno").ok();
+        sockopt::set_socket_send_buffer_size(&stream, SAME_HOST_SEND_BUFFER).ok();
+    }
     Ok(Box::new(stream))
 }
 

@@ -65,7 +65,7 @@ impl Connections {
     ) -> Result<Vec<bool>, TransferError> {
         let _permit = self.permits.acquire().await.map_err(io::Error::other)?;
         let halfway = deadline - deadline.saturating_duration_since(Instant::now()) / 2;
-        let first = request.plan.steps.first().map(|step| step.copy.memory..step.copy.memory + 1);
+        let first = request.plan.steps().first().map(|step| step.copy.memory..step.copy.memory + 1);
         let home = first
             .filter(|_| nics.usable.len() > 1)
             .and_then(|first| engine.pool.pins.covering(&first)?.numa_node());

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout};
 use super::{Nic, Pinned, REQUEST_BYTES, Read, Run, fabric, pins::Side, verbs::QueuePair};
 use crate::{
     Engine, Place, Plan, ReadOnly, TransferError, Writable, cuda, engine::in_real_time, mapping::Mapping,
-    memory::Step, pool::Pooled, tcp::STALL_TIMEOUT,
+    plan::Step, pool::Pooled, tcp::STALL_TIMEOUT,
 };
 
 /// Below this on average, a copy costs less than the card's work for each run.
@@ -49,11 +49,11 @@ impl Held {
         side: Side,
         deadline: Instant,
     ) -> Result<Option<Self>, TransferError> {
-        if !has_long_runs(plan.steps.iter().map(|step| (step.copy.len(), step.copy.run))) {
+        if !has_long_runs(plan.steps().iter().map(|step| (step.copy.len(), step.copy.run))) {
             return Ok(None);
         }
         let (mut runs, mut pinned) = (Vec::new(), Vec::<Arc<Pinned>>::new());
-        for Step { copy, .. } in &plan.steps {
+        for Step { copy, .. } in plan.steps() {
             let (mut result, mut last) = (Ok(()), None::<Run>);
             // Run by run, since what lies between a comb's teeth is not borrowed.
             copy.for_each_run(&mut |_, start| {
@@ -79,7 +79,7 @@ impl Held {
             }
         }
         // A card does not wait for a stream.
-        for steps in plan.steps.chunk_by(|a, b| a.place == b.place) {
+        for steps in plan.by_place() {
             if let Place::Cuda { ordinal, after } = steps[0].place {
                 cuda::Queue::open(ordinal, after, in_real_time(deadline))?;
             }
@@ -132,7 +132,7 @@ pub(super) fn offer(
         return Ok(direct);
     }
     let held = Held::staging(engine, nic, plan.len(), Side::Remote)?;
-    held.staging.iter().try_for_each(|staging| engine.run_on(staging, &[&plan.packed()], deadline))?;
+    held.staging.iter().try_for_each(|staging| engine.run_on(staging, &plan.packed(), deadline))?;
     Ok(held)
 }
 
@@ -169,7 +169,7 @@ pub(super) async fn pull(
         unsafe { busy.pair.post(rest.split_off(..count).unwrap_or_default()) }.map_err(fabric)?;
     }
     busy.wait_until(0).await?;
-    held.staging.iter().try_for_each(|staging| engine.run_on(staging, &[&plan.packed()], deadline))
+    held.staging.iter().try_for_each(|staging| engine.run_on(staging, &plan.packed(), deadline))
 }
 
 struct Busy<'a> {

@@ -111,7 +111,7 @@ async fn converse(
                         let plan = tcp::plan::<crate::ReadOnly>(owner.segment(), &pieces)?.packed();
                         staging
                             .iter()
-                            .try_for_each(|staging| owner.engine().run_on(staging, &[&plan], deadline))?;
+                            .try_for_each(|staging| owner.engine().run_on(staging, &plan, deadline))?;
                         pieces.iter().map(|piece| owner.segment().holds(piece.id)).collect()
                     }
                 };

@@ -12,7 +12,7 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use shardwell_tensor::StridedCopy;
 
 use super::runs::{self, Stores};
-use crate::{Access, TransferError, engine::copy_threads};
+use crate::{Access, TransferError, engine::copy_threads, plan::Copies};
 
 /// The payload that a thread takes at a time.
 const SHARE: u64 = 512 << 10;
@@ -35,35 +35,34 @@ impl HostCopier {
     pub unsafe fn run<A: Access>(
         &self,
         base: u64,
-        copies: &[&StridedCopy],
+        copies: &Copies<'_>,
         deadline: Instant,
     ) -> Result<(), TransferError> {
-        let total: u64 = copies.iter().map(|copy| copy.len()).sum();
+        let total = copies.len();
         if total <= SHARE {
             // SAFETY: the caller's promise.
-            copies.iter().for_each(|copy| unsafe { runs::copy::<A>(base, copy, Stores::Cached) });
+            copies.at(base).for_each(|(base, copy)| unsafe { runs::copy::<A>(base, copy, Stores::Cached) });
             return Ok(());
         }
         let stores = if total >= STREAMING_FROM { Stores::Streaming } else { Stores::Cached };
         let mut position = 0;
-        let start_of = |copy: &&StridedCopy| {
-            position += copy.len();
-            position - copy.len()
+        let locate = |(base, copy): (u64, _)| {
+            let start = position;
+            position += StridedCopy::len(copy);
+            (start, base, copy)
         };
-        let starts: Vec<u64> = copies.iter().map(start_of).collect();
+        let copies: Vec<_> = copies.at(base).map(locate).collect();
         let next = AtomicU64::new(0);
         let work = || {
             while Instant::now() < deadline
                 && let start = next.fetch_add(SHARE, Relaxed)
                 && start < total
             {
-                let first = starts.partition_point(|position| *position <= start) - 1;
-                for (copy, at) in
-                    copies[first..].iter().zip(&starts[first..]).take_while(|(_, at)| **at < start + SHARE)
-                {
+                let first = copies.partition_point(|(at, ..)| *at <= start) - 1;
+                for &(at, base, copy) in copies[first..].iter().take_while(|(at, ..)| *at < start + SHARE) {
                     // SAFETY: a slice of a copy touches nothing that the copy does not.
                     let mut run = |part| unsafe { runs::copy::<A>(base, &part, stores) };
-                    copy.slice(start.saturating_sub(*at)..start + SHARE - at, &mut run);
+                    copy.slice(start.saturating_sub(at)..start + SHARE - at, &mut run);
                 }
             }
             runs::finish(stores);

@@ -7,9 +7,9 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, frames, payload};
 use crate::{
-    Access, Engine, Plan, TransferError,
-    memory::Step,
+    Access, Engine, Placed, Plan, TransferError,
     net::{self, BoxStream, Network, Service},
+    plan::Step,
 };
 
 /// Streams that one pool keeps to its node, at most.
@@ -27,17 +27,18 @@ pub struct Request<'a, A> {
 /// Groups transfers into requests of about `bytes` each. A plan's object offsets are segment offsets, and
 /// all lie in the extent with the given id.
 pub fn requests<'p, 'a: 'p, A: 'p>(
-    transfers: impl Iterator<Item = (AllocationId, &'p Plan<'a, A>)>,
+    transfers: impl Iterator<Item = (AllocationId, &'p Placed<'p, 'a, A>)>,
     bytes: u64,
 ) -> Vec<Request<'a, A>> {
     let (mut requests, mut room) = (Vec::<Request<'a, A>>::new(), 0);
-    for (transfer, (id, plan)) in transfers.enumerate() {
-        for Step { copy, place } in &plan.steps {
+    for (transfer, (id, placed)) in transfers.enumerate() {
+        let (plan, shift) = placed.unshifted();
+        for Step { copy, place } in plan.steps() {
             let mut done = 0;
             while done < copy.len() {
                 // Half the limit, because one slice can add two spans for each dimension.
                 if room == 0
-                    || requests.last().is_none_or(|request| request.plan.steps.len() >= MAX_SPANS / 2)
+                    || requests.last().is_none_or(|request| request.plan.steps().len() >= MAX_SPANS / 2)
                 {
                     requests.push(Request {
                         transfers: Vec::new(),
@@ -47,7 +48,8 @@ pub fn requests<'p, 'a: 'p, A: 'p>(
                     room = bytes.clamp(1, MAX_PAYLOAD_BYTES);
                 }
                 let (last, len) = (requests.len() - 1, room.min(copy.len() - done));
-                copy.slice(done..done + len, &mut |copy| {
+                copy.slice(done..done + len, &mut |mut copy| {
+                    copy.object += shift;
                     requests[last].push(transfer, id, Step { copy, place: *place })
                 });
                 (done, room) = (done + len, room - len);
@@ -78,7 +80,7 @@ impl<A> Request<'_, A> {
             }
             _ => spans.push(span),
         }
-        self.plan.steps.push(step);
+        self.plan.push_step(step);
     }
 }
 

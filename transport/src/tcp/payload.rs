@@ -18,8 +18,8 @@ use crate::{
     Access, Engine, Place, Plan, ReadOnly, TransferError, Writable,
     engine::GPU_STAGING_BYTES,
     mapping::Mapping,
-    memory::Step,
     net::{BoxStream, within},
+    plan::Step,
     pool::Pooled,
 };
 
@@ -48,7 +48,7 @@ pub(super) async fn send(
     loop {
         let (staged, any_direct) = cutter.next(&mut slices);
         if let Some(staging) = &cutter.staging {
-            engine.run_on(staging, &[&staged], deadline)?;
+            engine.run_on(staging, &staged, deadline)?;
         }
         if cutter.is_done() && !any_direct {
             break;
@@ -81,7 +81,7 @@ pub(super) async fn receive(
         // SAFETY: the slices lie in `suffix`, the staging buffer and the plan's writable borrowed memory.
         unsafe { read_exact(stream, &mut slices) }.await?;
         if let Some(staging) = &cutter.staging {
-            engine.run_on(staging, &[&staged], deadline)?;
+            engine.run_on(staging, &staged, deadline)?;
         }
         if cutter.is_done() {
             return Ok(());
@@ -102,7 +102,7 @@ struct Cutter<'p, 'a, A> {
 impl<'p, 'a, A: Access> Cutter<'p, 'a, A> {
     fn new(engine: &Engine, plan: &'p Plan<'a, A>, stage_all: bool) -> io::Result<Self> {
         let mut cutter = Self { plan, stage_all, staging: None, step: 0, taken: 0 };
-        let staged = plan.steps.iter().filter(|step| !cutter.is_direct(step));
+        let staged = plan.steps().iter().filter(|step| !cutter.is_direct(step));
         let size = staged
             .map(|step| if step.place == Place::Host { HOST_STAGING_BYTES } else { GPU_STAGING_BYTES })
             .max();
@@ -111,13 +111,13 @@ impl<'p, 'a, A: Access> Cutter<'p, 'a, A> {
     }
 
     fn is_direct(&self, step: &Step) -> bool {
-        let long =
-            step.copy.run >= SHORTEST_DIRECT_RUN || (step.copy.dims.is_empty() && self.plan.steps.len() < 16);
+        let long = step.copy.run >= SHORTEST_DIRECT_RUN
+            || (step.copy.dims.is_empty() && self.plan.steps().len() < 16);
         step.place == Place::Host && long && !self.stage_all
     }
 
     fn is_done(&self) -> bool {
-        self.step == self.plan.steps.len()
+        self.step == self.plan.steps().len()
     }
 
     /// Appends the next round's slices. Returns its copies to or from the staging buffer, and whether any
@@ -128,7 +128,7 @@ impl<'p, 'a, A: Access> Cutter<'p, 'a, A> {
             Some((last, last_len)) if *last + *last_len as u64 == address => *last_len += len as usize,
             _ => slices.push((address, len as usize)),
         };
-        while let Some(step @ Step { copy, place }) = self.plan.steps.get(self.step) {
+        while let Some(step @ Step { copy, place }) = self.plan.steps().get(self.step) {
             match self.staging.as_ref().filter(|_| !self.is_direct(step)) {
                 None => {
                     copy.for_each_run(&mut |_, memory| append(memory, copy.run));
@@ -138,7 +138,7 @@ impl<'p, 'a, A: Access> Cutter<'p, 'a, A> {
                     let len = (copy.len() - self.taken).min(staging.len() - filled);
                     append(staging.start() + filled, len);
                     copy.slice(self.taken..self.taken + len, &mut |part| {
-                        staged.steps.push(Step { copy: part.packed(filled), place: *place });
+                        staged.push_step(Step { copy: part.packed(filled), place: *place });
                         filled += part.len();
                     });
                     self.taken += len;
