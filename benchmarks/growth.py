@@ -7,7 +7,7 @@ import numpy as np
 
 import shardwell
 
-from .harness import GiB, apart, check, key, median_seconds, resident_bytes, running, seconds, table
+from .harness import GiB, KiB, apart, check, key, median_seconds, resident_bytes, running, seconds, table
 from .master import fill
 
 Costs = dict[str, float]
@@ -32,13 +32,14 @@ def stored_keys(count: int) -> Costs:
 
 def batch_items(count: int) -> Costs:
     with running(GiB) as cluster:
-        store, keys, values = cluster.observer, list(map(key, range(count))), [b"x"] * count
+        # A mapped segment would count as the client's memory.
+        store, keys, values = cluster.connect(transport="tcp"), list(map(key, range(count))), [b"x"] * count
         store.upsert("first", b"x")
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         costs = {"put, µs": median_seconds(store.batch_upsert, keys, values) * 1e6}
         costs["get, µs"] = median_seconds(store.batch_get, keys) * 1e6
         return costs | {
-            "the client's bytes": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1e3
+            "the client's bytes": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * KiB
         }
 
 

@@ -10,12 +10,15 @@ import shardwell
 
 from .harness import SPAWN, MiB, check, cpu_seconds, median_seconds, resident_bytes, running, table
 
-PER_PROCESS, WATCH_SECONDS = 50, 20
+PER_PROCESS, KEYS_EACH, WATCH_SECONDS = 50, 500, 20
 
 
 def members(masters: str, count: int, parent: Any) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     stores = [shardwell.connect(masters, memory=MiB) for _ in range(count)]
+    for store in stores:
+        keys = [f"{store.node_name}/{number}" for number in range(KEYS_EACH)]
+        store.batch_put(keys, [b"x"] * KEYS_EACH, prefer=store.node_name)
     parent.send(len(stores))
     parent.recv()
 

@@ -252,11 +252,12 @@ impl<'a> Put<'a> {
             check_size(size)?;
             return Ok(Content { size, tensor: Some(Arc::new(shard.clone())), plan: pages.plan(shard)? });
         }
-        let data_offset = self.pieces.iter().map(Source::len).fold(0, u64::saturating_add);
+        let mut plan = Plan::default();
+        plan.push_pieces(&self.pieces, 0..u64::MAX)?;
+        let data_offset = plan.len();
         let size = data_offset.saturating_add(self.element_bytes());
         check_size(size)?;
-        let mut content = Content { size, tensor: None, plan: Plan::default() };
-        content.plan.push_pieces(&self.pieces, 0..data_offset)?;
+        let mut content = Content { size, tensor: None, plan };
         let Some(view) = &self.elements else { return Ok(content) };
         content.plan.push(&view.memory, view.layout.plan_whole(data_offset, view.first))?;
         if let Some(shard) = &self.shard {

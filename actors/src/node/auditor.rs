@@ -12,6 +12,8 @@ use crate::{batch::Batch, masters::ask, supervise::Role};
 const TICK: Duration = Duration::from_millis(250);
 /// The pause between pages of the inventory while frees are known to be lost.
 const HURRIED_TICK: Duration = Duration::from_millis(5);
+/// What a tick checks while no free is known to be lost. Every node asks the one leader, all the time.
+const ROUTINE_SLOTS: u32 = 128;
 
 /// Asks for the unsettled extents to be judged without waiting for the next tick.
 pub(super) struct AuditNow;
@@ -69,7 +71,8 @@ impl Role for Auditor {
         if free_list != self.free_list {
             (self.free_list, self.next_slot, self.hurried) = (free_list, 0, true);
         }
-        let (claims, next) = self.core.memory.ledger().inventory(self.next_slot, MAX_REQUEST_KEYS as u32);
+        let slots = if self.hurried { MAX_REQUEST_KEYS as u32 } else { ROUTINE_SLOTS };
+        let (claims, next) = self.core.memory.ledger().inventory(self.next_slot, slots);
         if self.submit(claims).await.is_none() {
             return Some(TICK);
         }

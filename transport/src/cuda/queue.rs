@@ -22,7 +22,7 @@ use crate::{Access, After, TransferError, mapping::Mapping, plan::Copies};
 /// A run this long is worth a DMA call of its own, which leaves the GPU's cores to the caller.
 const SHORTEST_DMA: u64 = 1 << 20;
 /// Launching early lets the GPU work while the rest of the tiles are made. Later launches grow.
-const LAUNCH_TILES: RangeInclusive<usize> = 256..=2048;
+const LAUNCH_TILES: RangeInclusive<usize> = 256..=4096;
 const THREADS_PER_BLOCK: u32 = 256;
 
 /// What suits the other side of a copy.
