@@ -52,11 +52,13 @@ lint: .venv/test
 install: .venv/build
 	maturin develop --locked $(FEATURES) --release
 
-# Linked by zig against glibc 2.28, so that it runs on older systems than this one.
+# Linked by zig against glibc 2.28, so that it runs on older systems than this one. zig names headers below the
+# current directory by relative paths, which rdma-sys's build would not find, so it runs in dist.
 wheel: .venv/wheel
-	rm -f dist/*.whl
+	mkdir -p dist && rm -f dist/*.whl
 	python tools/licences.py
-	maturin build --locked $(FEATURES) --release --zig --compatibility manylinux_2_28 --out dist
+	cd dist && maturin build --manifest-path ../python/Cargo.toml --locked $(FEATURES) --release --zig \
+		--compatibility manylinux_2_28 --out .
 
 sdist: .venv/build
 	maturin sdist --out dist
