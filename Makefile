@@ -14,7 +14,7 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
-.PHONY: bench demo develop test test-rdma test-compose test-install lint install wheel sdist interop
+.PHONY: bench demo develop test test-python test-rust test-rdma test-compose test-install lint install wheel sdist interop
 
 demo: install .venv/demo
 	python examples/reshard_model.py "$(MODEL)"
@@ -23,8 +23,12 @@ demo: install .venv/demo
 bench: install .venv/bench
 	python -m benchmarks
 
-test: develop
+test: test-python test-rust
+
+test-python: develop
 	pytest --numprocesses 3
+
+test-rust:
 	cargo test --workspace --locked $(FEATURES)
 
 # The RDMA tests, in a virtual machine with Soft-RoCE. It needs x86-64 Debian, and root or sudo to install packages.

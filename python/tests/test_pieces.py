@@ -125,7 +125,8 @@ def test_a_group_is_evicted_whole_and_a_soft_pin_last():
         store.batch_put(["k", "v"], [bytes(MIB)] * 2, group="page")
         for number in range(12):
             store.put(f"filler/{number}", bytes(MIB))
-            assert store.list().count("k") == store.list().count("v")
+            keys = store.list()
+            assert ("k" in keys) == ("v" in keys)
         assert [key for key in store.list() if "/" not in key] == ["soft"]
 
 

@@ -2,7 +2,9 @@ use std::process::Command;
 
 /// The simulator's output, which must be that of a pass.
 fn simulate(arguments: &[&str]) -> String {
-    let mut simulator = Command::new(env!("CARGO_BIN_EXE_shardwell-sim-tests"));
+    // Its clock is its own, so it can give way to tests that run in real time.
+    let mut simulator = Command::new("nice");
+    simulator.arg(env!("CARGO_BIN_EXE_shardwell-sim-tests"));
     let output = simulator.args(arguments).env_remove("SHARDWELL_LOG").output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success(), "{text}");
