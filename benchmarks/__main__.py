@@ -1,6 +1,7 @@
 """Runs one benchmark with its own options, or else all that need no GPU, model or trace."""
 
 import argparse
+import os
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("name", nargs="?", choices=PLAIN + OTHERS)
 parser.add_argument("options", nargs=argparse.REMAINDER)
 chosen = parser.parse_args()
+os.environ.setdefault("SHARDWELL_LOG", "warn")
 failed = []
 for name in [chosen.name] if chosen.name else PLAIN:
     print(f"\n## {name}\n", flush=True)

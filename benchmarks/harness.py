@@ -27,9 +27,9 @@ class Load(NamedTuple):
 @contextlib.contextmanager
 def running(*memories: int | str, masters: int = 1, flags: Iterable[str] = ()) -> Iterator[Cluster]:
     """With a node for each size."""
-    with tempfile.TemporaryDirectory() as folder, Cluster(folder, masters, [*flags, "--log=warn"]) as cluster:
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, masters, list(flags)) as cluster:
         for number, memory in enumerate(memories):
-            cluster.start_node(f"node{number}", str(memory), "--log=warn")
+            cluster.start_node(f"node{number}", str(memory))
         yield cluster
 
 

@@ -9,7 +9,10 @@ use std::{
 
 use futures::future::{Either, select};
 
-const WINDOW: Duration = Duration::from_micros(250);
+use crate::engine::copy_threads;
+
+/// A large host can spare a core for longer, and a trip that must wake its idle master takes longer there.
+const WINDOW_PER_CORE: Duration = Duration::from_micros(125);
 /// A thread that offers its core and gets it back this late has company there, and is served sooner asleep.
 const CROWDED: Duration = Duration::from_millis(1);
 const REST: Duration = Duration::from_millis(50);
@@ -46,7 +49,7 @@ async fn stay_awake() {
     let Some(start) = ALLOWED.get().then(Instant::now).filter(|now| TAKEN.get() < Some(*now)) else { return };
     TAKEN.set(Some(start + REST));
     let mut turn = Turn(None);
-    while start.elapsed() < WINDOW {
+    while start.elapsed() < WINDOW_PER_CORE * copy_threads() as u32 {
         // The runtime runs its other tasks, and checks its sockets without waiting.
         tokio::task::yield_now().await;
         let offered = Instant::now();
