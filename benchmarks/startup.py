@@ -7,7 +7,7 @@ from .harness import GiB, running, seconds, table
 
 def measure(size: int) -> float:
     with running() as cluster:
-        started = seconds(cluster.start_node, "node", str(size), "--log=warn")
+        started = seconds(cluster.start_node, "node", str(size))
         return started + seconds(cluster.observer.put, "key", b"value")
 
 
