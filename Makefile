@@ -12,6 +12,8 @@ FEATURES := $(shell $(PYTHON) tools/build_backend.py)
 export VIRTUAL_ENV := $(CURDIR)/.venv
 # Without cached bytecode every process of a test compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
+# cargo would look for a job server that make does not hand to it.
+unexport MAKEFLAGS
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 
 .PHONY: bench demo develop test test-python test-rust test-rdma test-compose test-install lint install wheel sdist interop
