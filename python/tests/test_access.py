@@ -155,6 +155,10 @@ def test_the_wire_never_shows_the_token_and_with_tls_no_key_or_value(token, make
     monkeypatch.setenv("SHARDWELL_TLS", str(tls))
     cluster, (front, advertised, bound) = make_cluster(), free_addresses(3)
     with tap(front, cluster.masters) as control, tap(advertised, bound) as data:
+        # A client goes over to the address that a master advertises, so that must be the tap's too.
+        cluster.kill(cluster.masters)
+        shutil.rmtree(cluster.data_dir(cluster.masters))
+        cluster.start_master(cluster.masters, "--advertise", front)
         cluster.start_node("a", "64MiB", "--listen", bound, "--advertise", advertised)
         store, values = cluster.connect(front, transport="tcp"), [b"plain value", random.randbytes(20 * MiB)]
         assert all(store.batch_put(["plain key", "large"], values))
