@@ -96,6 +96,15 @@ def test_a_step_that_is_not_whole_fails_for_all_and_leaves_nothing(states, optio
         assert together(store, [rows(0, 1), rows(1, 3)]) == [None, None]
 
 
+def test_a_rank_that_fails_at_once_ends_the_step_for_those_still_waiting_for_it():
+    # Of so many, some hear of the failure before they have heard that all have begun.
+    with shardwell.open("16MiB") as store:
+        for _ in range(30):
+            *others, culprit = together(store, [{}] * 15 + [rows(3, 2)], wait=20)
+            assert isinstance(culprit, InvalidArgumentError)
+            assert all("rank 15: " in str(error) for error in others), others
+
+
 @pytest.mark.parametrize(
     "arguments",
     [{"model": ""}, {"step": -1}, {"keep": 0}, {"rank": 2, "ranks": 2}, {"rank": 0}, {"wait": -1}],

@@ -58,6 +58,8 @@ pub struct Draft {
     /// Set while shards may be missing, so that a failed or cancelled `add` cannot be published.
     torn: bool,
     superseded: bool,
+    /// Whether a rank has reported a failure, which it does only after all have begun.
+    failed_at_work: bool,
 }
 
 impl Client {
@@ -111,8 +113,10 @@ impl Client {
                 shards: 0,
                 torn: false,
                 superseded: false,
+                failed_at_work: false,
             };
             match draft.wait(summary, deadline, |summary| summary.enlisted == summary.terms.ranks).await {
+                Err(error) if draft.failed_at_work => return Err(error),
                 // The draft may have been left by ranks that are gone, and nothing is written yet.
                 Err(Error::Aborted(_)) if Instant::now() < deadline && restarts.next().is_some() => {}
                 gathered => return gathered.map(|()| draft),
@@ -123,6 +127,12 @@ impl Client {
 
 fn describe(terms: &Terms, cause: &str) -> String {
     format!("cannot publish step {} of model {:?}: {cause}", terms.step, terms.name())
+}
+
+/// Whether `Draft::fail` wrote this cause, rather than a death or a deadline.
+fn is_report(cause: &str) -> bool {
+    let reporter = cause.strip_prefix("rank ").and_then(|rest| rest.split_once(": "));
+    reporter.is_some_and(|(rank, _)| rank.parse::<u32>().is_ok())
 }
 
 fn aborted(terms: &Terms, cause: &str) -> Error {
@@ -239,6 +249,7 @@ impl Draft {
     /// `None` while it is still a draft.
     fn outcome(&mut self, summary: &Summary) -> Option<Result<()>> {
         self.superseded = summary.state == State::Superseded;
+        self.failed_at_work = matches!(&summary.state, State::Failed(cause) if is_report(cause));
         Some(match &summary.state {
             State::Draft => return None,
             State::Published { .. } | State::Retired => Ok(()),
