@@ -19,7 +19,7 @@ def cluster(memory: int) -> Iterator[dict[str, subprocess.Popen[bytes]]]:
 
         def start(*arguments: Any) -> subprocess.Popen[bytes]:
             process = stack.enter_context(
-                subprocess.Popen([sys.executable, "-m", "shardwell", *map(str, arguments)])
+                subprocess.Popen([sys.executable, "-m", "shardwell", *map(str, arguments), "--log", "error"])
             )
             stack.callback(process.kill)
             return process

@@ -1,4 +1,4 @@
-"""Shows that the simulator can fail: plants seven protocol bugs, and looks for a seed that catches each.
+"""Shows that the simulator can fail: plants bugs, and looks for a seed that catches each.
 
 The bugs go into a copy of the tree under target/, so no switch for them exists in the real code.
 """
@@ -23,6 +23,8 @@ class Edit(NamedTuple):
 
 
 REPLICAS = "store/src/catalog/replicas.rs"
+PROPOSER = "actors/src/master/proposer.rs"
+WAIT_FOR_SYNC = "self.replica.durable().await"
 BUGS = {
     "skip read validation": [
         Edit(
@@ -44,8 +46,8 @@ BUGS = {
     "drop request dedup": [
         Edit(
             "store/src/catalog/apply.rs",
-            "match session.get(&request.lane) {",
-            "match session.get(&request.lane).filter(|_| !PLANTED) {",
+            "match session.get(&request.slot) {",
+            "match session.get(&request.slot).filter(|_| !PLANTED) {",
         ),
     ],
     "unconditional repair": [
@@ -57,12 +59,46 @@ BUGS = {
         Edit(REPLICAS, " || shares_node {", " && !PLANTED || shares_node {"),
     ],
     "trust the disk": [
-        Edit("transport/src/disk/shelf.rs", "|own| own ==", "|own| PLANTED || own =="),
+        Edit("transport/src/disk/transfer.rs", "|own| own ==", "|own| PLANTED || own =="),
     ],
     "ignore quotas": [
         Edit("store/src/catalog/quotas.rs", "Some(quota) if growth >", "Some(quota) if !PLANTED && growth >"),
     ],
+    "name a KV chunk without the chunks before it": [
+        Edit(
+            "actors/src/client/kv/cache.rs",
+            "hash = blake3::keyed_hash(hash.as_bytes(),",
+            "if PLANTED { hash = root.finalize() } hash = blake3::keyed_hash(hash.as_bytes(),",
+        ),
+    ],
+    "give a KV restore's second try a new deadline": [
+        Edit(
+            "actors/src/client/kv/load.rs",
+            "let prefix = open(call,",
+            "let mut call = call; if PLANTED { call.deadline += call.timeout } let prefix = open(call,",
+        ),
+    ],
+    "say that an interrupted blocking call changed nothing": [
+        Edit(
+            "actors/src/client/blocking.rs",
+            "runtime.run(calls, interrupted).unwrap_or(Err(Error::Interrupted))",
+            "runtime.run(calls, interrupted)"
+            ".unwrap_or(Err(if PLANTED { Error::Unavailable(String::new()) } else { Error::Interrupted }))",
+        ),
+    ],
+    "raise the cluster version without asking every master": [
+        Edit(
+            "raft/src/upgrade.rs",
+            "|master| master.id != self.id()",
+            "|master| !PLANTED && master.id != self.id()",
+        ),
+    ],
 }
+# A disk's floor waits too. Each answer that could follow from an unsynced floor waits again, so skipping that
+# wait shows nowhere.
+for reason in ["Identity", "VersionId", "Frees", "Verdicts", "Expiry"]:
+    skip = f"if PLANTED && matches!(reason, SyncReason::{reason}) {{ return Ok(()); }} "
+    BUGS[f"answer before the sync: {reason}"] = [Edit(PROPOSER, WAIT_FOR_SYNC, skip + WAIT_FOR_SYNC)]
 
 
 def plant(tree: Path) -> None:
@@ -81,23 +117,24 @@ def main() -> None:
     # Leaving out the hidden folders includes .cargo, whose flags already apply from above.
     shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns("target", ".*", "*.so"))
     plant(tree)
-    build = ["cargo", "build", "--workspace", "--bin", "shardwell-sim-tests", "--target-dir", str(target)]
+    build = ["cargo", "build", "--release", "--package", "shardwell-sim-tests", "--target-dir", str(target)]
     subprocess.run(build, cwd=tree, check=True)
 
     def simulate(*arguments: str, bug: int | None) -> list[str]:
         """The lines that report failures."""
         environment = os.environ | ({} if bug is None else {f"PLANTED_BUG_{bug}": "1"})
-        command = [str(target / "debug/shardwell-sim-tests"), *arguments]
+        command = [str(target / "release/shardwell-sim-tests"), *arguments]
         output = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
         return [line for line in output.splitlines() if " failed: " in line]
 
     caught = 0
     for number, name in enumerate(BUGS):
-        failures = simulate("1", "--count", str(SEEDS), "--fail-fast", bug=number)
+        script = ["--power-cut"] if "before the sync" in name else []
+        failures = simulate("1", "--count", str(SEEDS), "--fail-fast", *script, bug=number)
         # A cluster that hangs may have another cause; only a wrong answer shows this bug.
         failures = [failure for failure in failures if "no convergence" not in failure]
         # It counts only if the same seed passes without the bug.
-        if failures and not simulate(failures[0].split()[1], bug=None):
+        if failures and not simulate(failures[0].split()[1], *script, bug=None):
             caught += 1
             print(f"caught: {name}: {failures[0]}", flush=True)
         else:

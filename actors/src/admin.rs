@@ -6,18 +6,18 @@ use tokio::time::Instant;
 
 use crate::{
     Access, Env, Error, Result, Status,
-    env::deadline_after,
+    cluster::LeaderClient,
+    deadline::deadline_after,
     error::invalid,
-    masters::{Masters, ask},
-    monitor::Sample,
-    protocol::ClusterMap,
+    monitor::{ModelActivity, Sample},
+    protocol::{ClusterMap, Request, request},
 };
 
 const POLL: Duration = Duration::from_millis(100);
 
 /// Looks at and changes a cluster's members, without joining it.
 pub struct Admin {
-    masters: Masters,
+    leader: LeaderClient,
     timeout: Duration,
 }
 
@@ -34,12 +34,12 @@ impl Admin {
 
     #[doc(hidden)]
     pub fn in_env(masters: &str, timeout: Duration, env: Env) -> Result<Self> {
-        Ok(Self { masters: Masters::new(env.network, masters)?, timeout })
+        Ok(Self { leader: LeaderClient::new(env.network, masters)?, timeout })
     }
 
     /// The cluster as its leader sees it.
     pub async fn status(&self) -> Result<Status> {
-        Status::of(self.map().await?, &self.masters, deadline_after(self.timeout)).await
+        Status::of(self.map().await?, &self.leader, deadline_after(self.timeout)).await
     }
 
     /// Moves a node's objects to other nodes, and returns when it has left. `node` is a name, an address or
@@ -60,17 +60,20 @@ impl Admin {
             }
         };
         if away.iter().any(|(disk, _)| *disk == id) {
-            return ask!(self.masters, deadline_after(self.timeout), leave(id));
+            return self.change(request!(Node::Leave { node: id })).await;
         }
         // The disk goes first, so that its copies do not count as safe while the memory drains.
         let backs = |disk: &NodeInfo| {
             (disk.process, disk.medium, info.medium) == (info.process, Medium::Disk, Medium::Dram)
         };
         let ids: Vec<_> = all().filter(|(_, disk)| backs(disk)).map(|(disk, _)| disk).chain([id]).collect();
-        for id in &ids {
-            ask!(self.masters, deadline_after(self.timeout), drain(*id, true))?;
+        for (position, node) in ids.iter().copied().enumerate() {
+            let asked = self.change(request!(Node::Drain { node, cache: true })).await;
+            asked.map_err(|error| if position > 0 { error.after_change() } else { error })?;
         }
-        while let Some(report) = self.map().await?.nodes.iter().rfind(|known| ids.contains(&known.id)) {
+        while let Some(report) =
+            self.map().await.map_err(Error::after_change)?.nodes.iter().rfind(|known| ids.contains(&known.id))
+        {
             if report.drain == Some(Drain::Blocked) {
                 let cause = "no other node can take its pinned or replicated objects; it leaves once one can";
                 return Err(Error::NoSpace(format!("node {node:?} is still draining: {cause}")));
@@ -84,7 +87,7 @@ impl Admin {
     /// evicted.
     pub async fn set_quota(&self, namespace: &str, bytes: Option<u64>) -> Result<()> {
         let namespace: Namespace = namespace.parse().map_err(Error::InvalidArgument)?;
-        ask!(self.masters, deadline_after(self.timeout), set_quota(namespace.clone(), bytes))
+        self.change(request!(Admin::SetQuota { namespace, quota: bytes })).await
     }
 
     /// Takes a master out of the Raft group. Its process can then be stopped.
@@ -93,25 +96,54 @@ impl Admin {
         if !masters.contains(&address) {
             return Err(invalid!("no master has the address {address:?}"));
         }
-        ask!(self.masters, deadline_after(self.timeout), remove_master(address.clone()))
+        self.change(request!(Admin::RemoveMaster { address })).await
     }
 
     /// What clients did lately, as the leader has heard.
     #[doc(hidden)]
     pub async fn history(&self) -> Result<Vec<Sample>> {
-        ask!(self.masters, deadline_after(self.timeout), history())
+        self.call(request!(Admin::History {})).await
     }
 
-    /// Makes a connection to one master or node, and returns how long that took.
+    /// What the running engines have counted, by model. A leader of protocol version 1 knows of none.
     #[doc(hidden)]
-    pub async fn reach(&self, address: &str, is_master: bool) -> std::io::Result<Duration> {
+    pub async fn models(&self) -> Result<Vec<ModelActivity>> {
+        match self.call(request!(Admin::Engines {})).await {
+            Err(Error::Incompatible(_)) => Ok(Vec::new()),
+            models => models,
+        }
+    }
+
+    /// The newest version whose commands the masters may log. It rises once all of them run a release that has it.
+    #[doc(hidden)]
+    pub async fn cluster_version(&self) -> Result<u16> {
+        match self.call(request!(Admin::ClusterVersion {})).await {
+            // Only a leader of protocol version 1 answers the one question and not the other.
+            Err(Error::Incompatible(_)) => self.map().await.map(|_| 1),
+            version => version,
+        }
+    }
+
+    /// Makes a connection to one master or node, and returns how long that took and its protocol version.
+    #[doc(hidden)]
+    pub async fn reach(&self, address: &str, is_master: bool) -> std::io::Result<(Duration, u16)> {
         let (began, service) = (Instant::now(), if is_master { Service::Master } else { Service::Node });
-        net::dial(self.masters.network(), address, service).await.map(|_| began.elapsed())
+        net::dial(self.leader.network(), address, service)
+            .await
+            .map(|(_, version)| (began.elapsed(), version))
     }
 
     async fn map(&self) -> Result<ClusterMap> {
-        let map = ask!(self.masters, deadline_after(self.timeout), cluster_map())?;
-        self.masters.learn(map.master_addresses());
+        let map = self.call(request!(Client::ClusterMap {})).await?;
+        self.leader.learn(map.master_addresses());
         Ok(map)
+    }
+
+    async fn call<T: Send>(&self, request: Request<T>) -> Result<T> {
+        self.leader.call(request, deadline_after(self.timeout)).await
+    }
+
+    async fn change(&self, request: Request<()>) -> Result<()> {
+        self.leader.change(request, deadline_after(self.timeout)).await
     }
 }

@@ -6,7 +6,10 @@ use serde::{
     Deserialize, Deserializer, Serialize,
     de::{Error, SeqAccess, Visitor},
 };
-use shardwell_store::limits::{MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET};
+use shardwell_store::{
+    limits::{MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
+    v1::Convert,
+};
 
 /// Cuts items into runs, each of which ends once it has `bytes` or `count` items.
 pub(crate) fn cut<T>(
@@ -42,6 +45,12 @@ pub(crate) struct Batch<T>(Arc<Vec<T>>);
 impl<T: Clone> Batch<T> {
     pub fn into_vec(self) -> Vec<T> {
         Arc::unwrap_or_clone(self.0)
+    }
+}
+
+impl<A: Convert<B> + Clone, B> Convert<Batch<B>> for Batch<A> {
+    fn convert(self) -> Batch<B> {
+        self.into_vec().into_iter().map(A::convert).collect()
     }
 }
 

@@ -5,7 +5,6 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -14,19 +13,12 @@ use shardwell_transport::{
     rdma::Nics,
     shm::{OsSharing, Sharing},
 };
-use tokio::time::Instant;
 
 use crate::{
     Access, Error, Result, Transport,
     address::{advertised, host_of},
     error::invalid,
 };
-
-/// A timeout too long to add to the clock means "never".
-pub(crate) fn deadline_after(timeout: Duration) -> Instant {
-    const NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
-    Instant::now() + timeout.min(NEVER)
-}
 
 /// Everything outside the process that an actor depends on, apart from tokio's clock and a master's disk.
 /// Simulations supply their own. It is not a stable interface.

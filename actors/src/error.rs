@@ -34,7 +34,7 @@ pub enum Error {
     /// The lease has run out, was released, or was lost with its value after an election.
     #[error("the lease on key {0:?} has ended")]
     LeaseExpired(Key),
-    /// The cluster has no room, and cannot make any.
+    /// The cluster has no room and cannot make any, or one of its tables is full.
     #[error("{0}")]
     NoSpace(String),
     /// The namespace's quota has no room, and none can be made.
@@ -66,6 +66,22 @@ pub enum Error {
     Forked,
 }
 
+impl Error {
+    /// For a failure after a change was sent. `Unavailable` would promise that nothing was changed.
+    pub(crate) fn after_change(self) -> Self {
+        match self {
+            Self::Unavailable(cause) => {
+                Self::OutcomeUnknown(format!("the change may or may not have been made: {cause}"))
+            }
+            other => other,
+        }
+    }
+
+    pub(crate) fn mismatched_answer() -> Self {
+        Self::Incompatible("a master's answer does not match the request".into())
+    }
+}
+
 impl From<GeometryError> for Error {
     fn from(error: GeometryError) -> Self {
         match error {
@@ -80,7 +96,9 @@ impl From<TransferError> for Error {
         match error {
             TransferError::OutOfBounds => Self::InvalidArgument(error.to_string()),
             TransferError::Deadline | TransferError::Fabric(_) => Self::Unavailable(error.to_string()),
-            TransferError::Io(_) | TransferError::Device(_) => Self::System(error.to_string()),
+            TransferError::Io(_) | TransferError::Device(_) | TransferError::CannotPin => {
+                Self::System(error.to_string())
+            }
         }
     }
 }

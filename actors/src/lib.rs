@@ -31,14 +31,21 @@ mod address;
 mod admin;
 mod batch;
 mod client;
+mod cluster;
+mod data;
+mod deadline;
+mod embedded;
 mod env;
 mod error;
 mod master;
-mod masters;
 #[doc(hidden)]
 pub mod monitor;
 mod node;
+#[doc(hidden)]
+pub mod offload;
+mod paths;
 mod protocol;
+mod runtimes;
 mod statistics;
 mod status;
 mod supervise;
@@ -57,12 +64,13 @@ pub use admin::Admin;
 pub use client::{
     Blocking, Client, Config, Draft, Fill, Get, Got, KvCache, KvOptions, KvPrefix, Lease, Part, Prompt,
     PublishOptions, Pull, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource,
-    TensorSpec, TensorTarget, TensorView, Tier, Transport, Version, VersionInfo,
+    TensorSpec, TensorTarget, TensorView, Tier, Version, VersionInfo,
 };
 #[doc(hidden)]
 pub use env::Env;
 pub use error::{Error, Result};
 pub use node::DiskConfig;
+pub use paths::Transport;
 pub use shardwell_store::{
     Key, Pin,
     models::Which,

@@ -1,8 +1,11 @@
 //! What the program's HTTP side shows of a master or node. It is not a stable interface.
 #![allow(missing_docs)]
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 pub use shardwell_raft::RaftState;
+pub use shardwell_store::catalog::NEWEST_VERSION;
 
 use crate::Statistics;
 pub use crate::node::NodeMonitor;
@@ -16,6 +19,10 @@ pub struct MasterFigures {
     pub evictions: Vec<([&'static str; 2], u64)>,
     pub keys_lacking_replicas: u64,
     pub sessions: u64,
+    /// The newest version whose commands may be logged.
+    pub cluster_version: u16,
+    /// How many answers have waited for a sync of the log, by what they carried.
+    pub sync_waits: Vec<(&'static str, u64)>,
 }
 
 pub struct NodeFigures {
@@ -36,4 +43,12 @@ pub struct Sample {
     pub absent: u64,
     pub bytes_read: u64,
     pub bytes_written: u64,
+}
+
+/// What the engines that serve one model have counted.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModelActivity {
+    pub model: String,
+    /// By name, so that a later release can add some.
+    pub counts: BTreeMap<String, u64>,
 }

@@ -73,7 +73,7 @@ pub(crate) enum Path {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Call {
+pub(crate) enum CallKind {
     Read,
     Write,
     Exists,
@@ -148,7 +148,7 @@ impl Counters {
     }
 
     /// Counts a call when the result is dropped.
-    pub fn time(&self, call: Call) -> Stopwatch<'_> {
+    pub fn time(&self, call: CallKind) -> Stopwatch<'_> {
         Stopwatch { counters: self, call, began: tokio::time::Instant::now() }
     }
 
@@ -159,7 +159,7 @@ impl Counters {
 
 pub(crate) struct Stopwatch<'a> {
     counters: &'a Counters,
-    call: Call,
+    call: CallKind,
     began: tokio::time::Instant,
 }
 

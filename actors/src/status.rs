@@ -5,8 +5,8 @@ use tokio::time::Instant;
 
 use crate::{
     Result,
-    masters::{Masters, ask},
-    protocol::{ClusterMap, NodeReport},
+    cluster::LeaderClient,
+    protocol::{ClusterMap, NodeReport, request},
 };
 
 /// The cluster as its leader sees it.
@@ -101,10 +101,15 @@ pub struct NodeStatus {
 
 impl Status {
     /// Completes a map.
-    pub(crate) async fn of(map: ClusterMap, masters: &Masters, deadline: Instant) -> Result<Self> {
-        let namespaces = ask!(masters, deadline, namespaces())?.into_iter().map(|(name, account, quota)| {
-            NamespaceStatus { name: name.to_string(), objects: account.keys, used: account.bytes, quota }
-        });
+    pub(crate) async fn of(map: ClusterMap, leader: &LeaderClient, deadline: Instant) -> Result<Self> {
+        let namespaces = leader.call(request!(Admin::Namespaces {}), deadline).await?.into_iter().map(
+            |(name, account, quota)| NamespaceStatus {
+                name: name.to_string(),
+                objects: account.keys,
+                used: account.bytes,
+                quota,
+            },
+        );
         let masters = map.masters.into_iter().map(|MasterInfo { id, address, voter }| {
             let role = if voter { "follower" } else { "learner" };
             MasterStatus {

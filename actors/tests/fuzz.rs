@@ -36,17 +36,19 @@ fn rounds() -> u64 {
     std::env::var("FUZZ_ROUNDS").map_or(6000, |rounds| rounds.parse().unwrap())
 }
 
+/// The largest integer that the encoding has, and the largest of four bytes. Single changes of bytes would never make them.
+const HUGE_INTEGERS: [&[u8]; 2] =
+    [&[253, 255, 255, 255, 255, 255, 255, 255, 255], &[252, 255, 255, 255, 255]];
+
 fn mutate(rng: &mut Rng, bytes: &mut Vec<u8>) {
+    let mut mutator = mutatis::Session::new().seed(rng.u64(..));
     for _ in 0..rng.u8(1..4) {
-        let at = rng.usize(..bytes.len().max(1)).min(bytes.len());
-        let end = bytes.len().min(at + 1);
-        match rng.u8(..6) {
-            // The largest integer that the encoding has, and then the largest of four bytes.
-            0 => drop(bytes.splice(at..end, [253].into_iter().chain([255; 8]))),
-            1 => drop(bytes.splice(at..end, [252, 255, 255, 255, 255])),
-            2 => drop(bytes.drain(at..end)),
-            3 => bytes[at..end].fill(rng.u8(..4)),
-            _ => bytes[at..end].fill(rng.u8(..)),
+        match HUGE_INTEGERS.get(rng.usize(..6)).filter(|_| !bytes.is_empty()) {
+            Some(integer) => {
+                let at = rng.usize(..bytes.len());
+                bytes.splice(at..=at, integer.iter().copied());
+            }
+            None => mutator.mutate(bytes).unwrap(),
         }
     }
 }

@@ -47,7 +47,7 @@ pub fn bench(arguments: &Bench) -> anyhow::Result<()> {
         (1..=MAX_BUFFER_BYTES).contains(&bytes.saturating_mul(threads.into())),
         "size times batch times threads must be between 1 byte and {limit}"
     );
-    crate::block_on(async {
+    crate::process::block_on(async {
         let nodes = arguments.space.leader.admin()?.status().await?.nodes;
         let unknown = arguments.node.iter().find(|name| nodes.iter().all(|node| node.name != **name));
         unknown.map_or(Ok(()), |name| Err(anyhow::anyhow!("no node is called {name:?}")))

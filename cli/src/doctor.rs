@@ -4,7 +4,7 @@ use anyhow::ensure;
 use futures::{StreamExt, stream};
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
-use shardwell::{Admin, format_size, parse_addresses};
+use shardwell::{Admin, format_size, monitor::NEWEST_VERSION, parse_addresses};
 use shardwell_transport::{host, net, rdma::Nics};
 
 use crate::{
@@ -164,6 +164,19 @@ async fn cluster(admin: &Admin, mut masters: Vec<String>) -> Vec<Finding> {
             "Set --masters or SHARDWELL_MASTERS, and start a majority of them. `shardwell up` runs a local cluster.",
         ),
     }];
+    if status.is_ok()
+        && let Ok(version) = admin.cluster_version().await
+    {
+        findings.push(match version {
+            NEWEST_VERSION.. => fine("cluster version", version.to_string()),
+            _ => amiss(
+                "cluster version",
+                State::Warning,
+                format_args!("{version}, and this release has {NEWEST_VERSION}"),
+                "It rises once every master runs this release and can be reached.",
+            ),
+        });
+    }
     masters.extend(status.iter().flat_map(|status| &status.masters).map(|master| master.address.clone()));
     masters.sort();
     masters.dedup();
@@ -184,7 +197,10 @@ const SAME_ACCESS: &str = "Give this host the cluster's token and TLS settings."
 async fn reach(admin: &Admin, address: String, is_master: bool) -> Finding {
     let check = format!("{} {address}", if is_master { "master" } else { "node" });
     match admin.reach(&address, is_master).await {
-        Ok(time) => fine(&check, format!("connected in {:.1} ms", time.as_secs_f64() * 1e3)),
+        Ok((time, version)) => fine(
+            &check,
+            format!("connected in {:.1} ms, with protocol version {version}", time.as_secs_f64() * 1e3),
+        ),
         Err(error) if net::is_denied(&error) => amiss(&check, State::Failed, error, SAME_ACCESS),
         Err(error) => amiss(
             &check,

@@ -9,20 +9,23 @@ mod members;
 mod models;
 mod mooncake_flags;
 mod objects;
+mod process;
 mod run;
 mod serve;
 mod settings;
 mod show;
 mod up;
 
-use std::{ffi::OsString, io, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf};
 
 use clap::FromArgMatches;
 pub use logging::start_library_logging;
 use shardwell::Client;
-use tokio::runtime::Runtime;
 
-use self::arguments::{Arguments, Change, Command, Members, Quota, Space};
+use self::{
+    arguments::{Arguments, Change, Command, Members, Quota, Space},
+    process::{block_on, fail, run_on},
+};
 
 /// It serves the Python module too. glibc's returns a large batch's plans to the kernel after every call,
 /// and faulting them in again costs as much as making them.
@@ -80,7 +83,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>
         Command::Members(Members { change: Some(Change::Remove { address, leader }), .. }) => {
             block_on(async { Ok(leader.admin()?.remove_master(&address).await?) })
         }
-        Command::Run(arguments) => return run::run(&arguments.command, shim),
+        Command::Run(arguments) => return run::run(&arguments, shim),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut settings::command(), "shardwell", &mut script);
@@ -105,21 +108,6 @@ fn parse(mut arguments: Vec<OsString>) -> anyhow::Result<(Command, Vec<String>)>
     ))
 }
 
-fn block_on(work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    run_on(Runtime::new(), work)
-}
-
-fn run_on(
-    runtime: io::Result<Runtime>,
-    work: impl Future<Output = anyhow::Result<()>>,
-) -> anyhow::Result<()> {
-    let runtime = runtime?;
-    let outcome = runtime.block_on(work);
-    // A snapshot that is still being written is not worth waiting for.
-    runtime.shutdown_background();
-    outcome
-}
-
 /// A signal drops the work, and so its temporary files and whatever it holds in the cluster.
 fn with_client(space: &Space, work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>) -> anyhow::Result<()> {
     block_on(async {
@@ -133,9 +121,4 @@ fn with_client(space: &Space, work: impl AsyncFnOnce(&Client) -> anyhow::Result<
         client.close().await;
         outcome
     })
-}
-
-fn fail(error: &anyhow::Error, status: u8) -> u8 {
-    eprintln!("shardwell: {error:#}");
-    status
 }

@@ -10,16 +10,24 @@ use std::{
 };
 
 use anyhow::Context;
+use shardwell_transport::GpuWait;
 
-use crate::fail;
+use crate::{arguments::Run, process::fail};
 
 /// Returns only if the command could not be started, with the status that a shell would give.
-pub fn run(command: &[OsString], shim: Option<PathBuf>) -> u8 {
+pub fn run(Run { command, gpu_wait, namespace }: &Run, shim: Option<PathBuf>) -> u8 {
     let path = match shim.map_or_else(ask_python, Ok).and_then(python_path) {
         Ok(path) => path,
         Err(error) => return fail(&error, 1),
     };
-    let error = Command::new(&command[0]).args(&command[1..]).env("PYTHONPATH", path).exec();
+    let wait = gpu_wait.map(|wait| (GpuWait::VARIABLE, wait.name()));
+    let namespace = namespace.as_ref().map(|name| ("SHARDWELL_RUN_NAMESPACE", name));
+    let error = Command::new(&command[0])
+        .args(&command[1..])
+        .env("PYTHONPATH", path)
+        .envs(wait)
+        .envs(namespace)
+        .exec();
     let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     fail(&anyhow::Error::new(error).context(format!("cannot run {:?}", command[0])), status)
 }

@@ -66,6 +66,7 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
     config.eviction = match arguments.eviction {
         arguments::Eviction::Adaptive => Eviction::Adaptive,
         arguments::Eviction::Lru => Eviction::Lru,
+        arguments::Eviction::Off => Eviction::Off,
     };
     config.soft_pins_yield = !arguments.keep_soft_pins;
     config.sync = match arguments.sync {

@@ -1,8 +1,6 @@
 """An engine's paged KV cache, saved and restored by token ids and block ids."""
 
-import contextlib
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -51,20 +49,33 @@ def _prompt(tokens: Any, salt: str | bytes) -> tuple[bytes, bytes]:
 class KVLoad:
     """A load in the background, from `KVCache.start_load`. As a context manager it waits at its end."""
 
+    _job: _native.KvJob
+
     def __init__(self, tokens: int, layers: int) -> None:
         self.tokens = tokens
         """The length of the prefix that is being loaded."""
-        self._layers, self._loaded, self._progress = layers, 0, threading.Condition()
-        self._error: BaseException | None = None
+        self._layers = layers
+
+    def poll(self) -> int:
+        """How many of the first layers are in place. It does not wait."""
+        return self._job.layers_loaded()
+
+    def done(self) -> bool:
+        """Whether the load has ended, well or not, and no longer touches the blocks."""
+        return self._job.is_done()
+
+    def results(self) -> list[ShardwellError | None]:
+        """Waits for the end, and gives each chunk's failure or None. Those before a failure are whole."""
+        self._job.wait()
+        return [result if isinstance(result, ShardwellError) else None for result in self._job.results()]
 
     def wait_layer(self, layer: int) -> None:
         """Returns when this layer and those before it are in place, for work on any stream."""
         if not 0 <= layer < self._layers:
             raise InvalidArgumentError(f"there is no layer {layer} of {self._layers}")
-        with self._progress:
-            self._progress.wait_for(lambda: self._loaded > layer or self._error)
-            if self._error and self._loaded <= layer:
-                raise self._error
+        self._job.wait(layer + 1)
+        if self.poll() <= layer:
+            raise next(filter(None, self.results()), ShardwellError("the load did not finish"))
 
     def wait(self) -> int:
         """Waits for all layers, and returns `tokens`."""
@@ -76,11 +87,6 @@ class KVLoad:
 
     def __exit__(self, *_: object) -> None:
         self.wait()
-
-    def _report(self, loaded: int, error: BaseException | None = None) -> None:
-        with self._progress:
-            self._loaded, self._error = loaded, error
-            self._progress.notify_all()
 
 
 class KVCache:
@@ -120,16 +126,14 @@ class KVCache:
         tables = [(n, list(g.layers), g.tokens_per_block, g.window, 0, False) for n, g in enumerate(groups)]
         # An alias keeps the memory, even if the engine points its own tensor elsewhere.
         owned = [[v._replace(owner=_storage(v.owner)) for v in item] for item in items]
-        self._cache = _native.KvCache(
-            store._client, model, owned, (formats, chunk, block_size, tables, rank, ranks)
-        )
+        self._cache = _native.KvCache(model, owned, (formats, chunk, block_size, tables, rank, ranks))
+        self._cache.prepare(store._client)
         self._places: list[tuple[Any, int]] = [
             (v.owner, v.address) for item in owned for v in item if v.library == "torch"
         ]
         self._client, self._grouped = store._client, bool(groups)
-        self._gpu = views[0].device if views[0].library == "torch" and views[0].device >= 0 else None
+        self._sample = views[0]._replace(owner=None)
         self._threads = ThreadPoolExecutor(_BACKGROUND_THREADS, "shardwell-kv")
-        self._worker = threading.local()
         self.layers = self._cache.layers()
 
     def lookup(self, tokens: Any, *, salt: str | bytes = "") -> int:
@@ -144,8 +148,14 @@ class KVCache:
         self, tokens: Any, blocks: Any, *, salt: str | bytes = "", **options: Unpack[PutOptions]
     ) -> Future[int]:
         """`save`, in the background. The blocks must not change until it is done."""
-        save, stream = self._saver(tokens, blocks, salt, options), self._stream_after_now()
-        return self._threads.submit(lambda: save(stream()))
+        save, fence = self._saver(tokens, blocks, salt, options), self._fence()
+
+        def run() -> int:
+            if fence:
+                fence.wait(self._client)
+            return save(None)
+
+        return self._threads.submit(run)
 
     def load(self, tokens: Any, blocks: Any, *, salt: str | bytes = "") -> int:
         """Fills the blocks of the longest cached prefix, and returns its length."""
@@ -158,23 +168,10 @@ class KVCache:
         """Finds the prefix now, and loads it in the background, first layer first."""
         if layers_at_once < 1:
             raise InvalidArgumentError(f"layers_at_once cannot be {layers_at_once}")
-        tables, prefix = self._tables(blocks), self._cache.open(self._client, _prompt(tokens, salt))
-        load, stream = KVLoad(prefix.tokens(), self.layers), self._stream_after_now()
-
-        def run() -> None:
-            loaded = 0
-            try:
-                handle = stream()
-                while loaded < self.layers:
-                    end = min(self.layers, loaded + layers_at_once)
-                    self._cache.load(self._client, prefix, tables, (loaded, end), handle)
-                    load._report(loaded := end)
-            except BaseException as error:
-                load._report(loaded, error)
-            finally:
-                self._release(prefix)
-
-        self._threads.submit(run)
+        prompt, tables = _prompt(tokens, salt), self._tables(blocks)
+        length, job = self._cache.start_load(self._client, prompt, tables, layers_at_once, self._fence())
+        load = KVLoad(length, self.layers)
+        load._job = job
         return load
 
     def _saver(
@@ -194,27 +191,16 @@ class KVCache:
         # Copies, since the engine goes on changing its own.
         return [list(_listed(table)) for table in (blocks if self._grouped else [blocks])]
 
-    def _release(self, prefix: _native.KvPrefix) -> None:
-        with contextlib.suppress(ShardwellError):
-            prefix.release(self._client)
-
     def _current_stream(self) -> int | None:
-        return None if self._gpu is None else sys.modules["torch"].cuda.current_stream(self._gpu).cuda_stream
+        gpu, stream = self._sample.device, self._sample.stream
+        if gpu >= 0 and self._sample.library == "torch":
+            stream = sys.modules["torch"].cuda.current_stream(gpu).cuda_stream
+        return stream if gpu >= 0 else None
 
-    def _stream_after_now(self) -> Callable[[], int | None]:
-        """Gives a worker a stream that follows the caller's work so far, and none of its later work."""
-        if self._gpu is None:
-            return lambda: None
-        cuda = sys.modules["torch"].cuda
-        event = cuda.current_stream(self._gpu).record_event()
-
-        def stream() -> int:
-            if not hasattr(self._worker, "stream"):
-                self._worker.stream = cuda.Stream(self._gpu)
-            self._worker.stream.wait_event(event)
-            return int(self._worker.stream.cuda_stream)
-
-        return stream
+    def _fence(self) -> _native.Fence | None:
+        """Lets a background call follow the caller's work so far, and none of its later work."""
+        stream = self._current_stream()
+        return None if stream is None else _native.Fence(self._sample.device, stream)
 
 
 def _storage(owner: Any) -> Any:

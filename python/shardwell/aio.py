@@ -7,6 +7,8 @@ A change that is cancelled may or may not take effect.
 import asyncio
 import contextlib
 import functools
+import sys
+import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
@@ -45,17 +47,44 @@ async def _run(threads: ThreadPoolExecutor | None, call: Callable[[], _T]) -> _T
         while not running.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([running])
+        # asyncio would log the interruption as an error that nobody saw.
+        if not running.cancelled():
+            running.exception()
         raise
+
+
+def _current_streams() -> list[Any]:
+    """This thread's torch streams, where they are not the default ones that a worker thread has too."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return []
+    streams = (cuda.current_stream(gpu) for gpu in range(cuda.device_count()))
+    return [stream for stream in streams if stream.cuda_stream]
+
+
+class _Method(functools.partial[Any]):
+    """A coroutine method that notes its caller's streams when it is called. Its body may start much later."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(_current_streams(), *args, **kwargs)
+
+    def __get__(self, instance: object, _: object = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
 
 def _threaded(
     method: Callable[Concatenate[Any, _P], _T],
 ) -> Callable[Concatenate[Any, _P], Coroutine[Any, Any, _T]]:
-    @functools.wraps(method)
-    async def call(self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        return await _run(self._threads, lambda: method(self.blocking, *args, **kwargs))
+    async def call(streams: list[Any], self: Any, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        def on_callers_streams() -> _T:
+            with contextlib.ExitStack() as stack:
+                for stream in streams:
+                    stack.enter_context(sys.modules["torch"].cuda.stream(stream))
+                return method(self.blocking, *args, **kwargs)
 
-    return call
+        return await _run(self._threads, on_callers_streams)
+
+    return functools.update_wrapper(_Method(call), method)
 
 
 class _Opening(Generic[_Opened]):

@@ -1,12 +1,13 @@
 //! The batch calls. Each converts its arguments, and then runs without the GIL.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
+use pyo3::{prelude::*, pybacked::PyBackedBytes, sync::PyOnceLock, types::PyBytes};
 use shardwell::{
     Blocking, Config, DiskConfig, Error, Get, Got, Put, PutOptions, Removal, Result, Source, Token,
+    offload::LayerLoader,
 };
-use shardwell_transport::{Access, Plan, ReadOnly, Registry, Writable};
+use shardwell_transport::{Access, GpuWait, Plan, ReadOnly, Registry, Writable};
 
 use crate::{
     arguments::{
@@ -14,8 +15,8 @@ use crate::{
     },
     buffer::{Buffer, to_bytes},
     errors::{exception, invalid, per_item},
-    handles::Lease,
     interrupt::interruptible,
+    lease::Lease,
     memory::{Value, View, pieces, register},
     reports,
 };
@@ -24,7 +25,8 @@ pub type Items = PyResult<Vec<Py<PyAny>>>;
 
 #[pyclass(frozen, module = "shardwell._native")]
 pub struct Client {
-    store: Blocking,
+    store: Arc<Blocking>,
+    layer_loader: PyOnceLock<LayerLoader>,
     pub registry: Registry,
 }
 
@@ -63,6 +65,12 @@ impl Client {
         calls: impl AsyncFnOnce(&shardwell::Client) -> Result<T> + Send,
     ) -> PyResult<T> {
         interruptible(py, |interrupted| self.store.run_unless(calls, interrupted))
+    }
+
+    /// Its threads start with the first call.
+    pub fn layer_loader(&self, py: Python<'_>) -> PyResult<&LayerLoader> {
+        let start = || LayerLoader::new(self.store.clone()).map_err(|error| exception(py, &error));
+        self.layer_loader.get_or_try_init(py, start)
     }
 
     fn write(&self, py: Python<'_>, puts: Vec<Put<'_>>, options: &PutOptions) -> PyResult<Vec<Result<bool>>> {
@@ -120,8 +128,9 @@ impl Client {
         (config.access.tls, config.access.insecure) = (tls, insecure);
         config.transport =
             transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
+        let registry = Registry::new(GpuWait::from_environment().map_err(|cause| invalid(py, cause))?);
         let store = interruptible(py, |interrupted| Blocking::start_unless(config, interrupted))?;
-        Ok(Self { store, registry: Registry::default() })
+        Ok(Self { store: Arc::new(store), layer_loader: PyOnceLock::new(), registry })
     }
 
     fn close(&self, py: Python<'_>) {

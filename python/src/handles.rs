@@ -7,6 +7,7 @@ use crate::{
     arguments::{PyKey, PyOptions, bounded, duration},
     client::{Client, Items, with_usable},
     errors::per_item,
+    lease::Lease,
     memory::{Value, placed_pieces},
 };
 
@@ -26,22 +27,6 @@ impl Staged {
     #[getter]
     fn place(&self) -> (u64, u64) {
         self.0.place()
-    }
-}
-
-#[pyclass(frozen, module = "shardwell._native")]
-pub struct Lease(pub shardwell::Lease);
-
-#[pymethods]
-impl Lease {
-    #[getter]
-    fn valid(&self) -> bool {
-        self.0.is_valid()
-    }
-
-    #[getter]
-    fn place(&self) -> (u64, u64) {
-        (self.0.address(), self.0.size())
     }
 }
 
@@ -130,8 +115,8 @@ fn release(store: &Client, py: Python<'_>, handles: Vec<Py<Lease>>) -> PyResult<
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_class::<Staged>(module)?;
-    crate::add_class::<Lease>(module)?;
+    crate::classes::add_class::<Staged>(module)?;
+    crate::classes::add_class::<Lease>(module)?;
     module.add_function(wrap_pyfunction!(stage, module)?)?;
     module.add_function(wrap_pyfunction!(fill, module)?)?;
     module.add_function(wrap_pyfunction!(fill_addresses, module)?)?;

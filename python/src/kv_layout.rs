@@ -111,7 +111,7 @@ fn detect_kv_format(py: Python<'_>, tensor: PyLayout, heads_first: bool) -> PyRe
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_class::<KvLayout>(module)?;
+    crate::classes::add_class::<KvLayout>(module)?;
     module.add_function(wrap_pyfunction!(kv_formats, module)?)?;
     module.add_function(wrap_pyfunction!(detect_kv_format, module)?)
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod buffer;
+mod classes;
 mod client;
 mod dlpack;
 mod errors;
@@ -9,7 +10,9 @@ mod handles;
 mod interrupt;
 mod kv;
 mod kv_layout;
+mod lease;
 mod memory;
+mod offload;
 mod reports;
 mod views;
 mod weights;
@@ -18,6 +21,8 @@ mod windows;
 use std::{ffi::OsString, path::PathBuf};
 
 use pyo3::prelude::*;
+
+use self::classes::add_class;
 
 #[pyfunction]
 fn main(py: Python<'_>, arguments: Vec<OsString>, shim: PathBuf) -> u8 {
@@ -29,9 +34,9 @@ fn parse_size(py: Python<'_>, text: &str) -> PyResult<u64> {
     shardwell::parse_size(text).map_err(|cause| errors::invalid(py, cause))
 }
 
-fn add_class<T: pyo3::PyClass>(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    const { assert!(align_of::<T>() <= 16, "Python aligns its objects to 16 bytes; box the field") };
-    module.add_class::<T>()
+#[pyfunction]
+fn parse_switch(py: Python<'_>, text: &str) -> PyResult<bool> {
+    shardwell::parse_switch(text).map_err(|cause| errors::invalid(py, cause))
 }
 
 #[pymodule]
@@ -43,11 +48,13 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     handles::add_to(module)?;
     kv::add_to(module)?;
     kv_layout::add_to(module)?;
+    offload::add_to(module)?;
     windows::add_to(module)?;
     views::add_to(module)?;
     weights::add_to(module)?;
     add_class::<interrupt::Cancellation>(module)?;
     module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;
+    module.add_function(wrap_pyfunction!(parse_switch, module)?)?;
     module.add_function(wrap_pyfunction!(parse_size, module)?)
 }

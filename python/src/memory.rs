@@ -1,7 +1,10 @@
 //! The pointer boundary: where addresses from Python become borrowed memory.
 #![allow(unsafe_code)]
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use pyo3::{
     exceptions::PyTypeError,
@@ -10,8 +13,8 @@ use pyo3::{
     pybacked::PyBackedBytes,
     types::{PyInt, PyList},
 };
-use shardwell::{After, Layout, Origin, Place, TensorView};
-use shardwell_transport::{Classifier, Engine, Memory, Registry, rdma::Pinned};
+use shardwell::{After, KvCache, Layout, Origin, Place, TensorView, offload::KvTensors};
+use shardwell_transport::{Classifier, Fence, Memory, Registry};
 
 use crate::errors::{exception, invalid};
 
@@ -53,36 +56,27 @@ impl View {
     }
 
     pub fn tensor<A>(&self, py: Python<'_>, classifier: &mut Classifier<'_>) -> PyResult<TensorView<'_, A>> {
-        self.tensor_after(py, classifier, None)
+        self.tensor_after(py, classifier, After::Stream(self.6))
     }
 
-    /// Ordered after another stream than the one that was current when the view was made.
+    /// Ordered after other work than that of the stream that was current when the view was made.
     pub fn tensor_after<A>(
         &self,
         py: Python<'_>,
         classifier: &mut Classifier<'_>,
-        stream: Option<u64>,
+        work: After,
     ) -> PyResult<TensorView<'_, A>> {
-        let (memory, first, layout) = self.borrow(py, classifier, stream)?;
+        let (memory, first, layout) = self.borrow(py, classifier, work)?;
         TensorView::new(memory, first, layout).map_err(|error| exception(py, &error))
     }
 
-    /// Lets RDMA reach a GPU view without a copy. Host memory is left out: its storage can be freed and its
-    /// addresses reused with nothing to show for it.
-    pub fn pin(
-        &self,
-        py: Python<'_>,
-        classifier: &mut Classifier<'_>,
-        engine: &Engine,
-    ) -> PyResult<Option<Arc<Pinned>>> {
-        let (memory, ..) = self.borrow(py, classifier, None)?;
-        // SAFETY: a GPU range is only used while it is still the same allocation.
-        Ok((self.5 >= 0).then(|| unsafe { engine.pin(&memory) }))
+    pub fn gpu(&self) -> Option<u32> {
+        self.5.try_into().ok()
     }
 
     /// The view's bytes, which must have no gaps.
     pub fn bytes<A>(&self, py: Python<'_>, classifier: &mut Classifier<'_>) -> PyResult<Memory<'_, A>> {
-        let (memory, _, layout) = self.borrow(py, classifier, None)?;
+        let (memory, _, layout) = self.borrow(py, classifier, After::Stream(self.6))?;
         if layout.plan_whole(0, 0).dims.is_empty() {
             Ok(memory)
         } else {
@@ -94,9 +88,9 @@ impl View {
         &self,
         py: Python<'_>,
         classifier: &mut Classifier<'_>,
-        stream: Option<u64>,
+        work: After,
     ) -> PyResult<(Memory<'_, A>, u64, Layout)> {
-        let (Self(_, address, _, _, _, device, current, _), layout) = (self, self.layout(py)?);
+        let (Self(_, address, _, _, _, device, ..), layout) = (self, self.layout(py)?);
         let (before, after) = layout.reach();
         if after > 0 && *address <= before {
             return Err(invalid(py, "the tensor has no memory"));
@@ -104,15 +98,35 @@ impl View {
         let place = match *device {
             HOST => Place::Host,
             UNKNOWN => classifier.place(*address),
-            ordinal => {
-                Place::Cuda { ordinal: ordinal as u32, after: After::Stream(stream.unwrap_or(*current)) }
-            }
+            ordinal => Place::Cuda { ordinal: ordinal as u32, after: work },
         };
         // SAFETY: the package builds a view from its owner's own description of its memory, and checks that a
         // target is writable; the borrow of `self` keeps the owner alive. For a bare address, the API's caller
         // vouches for it.
         Ok((unsafe { Memory::from_raw(address - before, before + after, place) }, before, layout))
     }
+}
+
+/// Hands tensors to background jobs.
+pub fn share(py: Python<'_>, cache: KvCache, views: Arc<[View]>) -> PyResult<KvTensors> {
+    let registry = Registry::default();
+    let target = |view: &View| {
+        let target = view.tensor_after(py, &mut registry.classifier(), After::NOTHING)?;
+        // SAFETY: only the lifetime changes. The result keeps the views, and lends its tensors to nobody for longer.
+        Ok(unsafe {
+            std::mem::transmute::<shardwell::TensorTarget<'_>, shardwell::TensorTarget<'static>>(target)
+        })
+    };
+    Ok(KvTensors::new(cache, views.iter().map(target).collect::<PyResult<_>>()?, views))
+}
+
+/// The work that a stream has now.
+pub fn fence(py: Python<'_>, gpu: u32, stream: u64) -> PyResult<Fence> {
+    /// For another thread's graph capture, if that keeps the default stream from being used.
+    const PATIENCE: Duration = Duration::from_secs(30);
+    // SAFETY: the package only names streams that torch, or CUDA itself, has given it.
+    let fence = py.detach(|| unsafe { Fence::record(gpu, stream, Instant::now() + PATIENCE) });
+    fence.map_err(|error| exception(py, &error.into()))
 }
 
 pub fn to_layout(py: Python<'_>, dtype: &str, shape: &[u64], strides: &[i64]) -> PyResult<Layout> {
@@ -205,5 +219,10 @@ pub fn register(
     size: u64,
 ) -> shardwell::Result<()> {
     // SAFETY: the API's caller vouches for a bare address, until it unregisters it.
-    unsafe { registry.register(client.engine(), address, size) }.map_err(shardwell::Error::InvalidArgument)
+    unsafe { registry.register(client.engine(), address, size) }
+        .map_err(shardwell::Error::InvalidArgument)?;
+    match registry.classifier().place(address) {
+        Place::Cuda { ordinal, .. } => client.prepare(Some(ordinal)),
+        _ => Ok(()),
+    }
 }

@@ -123,7 +123,7 @@ fn tiles(shape: Vec<u64>, boxes: Vec<Place>) -> bool {
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_class::<Chain>(module)?;
+    crate::classes::add_class::<Chain>(module)?;
     module.add_function(wrap_pyfunction!(paired_runs, module)?)?;
     module.add_function(wrap_pyfunction!(tiles, module)?)
 }

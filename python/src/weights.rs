@@ -129,7 +129,7 @@ fn remove_versions(store: &Client, py: Python<'_>, model: &str, step: Option<i12
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_class::<Version>(module)?;
+    crate::classes::add_class::<Version>(module)?;
     module.add_function(wrap_pyfunction!(publish, module)?)?;
     module.add_function(wrap_pyfunction!(open_version, module)?)?;
     module.add_function(wrap_pyfunction!(versions, module)?)?;

@@ -127,7 +127,7 @@ fn nccl_unique_id(py: Python<'_>) -> PyResult<Vec<u8>> {
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add_class::<Comm>(module)?;
-    crate::add_class::<Lent>(module)?;
+    crate::classes::add_class::<Comm>(module)?;
+    crate::classes::add_class::<Lent>(module)?;
     module.add_function(wrap_pyfunction!(nccl_unique_id, module)?)
 }

@@ -88,14 +88,24 @@ def test_a_malformed_frame_closes_only_its_connection(make_cluster):
     )
     store.put("key", b"value")
     endless_deadline = b"\0\xfd" + b"\xff" * 8 + bytes(40)
-    for address, service in [(master, 1), (master, 2), (node, 3), (node, 4)]:
+    for address, service, newest in [
+        (master, 1, 1),
+        (master, 1, 2),
+        (master, 2, 2),
+        (node, 3, 2),
+        (node, 4, 2),
+    ]:
         order = "<I" if service == 4 else ">I"
         frames = [struct.pack(order, len(body)) + body for body in (b"\xfe" * 40, endless_deadline)]
         for frame in [struct.pack(order, 2**31), *frames]:
-            assert answer_to(address, hello(service) + frame) == hello(service)
+            assert answer_to(address, hello(service, (1, newest)) + frame) == hello(service, (1, 2))
         assert answer_to(address, b"GET / HTTP/1.1\r\n\r\n") == b""
-        assert answer_to(address, hello(service, (8, 9))) == hello(service)
+        assert answer_to(address, hello(service, (8, 9))) == hello(service, (1, 2))
     assert store.get("key") == b"value"
+
+
+def test_an_unknown_service_is_refused_after_the_versions_are_named(shared_cluster):
+    assert answer_to(shared_cluster.addresses[0], hello(7, (1, 3))) == hello(0, (1, 2))
 
 
 def test_a_mismatch_names_both_versions_or_the_wrong_role(shared_cluster):
@@ -108,7 +118,7 @@ def test_a_mismatch_names_both_versions_or_the_wrong_role(shared_cluster):
 
         threading.Thread(target=serve).start()
         with pytest.raises(
-            shardwell.IncompatibleError, match=r"versions 7 to 9, and this release speaks 1 to 1"
+            shardwell.IncompatibleError, match=r"versions 7 to 9, and this release speaks 1 to 2"
         ):
             shardwell.connect(f"127.0.0.1:{server.getsockname()[1]}")
     with pytest.raises(shardwell.IncompatibleError, match="not a master"):

@@ -229,3 +229,21 @@ def test_mooncake_stores_share_one_offload_path(make_cluster, tmp_path):
         replicas = [r for found in stores[1].batch_get_replica_desc(keys).values() for r in found]
         assert {(r.is_memory_replica(), r.is_local_disk_replica()) for r in replicas} == {(1, 0), (0, 1)}
         assert [stores[1].get(key) for key in keys] == [value(key) for key in keys]
+
+
+@pytest.mark.parametrize("has_disk", [False, True])
+def test_with_eviction_off_puts_are_refused_and_no_key_is_dropped(make_cluster, tmp_path, has_disk):
+    cluster = make_cluster(
+        nodes="", master_flags=["--eviction_high_watermark_ratio=1.0", "--eviction_ratio=0"]
+    )
+    cluster.start_node("a", "8MiB", *(["--disk", tmp_path / "disk", "--disk-size", "16MiB"] * has_disk))
+    store, keys = cluster.connect(timeout=10), []
+    with pytest.raises(shardwell.NoSpaceError, match="eviction is off"):
+        while len(keys) < 1000:
+            store.put(key := f"key/{len(keys)}", value(key))
+            keys.append(key)
+    assert sum(len(value(key)) for key in keys) > (2 if has_disk else 0.9) * MEMORY
+    assert readable(store, keys) == keys
+    store.batch_remove(keys)
+    wait_for(lambda: cluster.used() == 0, "the memory is free")
+    assert store.put("again", bytes(MIB))

@@ -120,6 +120,22 @@ def test_a_load_keeps_its_prefix_and_reports_a_dead_node(make_cluster):
         reader.start_load(TOKENS, BLOCKS).wait_layer(3)
 
 
+def test_a_load_can_be_polled_and_has_a_result_for_each_chunk(make_cluster):
+    cluster = make_cluster(nodes="ab")
+    store, saved, loaded = cluster.connect(transport="tcp", timeout=5), layers(8), layers(8)
+    writer, reader = KVCache(store, "m", saved, chunk=8), KVCache(store, "m", loaded, chunk=8)
+    writer.save(TOKENS[:16], BLOCKS, prefer="a")
+    writer.save(TOKENS, BLOCKS, prefer="b")
+    load = KVCache(store, "m", layers(8), chunk=8).start_load(TOKENS, BLOCKS, layers_at_once=3)
+    wait_for(load.done, "the load has ended")
+    assert load.poll() == 8 and load.results() == [None] * 4
+
+    cluster.kill("b")
+    load = reader.start_load(TOKENS, BLOCKS)
+    assert [type(result) for result in load.results()] == [type(None)] * 2 + [shardwell.UnavailableError] * 2
+    assert load.poll() == 0 and all(same_bits(a[:, :4], b[:, :4]) for a, b in zip(saved, loaded, strict=True))
+
+
 @pytest.mark.parametrize(
     ("tensors", "options", "cause"),
     [

@@ -105,6 +105,20 @@ def queries():
     return [item["expr"] for item in group["rules"] + [t for panel in panels for t in panel["targets"]]]
 
 
+def test_a_leader_without_a_quorum_reports_that_nobody_leads(make_cluster):
+    cluster = make_cluster(masters=3, nodes="")
+    leader = cluster.leader()
+
+    def reports(value):
+        figures = scrape(cluster.http[leader])
+        return figures.get(("raft_is_leader",)) == figures.get(("raft_knows_leader",)) == value
+
+    wait_for(lambda: reports(1), "it leads")
+    for address in set(cluster.addresses) - {leader}:
+        cluster.kill(address)
+    wait_for(lambda: reports(0), "it says that it has no quorum")
+
+
 def test_the_dashboard_and_alerts_ask_only_for_what_exists(shared_cluster):
     labels = {}
     shared_cluster.observer.put("key", b"value")

@@ -84,6 +84,32 @@ def test_a_damaged_folder_is_named_and_publishes_nothing(cli, tmp_path, file, da
     assert json.loads(cli("ls", "--json"))["versions"] == []
 
 
+@pytest.mark.parametrize(
+    "index", [None, "consolidated.safetensors.index.json", "diffusion_model.safetensors.index.fp16.json"]
+)
+def test_a_folder_that_lacks_a_shard_is_refused_whatever_its_index_is_called(cli, tmp_path, index):
+    homes = {name: f"part-0000{number}-of-00003.safetensors" for number, name in enumerate("abc", 1)}
+    for name, file in homes.items():
+        save_file({name: torch.ones(4)}, tmp_path / file)
+    if index:
+        (tmp_path / index).write_text(json.dumps({"weight_map": homes}))
+        save_file({"unlisted": torch.ones(4)}, tmp_path / "adapter.safetensors")
+    cli("import", tmp_path, "--model", "m")
+    (tmp_path / homes["c"]).unlink()
+    assert ("00003-of" if index else "lacks file 3 of 3") in cli("import", tmp_path, fails=True)
+    assert [version["tensors"] for version in json.loads(cli("ls", "--json"))["versions"]] == [3]
+
+
+def test_of_two_indexes_one_must_be_named(cli, tmp_path):
+    for name in "ab":
+        save_file({name: torch.ones(4)}, tmp_path / f"{name}.safetensors")
+        index = tmp_path / f"{name}.safetensors.index.json"
+        index.write_text(json.dumps({"weight_map": {name: f"{name}.safetensors"}}))
+    assert "import one of those" in cli("import", tmp_path, fails=True)
+    cli("import", index, "--model", "m")
+    assert [version["tensors"] for version in json.loads(cli("ls", "--json"))["versions"]] == [1]
+
+
 def test_rm_removes_a_step_or_a_model(cli, shared_cluster):
     for step in 1, 2:
         shared_cluster.observer.publish("m", step, {"a": torch.ones(2)})

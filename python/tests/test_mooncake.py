@@ -14,7 +14,7 @@ import torch
 
 from cluster import PROGRAM
 from fuzzing import mutations
-from mooncake_helpers import memory, parallelism, target
+from mooncake_helpers import join, memory, parallelism, target
 from shardwell.compat import memcache
 from shardwell.compat.mooncake import store as api
 from shardwell.compat.mooncake.mooncake_config import MooncakeConfig
@@ -322,12 +322,43 @@ def test_a_bad_config_file_names_the_field(tmp_path, change, message):
         MooncakeConfig.from_file(tmp_path / "c.json")
 
 
+@pytest.mark.parametrize(
+    ("typed", "size"), [("1e9", 10**9), (1e16, 10**16), ("1_000", 1000), ("+2.5E-1 gb", 1 << 28)]
+)
+def test_a_size_may_be_any_number_that_python_reads(tmp_path, typed, size):
+    (tmp_path / "c.json").write_text(json.dumps(SETTINGS | {"global_segment_size": typed}))
+    assert MooncakeConfig.from_file(tmp_path / "c.json").global_segment_size == size
+
+
+def test_an_ipv6_address_may_have_a_port_without_brackets(shared_cluster):
+    with contextlib.closing(join(shared_cluster.masters, hostname="::1:23456")) as store:
+        assert store.get_hostname() == "::1:23456"
+
+
+def test_a_reset_under_run_removes_only_its_own_namespace(make_cluster):
+    cluster = make_cluster(nodes="a")
+    others = [cluster.observer, cluster.connect(namespace="llama/team")]
+    for store in others:
+        store.put("kept", b"x", pin="hard")
+    script = f"""
+import mooncake.store
+store = mooncake.store.MooncakeDistributedStore()
+assert store.setup("127.0.0.1", "", 0, 64, "tcp", "", {cluster.masters!r}, tenant_id="default") == 0
+assert (store.put("old", b"x"), store.remove_all(True), store.put("new", b"x")) == (0, 1, 0)
+store.close()
+assert store.setup("127.0.0.1", "", 0, 64, "tcp", "", {cluster.masters!r}, tenant_id="team") == 0
+assert (store.is_exist("kept"), store.is_exist("new")) == (1, 0)
+"""
+    subprocess.run([PROGRAM, "run", "--namespace", "llama", "--", sys.executable, "-c", script], check=True)
+    assert all(store.exists("kept") for store in others) and cluster.connect(namespace="llama").exists("new")
+
+
 def test_run_replaces_the_store_and_leaves_the_rest_of_mooncake(tmp_path, monkeypatch):
     (tmp_path / "mooncake").mkdir()
     for module in ("__init__", "store", "engine"):
         (tmp_path / "mooncake" / f"{module}.py").write_text("ORIGINAL = True")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    child = "import mooncake.store as s, mooncake.engine as e\n"
+    child = "import mooncake.store as s, mooncake.engine as e\nfrom mooncake import BufferPool\n"
     child += "print(s.MooncakeDistributedStore.__module__, e.ORIGINAL); exit(3)"
     parent = f"import subprocess, sys; exit(subprocess.call([sys.executable, '-c', {child!r}]))"
     result = subprocess.run(

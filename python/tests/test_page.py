@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from cluster import run
+from shardwell.vllm._settings import Settings
 
 MARKUP = ['<img src=x onerror="document.title=1">', "</td><script>document.title=2</script>", "a&amp;b ✓"]
 
@@ -30,6 +31,9 @@ def test_the_page_shows_the_cluster_and_keeps_markup_as_text(page, make_cluster,
     store.publish("<u>model</u>", 7, {"weight": np.zeros((512, 1024), "float32")})
     other.batch_put([f"block/{i:03}" for i in range(150)], [bytes(1 << 16)] * 150)
     assert run("quota", "<i>team</i>", "32MiB", "--masters", cluster.masters).returncode == 0
+    engine = Settings(cluster.masters).connect("<b>served</b>", None)
+    engine.count_engine()
+    engine.count_request(3000, 1000)
 
     follower = next(address for address in cluster.addresses if address != cluster.leader())
     origin, requests, errors = f"http://{cluster.http[follower]}/", [], []
@@ -45,6 +49,7 @@ def test_the_page_shows_the_cluster_and_keeps_markup_as_text(page, make_cluster,
     column("masters").to_have_text(sorted(cluster.addresses))
     expect(page.locator("#masters .leader")).to_have_count(1)
     expect(page.locator("#versions td")).to_have_text(["<u>model</u>", "7", "1", "2.0 MiB"])
+    expect(page.locator("#engines td")).to_contain_text(["<b>served</b>", "1", "3,000", "1,000", "75%"])
     expect(page.locator("#namespaces")).to_contain_text("9.4 MiB of 32.0 MiB")
     while "get: 75%" not in page.inner_text("#hits") or "L" not in page.get_attribute("#hits path", "d"):
         store.batch_get([*MARKUP, "absent"])

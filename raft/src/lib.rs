@@ -1,6 +1,8 @@
 //! Replicates the catalog with openraft: a durable log, snapshots, and a network over tarpc.
 
 pub mod disk;
+#[cfg(test)]
+mod golden_tests;
 mod log_store;
 mod machine;
 mod membership;
@@ -8,14 +10,16 @@ mod membership;
 mod membership_tests;
 mod network;
 mod replica;
+mod server;
 mod snapshot;
 pub mod stored;
+mod types;
+mod upgrade;
 
-pub use replica::{MasterInfo, NotLeader, RaftState, Replica, ReplicaConfig, SyncMode};
-
-openraft::declare_raft_types!(pub(crate) Types: D = stored::Proposal, R = shardwell_store::catalog::Reply);
-
-type Raft = openraft::Raft<Types, machine::Machine>;
+use machine::Raft;
+pub use replica::{MasterInfo, NotLeader, ProposeError, RaftState, Replica, ReplicaConfig, SyncMode};
+pub use server::serve_peer;
+use types::Types;
 
 #[cfg(test)]
 mod storage_tests;

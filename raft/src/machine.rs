@@ -15,7 +15,7 @@ use openraft::{
     type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf},
 };
 use parking_lot::{Mutex, RwLock};
-use shardwell_store::catalog::{Catalog, Freed, Image, Reply};
+use shardwell_store::catalog::{Catalog, Command, Freed, Image, Reply, check_version};
 use shardwell_transport::codec;
 
 use crate::{
@@ -28,6 +28,7 @@ use crate::{
 /// A command of this size takes about a millisecond to apply.
 const HEAVY_BYTES: usize = 32 << 10;
 
+pub(crate) type Raft = openraft::Raft<Types, Machine>;
 pub(crate) type SnapshotData = Box<dyn Blob>;
 
 /// What the state machine shares with readers and snapshot builders.
@@ -126,7 +127,8 @@ impl RaftStateMachine<Types> for Machine {
                         StoredMembershipOf::<Types>::new(Some(entry.log_id), members);
                 }
                 EntryPayload::Normal(proposal) => {
-                    let command = codec::decode(&proposal.0)?;
+                    let command: Command = codec::decode(&proposal.0)?;
+                    check_version(command.first_version()).map_err(codec::malformed)?;
                     self.shared.log_weight.fetch_add(Payload::Proposal(proposal).weight(), Relaxed);
                     reply = self.shared.catalog.write().apply(command, &mut freed);
                 }

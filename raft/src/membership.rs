@@ -14,7 +14,7 @@ use openraft::{BasicNode, ChangeMembers};
 use shardwell_transport::net::{Network, Service};
 
 use crate::{
-    MasterInfo, NotLeader, Replica,
+    MasterInfo, NotLeader, ProposeError, Replica,
     network::{CALL_TIMEOUT, PeerLink, PeersClient},
 };
 
@@ -85,11 +85,19 @@ impl Replica {
         None
     }
 
-    /// On the leader: adds a learner, waits until it has caught up, and gives it a vote.
-    pub(crate) async fn admit(&self, id: u64, address: String) -> Result<(), String> {
+    /// On the leader: adds a learner, waits until it has caught up, and gives it a vote. `version` is the
+    /// protocol version of the newcomer's connection.
+    pub(crate) async fn admit(&self, id: u64, address: String, version: u16) -> Result<(), String> {
         let _alone =
             self.changing_members().try_lock().map_err(|_| "another change of members is running")?;
         self.barrier().await.map_err(|_| "not the leader")?;
+        if let needed = self.catalog().cluster_version()
+            && version < needed
+        {
+            return Err(format!(
+                "the cluster is at version {needed}, and the newest of the master at {address} is {version}"
+            ));
+        }
         let masters = self.masters();
         if masters.iter().any(|master| master.id == id && master.voter) {
             return Ok(());
@@ -121,8 +129,8 @@ impl Replica {
         Ok(())
     }
 
-    /// On the leader: takes the master at `address` out of the group, or says why that cannot be.
-    pub async fn dismiss(&self, address: &str) -> Result<Result<(), String>, NotLeader> {
+    /// On the leader: takes the master at `address` out of the group.
+    pub async fn dismiss(&self, address: &str) -> Result<(), ProposeError> {
         let _alone = self.changing_members().try_lock().map_err(|_| NotLeader)?;
         self.barrier().await?;
         let (leaving, staying): (Vec<_>, Vec<_>) =
@@ -130,12 +138,12 @@ impl Replica {
         let voters: BTreeSet<u64> =
             staying.iter().filter(|master| master.voter).map(|master| master.id).collect();
         if voters.is_empty() {
-            return Ok(Err(format!("{address} is the only master")));
+            return Err(ProposeError::Refused(format!("{address} is the only master")));
         }
         if !leaving.is_empty() {
-            self.change_members(voters, &leaving).await.map_err(|_| NotLeader)?;
+            self.change_members(voters, &leaving).await.map_err(|_| ProposeError::OutcomeUnknown)?;
         }
-        Ok(Ok(()))
+        Ok(())
     }
 
     /// Completes a change whose leader fell between its two entries. Until then both sets of voters are needed.

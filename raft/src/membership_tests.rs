@@ -1,10 +1,14 @@
 use std::{sync::Arc, time::Duration};
 
 use openraft::BasicNode;
+use shardwell_store::{
+    catalog::{Command, NEWEST_VERSION},
+    models::{Change, Failure},
+};
 use shardwell_transport::net::{self, InProcess, Network, Service};
 use tokio::task::JoinSet;
 
-use crate::{Replica, ReplicaConfig, SyncMode, disk::MemoryDisk};
+use crate::{ProposeError, Replica, ReplicaConfig, SyncMode, disk::MemoryDisk};
 
 const FOUNDERS: [&str; 3] = ["a:1", "b:1", "c:1"];
 
@@ -22,8 +26,8 @@ async fn start(network: &Arc<InProcess>, address: &str, disk: &MemoryDisk) -> (R
     let mut tasks = JoinSet::new();
     let replica = Replica::start(config, &mut tasks).await.unwrap();
     let (listener, served) = (network.listen(address).await.unwrap(), replica.clone());
-    tasks.spawn(net::serve(listener, Default::default(), &[Service::Raft], move |_, stream| {
-        served.clone().serve_peer(stream)
+    tasks.spawn(net::serve(listener, Default::default(), &[Service::Raft], move |agreement, stream| {
+        crate::serve_peer(served.clone(), stream, agreement.version)
     }));
     (replica, tasks)
 }
@@ -65,4 +69,26 @@ async fn a_newcomer_joins_although_the_leader_that_added_it_fell_before_committi
         *running = start(&network, address, disk).await;
     }
     until("the newcomer votes", || seat().is_some_and(|seat| seat.voter)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_cluster_version_gates_new_commands_and_then_keeps_older_masters_out() {
+    let (network, mut masters) = (Arc::new(InProcess::default()), Vec::new());
+    for address in FOUNDERS {
+        masters.push(start(&network, address, &MemoryDisk::default()).await);
+    }
+    let is_raised = |(replica, _): &(Replica, _)| replica.catalog().cluster_version() == NEWEST_VERSION;
+    until("a leader", || masters.iter().any(|(replica, _)| replica.leading_term().is_some())).await;
+    let leader = masters.iter().find(|(replica, _)| replica.leading_term().is_some()).unwrap().0.clone();
+    let report = Command::Model(Change::Report { id: 1, failure: Failure { rank: 0, cause: String::new() } });
+    let refusal = leader.propose(&report).await;
+    assert!(
+        matches!(&refusal, Err(ProposeError::Refused(cause)) if cause.contains("version 2, and the cluster is at 1")),
+        "{refusal:?}"
+    );
+
+    until("the version rises", || masters.iter().all(is_raised)).await;
+    leader.propose(&report).await.unwrap();
+    let refusal = leader.admit(7, "old:1".into(), 1).await.unwrap_err();
+    assert_eq!(refusal, "the cluster is at version 2, and the newest of the master at old:1 is 1");
 }

@@ -1,4 +1,4 @@
-//! What masters say to each other.
+//! What masters say to each other. The messages are the same in every protocol version.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -11,17 +11,20 @@ use openraft::{
     type_config::alias::{SnapshotOf, VoteOf},
 };
 use serde::{Deserialize, Serialize};
-use shardwell_transport::net::{BoxStream, Network, Service, rpc};
-use tarpc::{client::RpcError, context::Context};
+use shardwell_transport::net::{Network, Service, rpc};
+use tarpc::{
+    client::{Channel, RpcError},
+    context::Context,
+};
 
-use crate::{Replica, Types, machine::SnapshotData, snapshot};
+use crate::{Types, machine::SnapshotData, snapshot};
 
 pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The receiver loads the whole catalog before it answers.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// A refusal, in words.
-type Answer<T> = Result<T, String>;
+pub(crate) type Answer<T> = Result<T, String>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Introduction {
@@ -43,7 +46,7 @@ pub(crate) trait Peers {
     async fn admit(id: u64, address: String) -> Answer<()>;
 }
 
-pub(crate) type PeerLink = rpc::Link<PeersRequest, PeersResponse>;
+pub(crate) type PeerLink = rpc::Link<Channel<PeersRequest, PeersResponse>>;
 
 pub(crate) struct Dialer(pub Arc<dyn Network>);
 
@@ -142,86 +145,5 @@ impl RaftNetworkV2<Types> for Peer {
             closed = cancel => Err(closed.into()),
             sent = self.send_snapshot(vote, snapshot.snapshot) => Ok(sent?),
         }
-    }
-}
-
-/// The serving end of one connection.
-#[derive(Clone)]
-struct Server {
-    replica: Replica,
-    /// The snapshot that this connection is bringing. It is discarded with the connection.
-    incoming: Arc<parking_lot::Mutex<Option<SnapshotData>>>,
-}
-
-pub(crate) async fn serve(replica: Replica, stream: BoxStream) -> io::Result<()> {
-    let server = Server { replica, incoming: Arc::default() };
-    rpc::serve(stream, move |request| request.execute(server.clone().serve())).await
-}
-
-impl Server {
-    fn raft(&self, to: u64) -> Answer<&crate::Raft> {
-        if to == self.replica.id() {
-            Ok(self.replica.raft())
-        } else {
-            Err(format!("master {to:x} is no longer here"))
-        }
-    }
-}
-
-fn words(error: impl ToString) -> String {
-    error.to_string()
-}
-
-impl Peers for Server {
-    async fn append(
-        self,
-        _: Context,
-        to: u64,
-        request: AppendEntriesRequest<Types>,
-    ) -> Answer<AppendEntriesResponse<Types>> {
-        self.raft(to)?.append_entries(request).await.map_err(words)
-    }
-
-    async fn vote(
-        self,
-        _: Context,
-        to: u64,
-        request: VoteRequest<Types>,
-        trial: bool,
-    ) -> Answer<VoteResponse<Types>> {
-        let raft = self.raft(to)?;
-        if trial { raft.pre_vote(request).await } else { raft.vote(request).await }.map_err(words)
-    }
-
-    async fn snapshot_chunk(self, _: Context, to: u64, offset: u64, bytes: Bytes) -> Answer<()> {
-        self.raft(to)?;
-        let (shared, begun) = (self.replica.shared(), self.incoming.lock().take());
-        let blob = if offset == 0 { Some(shared.disk.new_snapshot().map_err(words)?) } else { begun };
-        let mut blob =
-            blob.filter(|blob| blob.size() == offset).ok_or("a snapshot's chunks came out of order")?;
-        let blob = shared.offload(move || blob.append(&bytes).map(|()| blob)).await.map_err(words)?;
-        *self.incoming.lock() = Some(blob);
-        Ok(())
-    }
-
-    async fn snapshot_end(self, _: Context, to: u64, vote: VoteOf<Types>) -> Answer<SnapshotResponse<Types>> {
-        let blob = self.incoming.lock().take().ok_or("no snapshot has arrived")?;
-        // Damage found later, while loading, would stop this master.
-        let verify = move || snapshot::verify(&*blob).map(|meta| openraft::Snapshot { meta, snapshot: blob });
-        let snapshot = self.replica.shared().offload(verify).await.map_err(words)?;
-        self.raft(to)?.install_full_snapshot(vote, snapshot).await.map_err(words)
-    }
-
-    async fn introduce(self, _: Context) -> Introduction {
-        // A replica that has failed cannot say, and must not be taken for a blank one.
-        Introduction {
-            id: self.replica.id(),
-            leader: self.replica.leader(),
-            initialized: self.replica.raft().is_initialized().await.unwrap_or(true),
-        }
-    }
-
-    async fn admit(self, _: Context, id: u64, address: String) -> Answer<()> {
-        self.replica.admit(id, address).await
     }
 }

@@ -10,15 +10,12 @@ use std::{
 
 use futures::future::BoxFuture;
 use openraft::{
-    ReadPolicy, ServerState, SnapshotPolicy, async_runtime::WatchReceiver,
+    Instant as _, ReadPolicy, ServerState, SnapshotPolicy, async_runtime::WatchReceiver,
     type_config::alias::WatchReceiverOf,
 };
 use parking_lot::RwLockReadGuard;
 use shardwell_store::catalog::{Catalog, Command, Freed, Reply};
-use shardwell_transport::{
-    codec,
-    net::{BoxStream, Network},
-};
+use shardwell_transport::{codec, net::Network};
 use tokio::task::JoinSet;
 
 use crate::{
@@ -26,7 +23,7 @@ use crate::{
     disk::Disk,
     log_store::LogStore,
     machine::{Machine, Shared},
-    network::{self, Dialer},
+    network::Dialer,
     stored::Proposal,
 };
 
@@ -34,6 +31,8 @@ const SNAPSHOT_CHECK: Duration = Duration::from_millis(250);
 const FAILURE_CHECK: Duration = Duration::from_millis(500);
 /// A leader that was cut off never hears whether its entries were committed.
 const PROPOSAL_TIMEOUT: Duration = Duration::from_secs(10);
+/// A leader that no quorum has answered for this long no longer reports that it leads.
+const QUORUM_SILENCE: Duration = Duration::from_secs(3);
 
 /// When a master syncs its log.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -61,9 +60,26 @@ pub struct ReplicaConfig {
     pub on_freed: Box<dyn Fn(Freed) + Send + Sync>,
 }
 
-/// This master cannot answer now. A write may still take effect, so its retry must be harmless.
+/// This master does not lead, or has no quorum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NotLeader;
+
+/// Why a change has no result.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ProposeError {
+    /// Nothing was logged.
+    NotLeader,
+    /// The change was logged, and a later leader may still commit it.
+    OutcomeUnknown,
+    /// Nothing was logged, and repeating the change cannot help.
+    Refused(String),
+}
+
+impl From<NotLeader> for ProposeError {
+    fn from(NotLeader: NotLeader) -> Self {
+        Self::NotLeader
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct MasterInfo {
@@ -136,6 +152,7 @@ impl Replica {
         if alone {
             replica.lead_alone(&config.address).await?;
         }
+        tasks.spawn(replica.clone().raise_version_when_possible(config.network.clone()));
         tasks.spawn(replica.clone().take_seat(config.network, config.address, config.peers));
         tasks.spawn(replica.clone().finish_changes_forever());
         tasks.spawn(replica.clone().snapshot_forever(config.snapshot_after));
@@ -168,11 +185,26 @@ impl Replica {
         self.0.shared.catalog.read()
     }
 
-    /// Commits and applies a command.
-    pub async fn propose(&self, command: &Command) -> Result<Reply, NotLeader> {
-        let proposal = Proposal(codec::encode(command).map_err(|_| NotLeader)?.into());
-        let written = tokio::time::timeout(PROPOSAL_TIMEOUT, self.raft().client_write(proposal)).await;
-        written.ok().and_then(Result::ok).map(|response| response.data).ok_or(NotLeader)
+    /// Commits and applies a command, if every master can apply it.
+    pub async fn propose(&self, command: &Command) -> Result<Reply, ProposeError> {
+        self.leading_term().ok_or(NotLeader)?;
+        if let needed @ 2.. = command.first_version()
+            && let current = self.catalog().cluster_version()
+            && current < needed
+        {
+            return Err(ProposeError::Refused(format!(
+                "this needs cluster version {needed}, and the cluster is at {current}; upgrade every master"
+            )));
+        }
+        self.commit(command).await
+    }
+
+    pub(crate) async fn commit(&self, command: &Command) -> Result<Reply, ProposeError> {
+        let bytes = codec::encode(command).map_err(|error| ProposeError::Refused(error.to_string()))?;
+        let written =
+            tokio::time::timeout(PROPOSAL_TIMEOUT, self.raft().client_write(Proposal(bytes.into()))).await;
+        // openraft also says "forward to the leader" of an entry that it had appended, so no error proves anything.
+        written.ok().and_then(Result::ok).map(|response| response.data).ok_or(ProposeError::OutcomeUnknown)
     }
 
     /// Returns once the catalog holds every write that was acknowledged before the call.
@@ -213,11 +245,16 @@ impl Replica {
     pub fn state(&self) -> RaftState {
         let metrics = self.raft().metrics();
         let metrics = metrics.borrow_watched();
+        let voters = metrics.membership_config.voter_ids().count() as u64;
+        // In openraft a leader that has lost its quorum stays a leader.
+        let is_followed =
+            voters == 1 || metrics.last_quorum_acked.is_some_and(|at| at.elapsed() < QUORUM_SILENCE);
+        let is_cut_off = metrics.state.is_leader() && !is_followed;
         RaftState {
             term: metrics.current_term,
-            is_leader: metrics.state.is_leader(),
-            knows_leader: metrics.current_leader.is_some(),
-            voters: metrics.membership_config.voter_ids().count() as u64,
+            is_leader: metrics.state.is_leader() && is_followed,
+            knows_leader: metrics.current_leader.is_some() && !is_cut_off,
+            voters,
             last: metrics.last_log_index.unwrap_or(0),
             applied: metrics.last_applied.map_or(0, |id| id.index),
             snapshot: metrics.snapshot.map_or(0, |id| id.index),
@@ -243,10 +280,8 @@ impl Replica {
         masters
     }
 
-    /// Serves another master's connection.
-    #[inline(never)]
-    pub fn serve_peer(self, stream: BoxStream) -> BoxFuture<'static, io::Result<()>> {
-        Box::pin(network::serve(self, stream))
+    pub fn master_addresses(&self) -> Vec<String> {
+        self.masters().into_iter().map(|master| master.address).collect()
     }
 
     /// Returns when Raft has stopped, with the cause: usually the disk.

@@ -3,10 +3,9 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt, io,
+    io,
 };
 
-use bytes::Bytes;
 use openraft::{
     BasicNode, EntryPayload,
     impls::leader_id_adv::LeaderId,
@@ -16,22 +15,7 @@ use serde::{Deserialize, Serialize};
 use shardwell_transport::codec::malformed;
 
 use crate::Types;
-
-/// An encoded catalog command. It is encoded once and then only shared, until each master applies it.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Proposal(pub Bytes);
-
-impl fmt::Display for Proposal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a command of {} bytes", self.0.len())
-    }
-}
-
-impl fmt::Debug for Proposal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
+pub use crate::types::Proposal;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LogId {

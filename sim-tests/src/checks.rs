@@ -9,7 +9,7 @@ use shardwell_store::{
     models::{self, State},
 };
 
-use crate::{Failure, training::KEEP, watcher::all_keys, workload::Mode, world::World};
+use crate::{failure::Failure, training::KEEP, watcher::all_keys, workload::Mode, world::World};
 
 macro_rules! require {
     ($condition:expr, $($complaint:tt)*) => {
@@ -19,7 +19,7 @@ macro_rules! require {
     };
 }
 
-fn leader(world: &World) -> Result<Rc<Master>, String> {
+pub fn leader(world: &World) -> Result<Rc<Master>, String> {
     world.leader().and_then(|host| world.master(&host)).ok_or_else(|| "no master leads".into())
 }
 

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use shardwell::server::SyncMode;
-
 use crate::{
-    Failure, checks,
+    checks,
+    failure::Failure,
+    plan::Script,
+    power,
     volume::Health,
     workload::Mode,
     world::{World, address},
@@ -78,7 +79,13 @@ struct Episode<'a> {
 
 pub fn run(world: &mut World) -> Result<(), Failure> {
     world.run_until(checks::settled)?;
-    if world.plan.failover {
+    if world.plan.has_power_cut() {
+        power::cut(world)?;
+    }
+    if world.plan.script == Script::PowerCut {
+        return Ok(());
+    }
+    if world.plan.script == Script::Failover {
         return [Partition, CrashLeader]
             .into_iter()
             .try_for_each(|fault| episode(world, &[fault], Duration::from_secs(3)));
@@ -104,7 +111,7 @@ fn episode(world: &mut World, faults: &[Fault], length: Duration) -> Result<(), 
     world.run_until(checks::masters_seated)?;
     let (victim, mut minority) = (pick(world, &world.nodes.clone()), world.masters.clone());
     world.random.shuffle(&mut minority);
-    let leader = world.leader().filter(|_| world.plan.failover || world.random.u8(..4) > 0);
+    let leader = world.leader().filter(|_| world.plan.script == Script::Failover || world.random.u8(..4) > 0);
     minority.sort_by_key(|master| Some(master) != leader.as_ref());
     minority.truncate(world.plan.masters / 2);
 
@@ -269,8 +276,8 @@ impl Episode<'_> {
 
     fn crash_masters(&mut self) {
         let all = self.world.random.bool();
-        // A lone master that syncs lazily is allowed to lose its last entries in a power cut.
-        let power_cut = self.world.plan.masters > 1 || self.world.plan.sync == SyncMode::Always;
+        // A lone master that syncs lazily may lose its last entries in a power cut, which `power` deals with.
+        let power_cut = !self.world.plan.syncs_lazily();
         for master in self.world.masters.clone() {
             if all || self.world.random.bool() {
                 self.crash(master.clone());

@@ -1,7 +1,7 @@
 //! What the clients saw, and the check that one order of their calls explains it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     hash::{DefaultHasher, Hash, Hasher},
     time::Duration,
 };
@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use porcupine_rs::{CheckResult, Model, Operation};
 
-use crate::{Failure, determinism};
+use crate::{determinism, failure::Failure};
 
 /// Names one write's value.
 pub type Value = u32;
@@ -32,6 +32,16 @@ impl Call {
                 | Call::Upsert { done: false, .. }
                 | Call::Remove { existed: None }
         )
+    }
+
+    /// The same call without its answer, unless it changes nothing.
+    fn unanswered(self) -> Option<Self> {
+        match self {
+            Call::Put { value, .. } => Some(Call::Put { value, stored: None }),
+            Call::Upsert { value, .. } => Some(Call::Upsert { value, done: false }),
+            Call::Remove { .. } => Some(Call::Remove { existed: None }),
+            Call::Get(_) | Call::Exists(_) => None,
+        }
     }
 }
 
@@ -75,19 +85,55 @@ impl Model for Register {
     }
 }
 
+/// The time that a power cut took back.
+#[derive(Debug, Clone, Copy)]
+struct Rollback {
+    /// What was answered before this was synced.
+    maybe_synced: i64,
+    /// Nothing that began after this was.
+    stalled: i64,
+    cut: i64,
+}
+
+impl Rollback {
+    fn overlaps(self, began: i64, ended: i64) -> bool {
+        began < self.cut && ended > self.maybe_synced
+    }
+
+    /// What a call still says about its key.
+    fn apply(self, call: Operation<Register>) -> Option<Operation<Register>> {
+        if !self.overlaps(call.call_time, call.return_time) {
+            return Some(call);
+        }
+        let is_lost = call.call_time > self.stalled && call.return_time < self.cut;
+        let op = Event { call: call.op.call.unanswered().filter(|_| !is_lost)?, ..call.op };
+        Some(Operation { op, return_time: i64::MAX, ..call })
+    }
+}
+
+/// What one pull showed.
+struct Pulled {
+    step: u64,
+    rows: [u64; 2],
+    began: i64,
+    ended: i64,
+}
+
 /// Everything that a run records.
 #[derive(Default)]
 pub struct Record(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// Orders calls and returns. The whole simulation is one thread, so the order is exact.
+    /// Orders calls and returns. Only one thread of the simulation runs at a time, so the order is exact.
     clock: i64,
     values: Value,
     /// By key, and then by when they were made.
     calls: BTreeMap<String, BTreeMap<i64, Operation<Register>>>,
-    /// What pulls have shown of each step.
-    steps: BTreeMap<u64, [u64; 2]>,
+    pulls: Vec<Pulled>,
+    rollback: Option<Rollback>,
+    /// How often something happened that a run is meant to reach.
+    counts: BTreeMap<&'static str, usize>,
     faults: Vec<String>,
     violation: Option<String>,
     trace: DefaultHasher,
@@ -126,11 +172,19 @@ impl Record {
         self.0.lock().set(key, began, ended, event);
     }
 
-    /// Every pull of a step must give the same.
-    pub fn pulled(&self, step: u64, rows: [u64; 2]) {
-        if self.0.lock().steps.insert(step, rows).is_some_and(|earlier| earlier != rows) {
-            self.violation(format!("two pulls of step {step} differ"));
-        }
+    pub fn pulled(&self, step: u64, rows: [u64; 2], began: i64) {
+        let ended = self.now();
+        self.0.lock().pulls.push(Pulled { step, rows, began, ended });
+    }
+
+    /// Says that the power was cut now.
+    pub fn roll_back(&self, maybe_synced: i64, stalled: i64) {
+        let cut = self.now();
+        self.0.lock().rollback = Some(Rollback { maybe_synced, stalled, cut });
+    }
+
+    pub fn count(&self, what: &'static str, amount: usize) {
+        *self.0.lock().counts.entry(what).or_default() += amount;
     }
 
     pub fn fault(&self, name: String) {
@@ -145,11 +199,12 @@ impl Record {
         let state = self.0.lock();
         let calls = || state.calls.values().flat_map(BTreeMap::values);
         let hits = calls().filter(|call| matches!(call.op.call, Call::Get(Some(_)))).count();
+        let counts: String = state.counts.iter().map(|(what, count)| format!(", {count} {what}")).collect();
         format!(
-            "{}; {} calls, {hits} hits, {} steps pulled; trace {:016x}",
+            "{}; {} calls, {hits} hits, {} steps pulled{counts}; trace {:016x}",
             state.faults.join(" "),
             calls().count(),
-            state.steps.len(),
+            BTreeSet::from_iter(state.pulls.iter().map(|pull| pull.step)).len(),
             state.trace.finish()
         )
     }
@@ -159,8 +214,19 @@ impl Record {
         if let Some(violation) = &state.violation {
             return Err(violation.as_str().into());
         }
+        let mut steps = BTreeMap::new();
+        for Pulled { step, rows, began, ended } in &state.pulls {
+            let is_taken_back = state.rollback.is_some_and(|rollback| rollback.overlaps(*began, *ended));
+            if !is_taken_back && steps.insert(step, rows).is_some_and(|earlier| earlier != rows) {
+                return Err(format!("two pulls of step {step} differ").into());
+            }
+        }
         for (key, calls) in &state.calls {
-            let calls: Vec<_> = calls.values().cloned().collect();
+            let surviving = |call| match state.rollback {
+                Some(rollback) => rollback.apply(call),
+                None => Some(call),
+            };
+            let calls: Vec<_> = calls.values().cloned().filter_map(surviving).collect();
             match porcupine_rs::check_operations_timeout(&calls, Duration::from_secs(120)) {
                 CheckResult::Ok => {}
                 CheckResult::Illegal => {

@@ -1,12 +1,16 @@
 //! Runs Shardwell's real masters, nodes and clients under turmoil. One seed picks the cluster, the workload
 //! and the faults, and always gives the same run.
 
+mod blocking;
 mod checks;
 mod determinism;
+mod failure;
 mod faults;
 mod history;
+mod kv;
 mod network;
 mod plan;
+mod power;
 mod sharing;
 mod training;
 mod volume;
@@ -22,7 +26,11 @@ use std::{
 
 use clap::Parser;
 
-use self::{plan::Plan, world::World};
+use self::{
+    failure::Failure,
+    plan::{Plan, Script},
+    world::World,
+};
 
 /// Simulates a cluster under faults. `SHARDWELL_LOG=info` shows what happens in a single run.
 #[derive(Parser)]
@@ -38,26 +46,39 @@ struct Arguments {
     /// Instead of random faults: cut the leader of three masters off, and then crash its successor.
     #[arg(long)]
     failover: bool,
+    /// Instead of random faults: stall a lone master's syncs, and then cut its power.
+    #[arg(long, conflicts_with = "failover")]
+    power_cut: bool,
 }
 
-/// Why a run failed.
-type Failure = Box<dyn std::error::Error>;
+impl Arguments {
+    /// With the flag that selects it.
+    fn script(&self) -> (Script, Option<&'static str>) {
+        match (self.failover, self.power_cut) {
+            (true, _) => (Script::Failover, Some("--failover")),
+            (_, true) => (Script::PowerCut, Some("--power-cut")),
+            _ => (Script::Random, None),
+        }
+    }
+}
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
     if arguments.count > 1 {
         return run_many(&arguments);
     }
-    let (seed, flag) = (arguments.seed, if arguments.failover { " --failover" } else { "" });
+    let (seed, (script, flag)) = (arguments.seed, arguments.script());
+    let flag = flag.map_or_else(String::new, |flag| format!(" {flag}"));
     let report = move |cause: &dyn std::fmt::Display| {
         println!("seed {seed} failed: {cause}\n  replay: cargo run -p shardwell-sim-tests -- {seed}{flag}");
     };
+    let report_panic = report.clone();
     // ractor would catch a panic in an actor, and its supervisor would hide it.
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+        report_panic(panic);
         std::process::exit(1);
     }));
-    match simulate(Plan::new(seed, arguments.failover)) {
+    match simulate(Plan::new(seed, script)) {
         Ok(summary) => println!("seed {seed} passed: {summary}"),
         Err(cause) => {
             report(&cause);
@@ -90,9 +111,7 @@ fn run_many(arguments: &Arguments) -> ExitCode {
             && !(arguments.fail_fast && failed.load(Relaxed) > 0)
         {
             let mut command = Command::new(std::env::current_exe().expect("the simulator has a path"));
-            command
-                .arg((arguments.seed + offset).to_string())
-                .args(arguments.failover.then_some("--failover"));
+            command.arg((arguments.seed + offset).to_string()).args(arguments.script().1);
             let status = command.status().expect("the simulator can start itself");
             if status.success() { &passed } else { &failed }.fetch_add(1, Relaxed);
         }

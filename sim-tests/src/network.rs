@@ -1,6 +1,7 @@
 //! turmoil's TCP as Shardwell's network. Every byte sent goes into the run's trace.
 
 use std::{
+    cell::Cell,
     io,
     net::Ipv4Addr,
     pin::Pin,
@@ -10,34 +11,79 @@ use std::{
 
 use futures::future::BoxFuture;
 use shardwell_transport::net::{BoxStream, Listener, Network, Stream};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    runtime::Handle,
+};
 use turmoil::net::{TcpListener, TcpStream};
 
 use crate::history::Record;
 
 /// Every server has this port, or for a disk the next, so a restarted one is found at its predecessor's address.
 pub const PORT: u16 = 7000;
+/// Where a connection's first bytes have the newest protocol version of their sender.
+const NEWEST_VERSION_AT: usize = 10;
 
-pub struct SimNetwork(pub Arc<Record>);
+thread_local! {
+    static IS_RELAYED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// turmoil's sockets work only on the simulation's thread, so this one's connections go through a task there.
+pub fn relay_this_thread() {
+    IS_RELAYED.set(true);
+}
+
+/// One process's network.
+#[derive(Clone)]
+pub struct SimNetwork {
+    record: Arc<Record>,
+    /// Whether the process passes for a release that has only protocol version 1.
+    is_old: bool,
+    host: Handle,
+}
+
+impl SimNetwork {
+    /// For the host that calls this.
+    pub fn new(record: Arc<Record>, is_old: bool) -> Self {
+        Self { record, is_old, host: Handle::current() }
+    }
+
+    fn trace(&self, stream: TcpStream) -> BoxStream {
+        Box::new(Traced { stream, network: self.clone(), sent: 0, received: 0 })
+    }
+
+    async fn connect_through_host(self, address: String) -> io::Result<BoxStream> {
+        let mut far = self.trace(TcpStream::connect(address).await?);
+        let (near, mut middle) = tokio::io::duplex(1 << 16);
+        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut middle, &mut far).await });
+        Ok(Box::new(near) as BoxStream)
+    }
+}
 
 impl Network for SimNetwork {
     fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<BoxStream>> {
-        Box::pin(async move { Ok(Box::new(Traced(TcpStream::connect(address).await?, self.0.clone())) as _) })
+        if IS_RELAYED.get() {
+            return Box::pin(async {
+                self.host.spawn(self.clone().connect_through_host(address.into())).await?
+            });
+        }
+        Box::pin(async move { Ok(self.trace(TcpStream::connect(address).await?)) })
     }
 
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
         let port = PORT + u16::from(address.ends_with(":0"));
         Box::pin(async move {
-            Ok(Box::new(Traced(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, self.0.clone())) as _)
+            Ok(Box::new(SimListener(TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await?, self.clone()))
+                as _)
         })
     }
 }
 
-struct Traced<T>(T, Arc<Record>);
+struct SimListener(TcpListener, SimNetwork);
 
-impl Listener for Traced<TcpListener> {
+impl Listener for SimListener {
     fn accept(&mut self) -> BoxFuture<'_, io::Result<BoxStream>> {
-        Box::pin(async { Ok(Box::new(Traced(self.0.accept().await?.0, self.1.clone())) as _) })
+        Box::pin(async { Ok(self.1.trace(self.0.accept().await?.0)) })
     }
 
     fn port(&self) -> u16 {
@@ -45,30 +91,52 @@ impl Listener for Traced<TcpListener> {
     }
 }
 
-impl Stream for Traced<TcpStream> {}
+struct Traced {
+    stream: TcpStream,
+    network: SimNetwork,
+    sent: usize,
+    received: usize,
+}
 
-impl AsyncRead for Traced<TcpStream> {
+impl Traced {
+    /// For an old process, makes both sides' handshakes say version 1. `bytes` come after `passed` others.
+    fn age(&self, bytes: &mut [u8], passed: usize) {
+        let version = NEWEST_VERSION_AT.checked_sub(passed).and_then(|position| bytes.get_mut(position));
+        version.filter(|_| self.network.is_old).into_iter().for_each(|version| *version = 1);
+    }
+}
+
+impl Stream for Traced {}
+
+impl AsyncRead for Traced {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buffer)
+        let start = buffer.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
+        self.age(&mut buffer.filled_mut()[start..], self.received);
+        self.received += buffer.filled().len() - start;
+        Poll::Ready(Ok(()))
     }
 }
 
-impl AsyncWrite for Traced<TcpStream> {
+impl AsyncWrite for Traced {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let written = ready!(Pin::new(&mut self.0).poll_write(cx, bytes))?;
-        self.1.trace(&bytes[..written]);
+        let mut bytes = bytes.to_vec();
+        self.age(&mut bytes, self.sent);
+        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, &bytes))?;
+        self.sent += written;
+        self.network.record.trace(&bytes[..written]);
         Poll::Ready(Ok(written))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }

@@ -7,12 +7,20 @@ use shardwell::server::{Eviction, SyncMode};
 
 /// The first two clients share one of these, and a third may have the other, with keys of the same names.
 pub const NAMESPACES: [&str; 2] = ["default", "team"];
+const RARE_SNAPSHOTS: u64 = 32 << 20;
+
+/// Which faults a run has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Script {
+    Random,
+    Failover,
+    PowerCut,
+}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Plan {
     pub seed: u64,
-    /// Runs the fixed failover script instead of random faults.
-    pub failover: bool,
+    pub script: Script,
     pub masters: usize,
     pub nodes: usize,
     pub clients: usize,
@@ -21,6 +29,12 @@ pub struct Plan {
     pub reckless: bool,
     /// Whether the clients also publish and pull a model.
     pub training: bool,
+    /// Whether the clients also save and restore KV.
+    pub kv: bool,
+    /// Whether some calls go through the blocking client, on threads of their own.
+    pub blocking: bool,
+    /// Whether some processes speak only protocol version 1. A master does so until it restarts.
+    pub upgrading: bool,
     pub episodes: usize,
     pub node_memory: u64,
     /// Of each node, or 0.
@@ -40,27 +54,28 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(seed: u64, failover: bool) -> Self {
+    pub fn new(seed: u64, script: Script) -> Self {
         fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
             choices[random.usize(..choices.len())]
         }
         let (random, millis) = (&mut Rng::with_seed(seed), Duration::from_millis);
-        Self {
+        let failover = script == Script::Failover;
+        let mut plan = Self {
             seed,
-            failover,
+            script,
             masters: if failover { 3 } else { pick(random, &[1, 3, 3, 3, 5]) },
             nodes: random.usize(2..=4),
             clients: random.usize(2..=3),
             reckless: !failover && random.u8(..3) == 0,
             episodes: random.usize(2..=4),
-            // The small ones are under constant eviction pressure; the large one hands out grants.
+            // The small ones are under constant eviction pressure; the large one hands out spare extents.
             node_memory: pick(random, &[24 << 10, 48 << 10, 1 << 20]),
             node_ttl: millis(pick(random, &[4000, 8000])),
             lease_ttl: millis(pick(random, &[50, 500, 3000])),
             call_timeout: millis(pick(random, &[3000, 30_000, 30_000])),
             sync: pick(random, &[SyncMode::Auto, SyncMode::Always]),
             sync_time: millis(pick(random, &[1, 8])),
-            snapshot_after: pick(random, &[8 << 10, 32 << 20]),
+            snapshot_after: pick(random, &[8 << 10, RARE_SNAPSHOTS]),
             latency: millis(pick(random, &[1, 12])),
             training: random.bool(),
             // The small one evicts in its turn.
@@ -70,7 +85,25 @@ impl Plan {
             quota: pick(random, &[None, Some(48 << 10)]),
             max_keys: pick(random, &[20, 1000, 1000]),
             eviction: pick(random, &[Eviction::Adaptive, Eviction::Adaptive, Eviction::Lru]),
+            kv: random.bool(),
+            blocking: random.u8(..3) == 0,
+            upgrading: random.u8(..3) == 0,
+        };
+        if script == Script::PowerCut {
+            (plan.masters, plan.sync, plan.snapshot_after, plan.training) =
+                (1, SyncMode::Auto, RARE_SNAPSHOTS, true);
         }
+        plan
+    }
+
+    /// Whether the run begins with a power cut. A snapshot would keep some of the entries that it is to lose.
+    pub fn has_power_cut(&self) -> bool {
+        self.syncs_lazily() && self.snapshot_after == RARE_SNAPSHOTS
+    }
+
+    /// Whether the master answers before it syncs, so that a power cut can take answers back.
+    pub fn syncs_lazily(&self) -> bool {
+        self.masters == 1 && self.sync == SyncMode::Auto
     }
 }
 

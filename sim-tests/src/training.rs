@@ -87,6 +87,7 @@ impl Trainee {
 
     /// Takes half the columns of one tensor, and a while later of the other.
     async fn pull(&self, dawdle: Duration) -> Result<(), Error> {
+        let began = self.record.now();
         let version = self.client.open_version(MODEL, Which::Latest, Duration::ZERO).await?;
         let mut halves = [[0u64; COLUMNS]; TENSORS.len()];
         for (name, half) in TENSORS.into_iter().zip(&mut halves) {
@@ -101,7 +102,7 @@ impl Trainee {
         if halves[0] != halves[1] || !halves[0].chunks(COLUMNS / 2).all(one_try) {
             self.record.violation(format!("a pull of step {step} gave {halves:x?}"));
         }
-        self.record.pulled(step, [halves[0][0], halves[0][COLUMNS / 2]]);
+        self.record.pulled(step, [halves[0][0], halves[0][COLUMNS / 2]], began);
         Ok(())
     }
 }

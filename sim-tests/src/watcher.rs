@@ -21,10 +21,18 @@ pub struct Watcher {
     returned: u32,
     /// Looks at which a quota was more than three quarters used.
     near_quota: u32,
+    had_old_master: bool,
+    /// Whether the version rose after that.
+    upgraded: bool,
 }
 
 impl Watcher {
-    pub fn look(&mut self, catalog: &Catalog, plan: &Plan) -> Result<(), String> {
+    pub fn look(&mut self, catalog: &Catalog, plan: &Plan, has_old_master: bool) -> Result<(), String> {
+        if has_old_master && catalog.cluster_version() > 1 {
+            return Err("the cluster version rose beyond what a master can apply".into());
+        }
+        self.had_old_master |= has_old_master;
+        self.upgraded |= self.had_old_master && catalog.cluster_version() > 1;
         if catalog.key_count() > plan.max_keys {
             return Err(format!("there are {} keys", catalog.key_count()));
         }
@@ -59,7 +67,7 @@ impl Watcher {
 
 pub fn all_keys(catalog: &Catalog) -> Vec<Key> {
     let keys_in = |name: &str| {
-        let prefix = name.parse::<Namespace>().expect("the name is valid").enclose_prefix(&Key::default());
+        let prefix = name.parse::<Namespace>().expect("the name is valid").add_to_prefix(&Key::default());
         Vec::from_iter(catalog.list(prefix.as_bytes(), None).map(|(key, _)| Key::from(key)))
     };
     NAMESPACES.into_iter().flat_map(keys_in).collect()
@@ -68,6 +76,10 @@ pub fn all_keys(catalog: &Catalog) -> Vec<Key> {
 impl fmt::Display for Watcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { demoted, promoted, returned, near_quota, .. } = self;
-        write!(f, "{demoted} demoted, {promoted} promoted, {returned} returned, {near_quota} near quota")
+        write!(
+            f,
+            "{demoted} demoted, {promoted} promoted, {returned} returned, {near_quota} near quota, {} upgraded",
+            u8::from(self.upgraded)
+        )
     }
 }

@@ -13,6 +13,7 @@ use tokio::{
 };
 
 use crate::{
+    blocking::Caller,
     history::{Call, Event, Record, Value},
     plan::Plan,
 };
@@ -26,7 +27,7 @@ const ROW_WORDS: usize = 48;
 /// The longest pause between the steps of a staged write, or a lease and its read.
 const DAWDLE: Duration = Duration::from_millis(400);
 /// How long after its deadline a call may still return.
-const DEADLINE_SLACK: Duration = Duration::from_millis(50);
+pub const DEADLINE_SLACK: Duration = Duration::from_millis(50);
 
 /// What the director tells one client's workers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,6 +79,8 @@ impl Action {
 
 pub struct Worker {
     pub client: Client,
+    /// Makes some of the plain reads and writes.
+    pub blocking: Option<Caller>,
     pub namespace: &'static str,
     pub plan: Plan,
     pub record: Arc<Record>,
@@ -130,13 +133,16 @@ impl Worker {
     pub async fn read_everything(&self) -> bool {
         let keys: Vec<_> =
             (0..KEYS_OF_EACH_KIND).flat_map(|number| [key(true, number), key(false, number)]).collect();
-        self.get(&keys, 0).await
+        self.get(&keys, 0, None).await
     }
 
     async fn act(&mut self, action: Action, keys: &[String]) {
         let (first_word, tensor) = (self.random.usize(..3), format!("tensor/{}", self.random.u8(..2)));
         match action {
-            Action::Get => drop(self.get(keys, first_word).await),
+            Action::Get => {
+                let thread = self.thread();
+                self.get(keys, first_word, thread).await;
+            }
             Action::Exists => self.exists(keys).await,
             Action::GetLeased => self.get_leased(&keys[0], first_word).await,
             Action::GetRows => self.get_rows(&tensor, first_word).await,
@@ -178,8 +184,33 @@ impl Worker {
                 .change(keys, call, write_in_halves(&self.client, keys, values, &options, dawdle))
                 .await;
         }
-        let puts: Vec<_> = keys.iter().zip(&values).map(|(key, (_, bytes))| Put::bytes(key, bytes)).collect();
-        self.change(keys, call, self.client.write(&puts, &options)).await;
+        let (items, thread): (Vec<_>, _) =
+            (keys.iter().cloned().zip(values.clone()).collect(), self.thread());
+        let write = async move |client: &Client| {
+            let puts: Vec<_> = items.iter().map(|(key, (_, bytes))| Put::bytes(key, bytes)).collect();
+            client.write(&puts, &options).await
+        };
+        self.change(keys, call, self.call(thread, keys.len(), write)).await;
+    }
+
+    /// Decides whether the next call is a blocking one, and if so gives its thread's randomness.
+    fn thread(&mut self) -> Option<Rng> {
+        (self.blocking.is_some() && self.random.u8(..3) == 0).then(|| self.random.fork())
+    }
+
+    async fn call<T: Send + 'static>(
+        &self,
+        thread: Option<Rng>,
+        count: usize,
+        call: impl AsyncFnOnce(&Client) -> Vec<Result<T, Error>> + Send + 'static,
+    ) -> Vec<Result<T, Error>> {
+        let Some((caller, random)) = self.blocking.as_ref().zip(thread) else {
+            return call(&self.client).await;
+        };
+        caller
+            .run(random, call)
+            .await
+            .unwrap_or_else(|error| (0..count).map(|_| Err(error.clone())).collect())
     }
 
     async fn upsert_row(&mut self, tensor: &str) {
@@ -232,7 +263,7 @@ impl Worker {
         for (position, result) in change.await.into_iter().enumerate() {
             let seen = match result {
                 Ok(answer) => Some(call(position, Some(answer))),
-                Err(Error::OutcomeUnknown(_)) => Some(call(position, None)),
+                Err(Error::OutcomeUnknown(_) | Error::Interrupted) => Some(call(position, None)),
                 Err(error) => self.refused(error),
             };
             self.answer(&keys[position], began[position], seen);
@@ -250,10 +281,15 @@ impl Worker {
         }
     }
 
-    async fn get(&self, keys: &[String], first_word: usize) -> bool {
+    async fn get(&self, keys: &[String], first_word: usize, thread: Option<Rng>) -> bool {
         let (began, mut answered) = (self.record.begin(&keys[0], None), true);
-        let mut gets: Vec<_> = keys.iter().map(|key| Get::range(key, first_word as u64 * 8..)).collect();
-        for (key, result) in keys.iter().zip(self.client.read(&mut gets).await) {
+        let wanted = keys.to_vec();
+        let read = async move |client: &Client| {
+            client
+                .read(&mut Vec::from_iter(wanted.iter().map(|key| Get::range(key, first_word as u64 * 8..))))
+                .await
+        };
+        for (key, result) in keys.iter().zip(self.call(thread, keys.len(), read).await) {
             let seen = self.judge(key, result.as_ref().map(bytes).map_err(Error::clone), first_word);
             answered &= seen.is_some();
             self.answer(key, began, seen);
@@ -318,7 +354,10 @@ impl Worker {
 
     fn refused(&self, error: Error) -> Option<Call> {
         tracing::debug!("refused: {error}");
-        if !matches!(error, Error::Unavailable(_) | Error::NoSpace(_) | Error::OverQuota(_)) {
+        if !matches!(
+            error,
+            Error::Unavailable(_) | Error::NoSpace(_) | Error::OverQuota(_) | Error::Interrupted
+        ) {
             self.record.violation(format!("a call failed with an error that no fault explains: {error}"));
         }
         None

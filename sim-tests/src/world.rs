@@ -11,7 +11,7 @@ use std::{
 use fastrand::Rng;
 use futures::future::{OptionFuture, join_all};
 use shardwell::{
-    Admin, Client, Config, Env,
+    Admin, Blocking, Client, Config, Env,
     server::{Master, MasterConfig, Node, NodeConfig},
 };
 use shardwell_raft::disk::MemoryDisk;
@@ -20,8 +20,11 @@ use tokio::sync::watch;
 use tracing_subscriber::{EnvFilter, fmt::format::Writer};
 
 use crate::{
-    Failure, determinism,
+    blocking::Caller,
+    determinism,
+    failure::Failure,
     history::Record,
+    kv::Engine,
     network::{PORT, SimNetwork},
     plan::{NAMESPACES, Plan},
     sharing::Machine,
@@ -60,6 +63,8 @@ pub struct Stage {
     pub volumes: BTreeMap<String, Arc<SimVolume>>,
     /// Masters that ask to be admitted instead of founding the cluster.
     pub newcomers: RefCell<BTreeSet<String>>,
+    /// For each master that has run, whether it now passes for a release that has only version 1.
+    is_old: RefCell<BTreeMap<String, bool>>,
     masters: RefCell<BTreeMap<String, Weak<Master>>>,
     nodes: RefCell<BTreeMap<String, Weak<Node>>>,
     pub modes: RefCell<BTreeMap<String, watch::Sender<Mode>>>,
@@ -108,6 +113,7 @@ impl World {
                 .map(|node| (node.clone(), Arc::new(SimVolume::new(plan.disk_size, plan.sync_time))))
                 .collect(),
             newcomers: Default::default(),
+            is_old: Default::default(),
             masters: Default::default(),
             nodes: Default::default(),
             modes: Default::default(),
@@ -180,7 +186,9 @@ impl World {
             if self.sim.elapsed().as_millis().is_multiple_of(10 * TICK.as_millis())
                 && let Some(leader) = self.leader().and_then(|host| self.master(&host))
             {
-                self.watcher.look(&leader.replica().catalog(), &self.plan)?;
+                let has_old_master =
+                    self.masters.iter().any(|host| self.stage.is_old.borrow().get(host) == Some(&true));
+                self.watcher.look(&leader.replica().catalog(), &self.plan, has_old_master)?;
             }
         }
         Ok(())
@@ -194,6 +202,15 @@ impl World {
                 return Err(format!("no convergence by {end:?}: {complaint}").into());
             }
             self.run_for(25 * TICK)?;
+        }
+        Ok(())
+    }
+
+    /// Like `run_until`, but it stops within a tick of the condition's coming true.
+    pub fn run_until_at_once(&mut self, is_met: impl Fn(&Self) -> bool) -> Result<(), Failure> {
+        let end = self.sim.elapsed() + PATIENCE;
+        while !is_met(self) && self.sim.elapsed() < end {
+            self.run_for(TICK)?;
         }
         Ok(())
     }
@@ -232,8 +249,26 @@ impl World {
 
 impl Stage {
     fn env(&self, machine: Option<Machine>) -> Env {
+        let is_old = self.plan.upgrading && self.seeds.borrow_mut().bool();
+        self.env_of_release(machine, is_old)
+    }
+
+    /// A founder may be old until it restarts. A lone master is not, since it asks nobody before it raises the version.
+    fn master_env(&self, host: &str) -> Env {
+        let is_founding = !self.is_old.borrow().contains_key(host) && !self.newcomers.borrow().contains(host);
+        let is_old =
+            self.plan.upgrading && self.plan.masters > 1 && is_founding && self.seeds.borrow_mut().bool();
+        self.is_old.borrow_mut().insert(host.into(), is_old);
+        self.env_of_release(None, is_old)
+    }
+
+    fn env_of_release(&self, machine: Option<Machine>, is_old: bool) -> Env {
         let sharing = machine.map(|machine| Arc::new(machine) as Arc<dyn Sharing>);
-        Env::new(Arc::new(SimNetwork(self.record.clone())), sharing, self.seeds.borrow_mut().u64(..))
+        Env::new(
+            Arc::new(SimNetwork::new(self.record.clone(), is_old)),
+            sharing,
+            self.seeds.borrow_mut().u64(..),
+        )
     }
 
     async fn master(self: Rc<Self>, host: String, founders: String) -> turmoil::Result {
@@ -245,7 +280,7 @@ impl Stage {
         }
         (config.lease_ttl, config.node_ttl, config.sync) = (plan.lease_ttl, plan.node_ttl, plan.sync);
         (config.max_keys, config.eviction) = (plan.max_keys, plan.eviction);
-        (config.snapshot_after, config.env) = (plan.snapshot_after, self.env(None));
+        (config.snapshot_after, config.env) = (plan.snapshot_after, self.master_env(&host));
         let disk = self
             .disks
             .borrow_mut()
@@ -282,7 +317,12 @@ impl Stage {
                 started => break started?,
             }
         };
+        let blocking = self
+            .plan
+            .blocking
+            .then(|| Caller(Arc::new(Blocking::around(client.clone())), self.record.clone()));
         let worker = || Worker {
+            blocking: blocking.clone(),
             client: client.clone(),
             namespace,
             plan: self.plan,
@@ -294,11 +334,16 @@ impl Stage {
             let Worker { client, record, mode, random, .. } = worker();
             Trainee { client, record, mode, random, reckless: self.plan.reckless }
         };
+        let engine = || {
+            let Worker { client, record, mode, random, .. } = worker();
+            Engine { client, record, mode, random, timeout: self.plan.call_timeout }
+        };
         let rank = (0..RANKS).find(|rank| self.plan.training && host == format!("client{rank}"));
         futures::join!(
             join_all((0..WORKERS).map(|_| worker().run())),
             OptionFuture::from(rank.map(|rank| trainee().publish_forever(rank))),
             OptionFuture::from(self.plan.training.then(|| trainee().pull_forever())),
+            OptionFuture::from(self.plan.kv.then(|| engine().run())),
         );
         if !worker().read_everything().await {
             return Err("a read failed after the cluster had settled".into());

@@ -31,15 +31,36 @@ fn random_faults_replay_exactly() {
 }
 
 #[test]
+fn the_power_is_cut_during_each_kind_of_wait_for_a_sync() {
+    let output = simulate(&["1", "--count", "6", "--power-cut"]);
+    let cuts: Vec<_> =
+        output.split("PowerCut(").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0)).collect();
+    for reason in ["identity", "version id", "frees", "verdicts", "expiry", "floor"] {
+        assert!(
+            cuts.iter().any(|waiting| waiting.contains(reason)),
+            "no cut met a wait for {reason}: {cuts:?}"
+        );
+    }
+}
+
+#[test]
 fn fifty_seeds_of_random_faults_pass() {
     let output = simulate(&["1", "--count", "50"]);
     assert!(output.ends_with("seeds: 50 passed, 0 failed\n"));
     let seeds_with = |what: &str| {
         output.matches(&format!(" {what}")).count() - output.matches(&format!(" 0 {what}")).count()
     };
-    for (what, fewest) in
-        [("steps pulled", 11), ("demoted", 10), ("promoted", 10), ("returned", 1), ("near quota", 5)]
-    {
+    for (what, fewest) in [
+        ("steps pulled", 11),
+        ("demoted", 10),
+        ("promoted", 10),
+        ("returned", 1),
+        ("near quota", 5),
+        ("tokens restored", 10),
+        ("blocking calls", 8),
+        ("interrupted", 3),
+        ("upgraded", 1),
+    ] {
         assert!(seeds_with(what) >= fewest, "only {} seeds have any {what}", seeds_with(what));
     }
 }

@@ -2,7 +2,7 @@ use std::{borrow::Borrow, fmt, num::NonZero};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{limits::MAX_KEY_BYTES, namespace};
+use crate::{key_format, limits::MAX_KEY_BYTES};
 
 /// The name of a stored value: any bytes.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,14 +20,14 @@ impl Key {
     }
 
     /// Like `check`, for what the catalog calls a key.
-    pub(crate) fn check_enclosed(&self) -> Result<(), String> {
-        Self::check_bytes(namespace::split(&self.0).1)
+    pub(crate) fn check_with_namespace(&self) -> Result<(), String> {
+        Self::check_bytes(key_format::split(&self.0).1)
     }
 
     fn check_bytes(key: &[u8]) -> Result<(), String> {
         match key.len() {
             0 => Err("a key cannot be empty".into()),
-            _ if key.starts_with(namespace::PREFIX) => {
+            _ if key.starts_with(key_format::PREFIX) => {
                 Err("keys that start with \\xffspace are reserved".into())
             }
             1..=MAX_KEY_BYTES => Ok(()),

@@ -23,7 +23,7 @@ pub const MAX_KEY_EXTENTS: usize = 1 << 18;
 /// Live extents on one node.
 pub const MAX_SLOTS: u32 = 1 << 28;
 /// Changes that one client may have in flight.
-pub const MAX_LANES: usize = 256;
+pub const MAX_REQUEST_SLOTS: usize = 256;
 /// Bytes in a model's name, and in a node's name, address, host or failure domain.
 pub const MAX_NAME_BYTES: usize = 1024;
 /// Keys in one group.

@@ -7,18 +7,17 @@
 use std::{
     borrow::Borrow,
     collections::{BTreeMap, BTreeSet},
+    fmt,
 };
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::key_format::parse_key;
 use crate::{
     Key, Namespace, Ticket,
+    key_format::{self, KEY_PREFIX},
     limits::{MAX_NAME_BYTES, MAX_RANKS, MAX_VERSIONS},
-    namespace,
 };
-
-/// No valid UTF-8 starts like this.
-const KEY_PREFIX: &[u8] = b"\xffversion";
 
 /// What the keys of one version's shards start with.
 pub fn key_prefix(id: u64) -> Vec<u8> {
@@ -32,20 +31,10 @@ pub fn shard_key(id: u64, rank: u32, number: u32, namespace: &Namespace, tensor:
         .into()
 }
 
-/// The version and the tensor's name, if this is the key of a shard.
-pub fn parse_key(key: &[u8]) -> Option<(u64, &[u8])> {
-    let (id, rest) = key.strip_prefix(KEY_PREFIX)?.split_first_chunk()?;
-    Some((u64::from_be_bytes(*id), rest.get(8..).and_then(namespace::cut).unwrap_or_default().1))
-}
-
-pub(crate) fn namespace_of(key: &[u8]) -> Option<&[u8]> {
-    Some(namespace::cut(key.strip_prefix(KEY_PREFIX)?.get(16..)?)?.0)
-}
-
 /// What all ranks of a publisher must agree on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
-    /// As [`Namespace::enclose_model`] gives it.
+    /// As [`Namespace::add_to_model`] gives it.
     pub model: String,
     pub step: u64,
     pub ranks: u32,
@@ -56,7 +45,7 @@ pub struct Terms {
 impl Terms {
     /// What its namespace calls the model.
     pub fn name(&self) -> &str {
-        &self.model[namespace::cut(self.model.as_bytes()).map_or(0, |(namespace, _)| namespace.len() + 1)..]
+        &self.model[key_format::cut(self.model.as_bytes()).map_or(0, |(namespace, _)| namespace.len() + 1)..]
     }
 
     pub fn check(&self, rank: u32) -> Result<(), String> {
@@ -99,7 +88,23 @@ pub enum State {
     Retired,
     /// A rank enlisted for the same step again, or on other terms.
     Superseded,
+    /// A rank died, or the others did not come in time.
     Failed(String),
+    /// A rank failed at its work, which begins only after all ranks have enlisted. Since cluster version 2.
+    Reported(Failure),
+}
+
+/// What a rank says of its own failure.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Failure {
+    pub rank: u32,
+    pub cause: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {}: {}", self.rank, self.cause)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,6 +139,11 @@ pub enum Change {
     Retire(Vec<u64>),
     /// Only clears out the shards of versions that have ended, as every change does.
     Tidy,
+    /// Since cluster version 2.
+    Report {
+        id: u64,
+        failure: Failure,
+    },
 }
 
 /// What clients learn of a version.
@@ -257,6 +267,13 @@ impl Models {
             Change::Fail { id, cause } => {
                 if let Some(draft) = self.draft(id) {
                     draft.state = State::Failed(cause[..cause.floor_char_boundary(MAX_NAME_BYTES)].into());
+                }
+                Some(id)
+            }
+            Change::Report { id, mut failure } => {
+                if let Some(draft) = self.draft(id) {
+                    failure.cause.truncate(failure.cause.floor_char_boundary(MAX_NAME_BYTES));
+                    draft.state = State::Reported(failure);
                 }
                 Some(id)
             }

@@ -4,12 +4,12 @@ use std::{borrow::Borrow, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Key, limits::MAX_NAMESPACE_BYTES, models};
-
-/// No valid UTF-8 starts like this. The name and a zero byte follow. It is a stored format.
-pub(crate) const PREFIX: &[u8] = b"\xffspace";
-/// The least key after all that have the prefix.
-pub(crate) const PAST_PREFIX: &[u8] = b"\xffspacf";
+pub use crate::key_format::split;
+use crate::{
+    Key,
+    key_format::{PREFIX, parse_key},
+    limits::MAX_NAMESPACE_BYTES,
+};
 
 /// The name of a space of keys and models. Its default is called `default`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -52,15 +52,15 @@ impl Borrow<[u8]> for Namespace {
 
 impl Namespace {
     /// What the catalog calls a key of this namespace. The key of a version's shard names its namespace itself.
-    pub fn enclose(&self, key: Key) -> Key {
-        match self.0.is_empty() || models::parse_key(key.as_bytes()).is_some() {
+    pub fn add_namespace(&self, key: Key) -> Key {
+        match self.0.is_empty() || parse_key(key.as_bytes()).is_some() {
             true => key,
-            false => self.enclose_prefix(&key),
+            false => self.add_to_prefix(&key),
         }
     }
 
     /// What the catalog's keys start with, if this namespace's start with `prefix`.
-    pub fn enclose_prefix(&self, prefix: &Key) -> Key {
+    pub fn add_to_prefix(&self, prefix: &Key) -> Key {
         match self.0.is_empty() {
             true => prefix.clone(),
             false => [PREFIX, self.0.as_bytes(), &[0], prefix.as_bytes()].concat().into(),
@@ -68,28 +68,16 @@ impl Namespace {
     }
 
     /// What the catalog calls a model of this namespace.
-    pub fn enclose_model(&self, model: &str) -> String {
+    pub fn add_to_model(&self, model: &str) -> String {
         format!("{}\0{model}", self.0)
     }
 
-    pub fn has_model(&self, enclosed: &str) -> bool {
-        enclosed.strip_prefix(&self.0).is_some_and(|rest| rest.starts_with('\0'))
+    pub fn has_model(&self, qualified: &str) -> bool {
+        qualified.strip_prefix(&self.0).is_some_and(|rest| rest.starts_with('\0'))
     }
 }
 
 /// What its namespace calls one of the catalog's keys.
-pub fn disclose(key: Key) -> Key {
+pub fn strip_namespace(key: Key) -> Key {
     if key.as_bytes().starts_with(PREFIX) { split(key.as_bytes()).1.into() } else { key }
-}
-
-/// The namespace's name, empty for the default one, and the key within it.
-pub fn split(key: &[u8]) -> (&[u8], &[u8]) {
-    let enclosed = key.strip_prefix(PREFIX).and_then(cut).filter(|(name, _)| !name.is_empty());
-    enclosed.unwrap_or_else(|| (models::namespace_of(key).unwrap_or_default(), key))
-}
-
-/// What comes before and after the first zero byte.
-pub(crate) fn cut(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
-    let zero = bytes.iter().take(MAX_NAMESPACE_BYTES + 1).position(|byte| *byte == 0)?;
-    Some((&bytes[..zero], &bytes[zero + 1..]))
 }

@@ -1,6 +1,11 @@
 //! Chooses the nodes for a new replica.
 
-use crate::{Medium, NodeInfo, allocator::ALIGNMENT, eviction::headroom};
+use crate::{Medium, NodeInfo, allocator::ALIGNMENT};
+
+/// What is kept free, so that most puts need not wait.
+pub fn headroom(capacity: u64) -> u64 {
+    capacity / 50
+}
 
 /// A node as one writer sees it.
 #[derive(Debug, Clone, Copy)]
@@ -28,7 +33,7 @@ impl<'a> Candidate<'a> {
 
 /// The replica to be placed. Nodes are named by their position among the candidates.
 #[derive(Debug, Clone, Copy)]
-pub struct Wish<'a> {
+pub struct PlacementRequest<'a> {
     pub size: u64,
     pub preferred: &'a [String],
     /// Nodes that hold another replica of the object.
@@ -39,7 +44,7 @@ pub struct Wish<'a> {
     pub gpu: bool,
 }
 
-impl Wish<'_> {
+impl PlacementRequest<'_> {
     fn admits(&self, candidates: &[Candidate<'_>], position: usize) -> bool {
         let Candidate { medium, process, .. } = candidates[position];
         medium != Medium::Disk && self.holders.iter().all(|holder| candidates[*holder].process != process)
@@ -47,29 +52,30 @@ impl Wish<'_> {
 }
 
 /// The best node that is large enough, or `None`. `seed` spreads objects over equally good ones.
-pub fn choose(candidates: &[Candidate<'_>], wish: &Wish<'_>, seed: u64) -> Option<usize> {
+pub fn choose(candidates: &[Candidate<'_>], request: &PlacementRequest<'_>, seed: u64) -> Option<usize> {
     let rank = |node: &Candidate<'_>| {
         // A node that only has its headroom left counts as full, or a near one would take every object and
         // evict while the rest of the cluster kept stale data.
-        let roomy = node.free >= wish.size + 2 * headroom(node.capacity);
-        let preference = wish.preferred.iter().position(|name| name == node.name);
-        let shares_domain = wish.holders.iter().any(|&holder| candidates[holder].domain == node.domain);
+        let roomy = node.free >= request.size + 2 * headroom(node.capacity);
+        let preference = request.preferred.iter().position(|name| name == node.name);
+        let shares_domain = request.holders.iter().any(|&holder| candidates[holder].domain == node.domain);
         (
             node.suspect,
             preference.unwrap_or(usize::MAX),
-            (node.medium == Medium::Gpu) != wish.gpu,
+            (node.medium == Medium::Gpu) != request.gpu,
             shares_domain,
             !roomy,
             !(roomy && node.near),
-            node.free < wish.size,
+            node.free < request.size,
         )
     };
     let eligible = || {
-        let open = |position: &usize| wish.admits(candidates, *position) && !wish.refused.contains(position);
+        let open =
+            |position: &usize| request.admits(candidates, *position) && !request.refused.contains(position);
         candidates
             .iter()
             .enumerate()
-            .filter(move |(position, node)| open(position) && node.capacity >= wish.size)
+            .filter(move |(position, node)| open(position) && node.capacity >= request.size)
     };
     let best = eligible().map(|(_, node)| rank(node)).min()?;
     let full = best.4;
@@ -83,16 +89,16 @@ pub fn choose(candidates: &[Candidate<'_>], wish: &Wish<'_>, seed: u64) -> Optio
 }
 
 /// Cuts a replica that no single node can take into `(node, bytes)` pieces, or `None` if even that fails.
-pub fn spread(candidates: &[Candidate<'_>], wish: &Wish<'_>) -> Option<Vec<(usize, u64)>> {
+pub fn spread(candidates: &[Candidate<'_>], request: &PlacementRequest<'_>) -> Option<Vec<(usize, u64)>> {
     let cut = |room: fn(&Candidate<'_>) -> u64| {
         let nodes = candidates.iter().enumerate();
         let nodes = nodes.filter(|(position, node)| {
-            !node.suspect && node.medium == Medium::Dram && wish.admits(candidates, *position)
+            !node.suspect && node.medium == Medium::Dram && request.admits(candidates, *position)
         });
         let mut rooms: Vec<_> =
             nodes.map(|(position, node)| (position, room(node) / ALIGNMENT * ALIGNMENT)).collect();
         rooms.sort_by_key(|(_, room)| std::cmp::Reverse(*room));
-        let mut missing = wish.size;
+        let mut missing = request.size;
         for (_, room) in &mut rooms {
             *room = missing.min(*room);
             missing -= *room;
@@ -117,7 +123,8 @@ mod tests {
         medium: Medium::Dram,
         process: 0,
     };
-    const WISH: Wish<'static> = Wish { size: 640, preferred: &[], holders: &[], refused: &[], gpu: false };
+    const WISH: PlacementRequest<'static> =
+        PlacementRequest { size: 640, preferred: &[], holders: &[], refused: &[], gpu: false };
 
     /// Puts each DRAM node in a process of its own.
     fn apart<const N: usize>(mut nodes: [Candidate<'_>; N]) -> [Candidate<'_>; N] {
@@ -127,10 +134,10 @@ mod tests {
     }
 
     /// How often each node is chosen, out of 1000.
-    fn shares<const N: usize>(nodes: [Candidate<'_>; N], wish: Wish<'_>) -> [u32; N] {
+    fn shares<const N: usize>(nodes: [Candidate<'_>; N], request: PlacementRequest<'_>) -> [u32; N] {
         let nodes = apart(nodes);
         let (mut rng, mut counts) = (fastrand::Rng::with_seed(1), [0; N]);
-        (0..1000).filter_map(|_| choose(&nodes, &wish, rng.u64(..))).for_each(|node| counts[node] += 1);
+        (0..1000).filter_map(|_| choose(&nodes, &request, rng.u64(..))).for_each(|node| counts[node] += 1);
         counts
     }
 
@@ -155,10 +162,13 @@ mod tests {
     #[test]
     fn replicas_avoid_each_other_and_follow_preferences() {
         let nodes = [EMPTY, Candidate { name: "b", ..EMPTY }, Candidate { domain: "other", ..EMPTY }];
-        assert_eq!(shares(nodes, Wish { holders: &[0], ..WISH }), [0, 0, 1000]);
-        assert_eq!(shares(nodes, Wish { holders: &[0], refused: &[2], ..WISH }), [0, 1000, 0]);
-        assert_eq!(shares(nodes, Wish { preferred: &["unknown".into(), "b".into()], ..WISH }), [0, 1000, 0]);
-        assert_eq!(shares(nodes, Wish { holders: &[0, 1, 2], ..WISH }), [0, 0, 0]);
+        assert_eq!(shares(nodes, PlacementRequest { holders: &[0], ..WISH }), [0, 0, 1000]);
+        assert_eq!(shares(nodes, PlacementRequest { holders: &[0], refused: &[2], ..WISH }), [0, 1000, 0]);
+        assert_eq!(
+            shares(nodes, PlacementRequest { preferred: &["unknown".into(), "b".into()], ..WISH }),
+            [0, 1000, 0]
+        );
+        assert_eq!(shares(nodes, PlacementRequest { holders: &[0, 1, 2], ..WISH }), [0, 0, 0]);
     }
 
     #[test]
@@ -167,17 +177,17 @@ mod tests {
         let nodes = [full, Candidate { name: "a/gpu0", medium: Medium::Gpu, ..EMPTY }];
         assert_eq!(shares([full, Candidate { medium: Medium::Disk, ..EMPTY }], WISH), [1000, 0]);
         assert_eq!(shares(nodes, WISH), [1000, 0]);
-        assert_eq!(shares(nodes, Wish { gpu: true, ..WISH }), [0, 1000]);
-        assert_eq!(shares(nodes, Wish { gpu: true, refused: &[1], ..WISH }), [1000, 0]);
-        assert_eq!(shares(nodes, Wish { holders: &[0], ..WISH }), [0, 0]);
-        assert_eq!(shares(nodes, Wish { holders: &[1], ..WISH }), [0, 0]);
+        assert_eq!(shares(nodes, PlacementRequest { gpu: true, ..WISH }), [0, 1000]);
+        assert_eq!(shares(nodes, PlacementRequest { gpu: true, refused: &[1], ..WISH }), [1000, 0]);
+        assert_eq!(shares(nodes, PlacementRequest { holders: &[0], ..WISH }), [0, 0]);
+        assert_eq!(shares(nodes, PlacementRequest { holders: &[1], ..WISH }), [0, 0]);
     }
 
     #[test]
     fn an_object_larger_than_any_node_is_cut() {
-        let large = Wish { size: 10_000, ..WISH };
+        let large = PlacementRequest { size: 10_000, ..WISH };
         assert_eq!(choose(&[EMPTY; 3], &large, 0), None);
         assert_eq!(spread(&[EMPTY; 3], &large), Some(vec![(0, 6400), (1, 3600)]));
-        assert_eq!(spread(&apart([EMPTY; 2]), &Wish { holders: &[1], ..large }), None);
+        assert_eq!(spread(&apart([EMPTY; 2]), &PlacementRequest { holders: &[1], ..large }), None);
     }
 }

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::catalog::{Copied, Purpose};
 use crate::{
-    AllocationId, Entry, Extent, Extents, Key, NodeId, Object, Pin, Policy,
+    AllocationId, Entry, Extent, Key, NodeId, Object, Pin, Policy,
     catalog::{Catalog, NodeState},
     limits::{MAX_REPLICAS, REQUEST_BYTES_TARGET},
-    placement::{self, Candidate, Wish},
+    placement::{self, Candidate, PlacementRequest},
 };
 
 /// Keys, and slots of each draining node, that one round of planning looks at.
@@ -34,29 +35,6 @@ impl Job {
         let source = Object { size: object.size, policy, tensor: None, extents: replica.into() };
         Self { key, source, evict: true, purpose: Purpose::ChangeTier }
     }
-}
-
-/// Why a replica is made. It is a stored format.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Purpose {
-    /// It counts only while the object has fewer than its writer asked for.
-    Restore,
-    /// From now on the object is to have that many.
-    Add,
-    /// It takes the place of the source's first replica. Without new extents, that one only goes.
-    Move,
-    /// It is on the disk of the process that has the source in memory, or the other way round. The two count as one.
-    ChangeTier,
-}
-
-/// A finished job. It is a stored format.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Copied {
-    pub key: Key,
-    /// An extent of the object that was copied. Its id is never reused, so no later value has it.
-    pub source: Extent,
-    pub extents: Extents,
-    pub purpose: Purpose,
 }
 
 /// Later variants take precedence within one pass over a node.
@@ -215,12 +193,18 @@ impl Repairs {
         }
 
         let holders: Vec<usize> = object.extents.iter().filter_map(position).collect();
-        let wish = Wish { size: object.size, preferred: &[], holders: &holders, refused: &[], gpu: false };
+        let request = PlacementRequest {
+            size: object.size,
+            preferred: &[],
+            holders: &holders,
+            refused: &[],
+            gpu: false,
+        };
         let seed =
             (targets.seed ^ object.extents[0].id.0).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
         let evict = must_keep(&object);
         let fits = |target: &usize| evict || targets.candidates[*target].free >= object.size;
-        let target = placement::choose(&targets.candidates, &wish, seed).filter(fits);
+        let target = placement::choose(&targets.candidates, &request, seed).filter(fits);
         let Some(target) = target.filter(|_| object.replicas().count() < MAX_REPLICAS.into()) else {
             return match (evict, staying.is_empty()) {
                 (false, _) => Drain::Done,

@@ -6,7 +6,7 @@ use std::sync::atomic::{
     Ordering::{Relaxed, SeqCst},
 };
 
-use crate::{SessionId, Ticket, WriterId, eviction::history::Stamp};
+use crate::{SessionId, Ticket, WriterId, eviction::stamp::Stamp};
 
 /// Milliseconds on the leader's monotonic clock.
 pub type Millis = u64;
@@ -57,15 +57,17 @@ impl Usage {
     ) -> Self {
         let watched_until = old.filter(|_| same_size).map_or(0, Self::watched_until).max(now);
         let watch = (watched_until << HOLDER_BITS | author_tag(author)).into();
-        Self { stamp: stamp.0.into(), watch, ..old.map(Self::inherited).unwrap_or_default() }
+        // An eviction in flight names the old version, so it cannot take the new value.
+        let lease = old.map_or(0, |old| old.lease.load(SeqCst) & !CONDEMNED).into();
+        Self { stamp: stamp.0.into(), watch, lease }
     }
 
-    /// The statistics for an entry that takes this one's place.
+    /// For the same value with other replicas. An eviction in flight still takes it, so it stays reserved.
     pub fn inherited(&self) -> Self {
         Self {
             stamp: self.stamp().0.into(),
             watch: self.watch.load(Relaxed).into(),
-            lease: (self.lease.load(SeqCst) & !CONDEMNED).into(),
+            lease: self.lease.load(SeqCst).into(),
         }
     }
 

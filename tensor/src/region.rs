@@ -2,6 +2,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// The most dimensions that a tensor may have.
+pub const MAX_DIMS: usize = 32;
+
 /// A box of a tensor's elements.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Region {

@@ -1,11 +1,6 @@
 //! Runs a plan against memory that this process has mapped.
 
-use std::{
-    io,
-    num::NonZero,
-    sync::{Arc, OnceLock},
-    time::Instant,
-};
+use std::{io, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use shardwell_tensor::{Converter, StridedCopy};
@@ -57,7 +52,33 @@ impl Engine {
         self.pool.pins.add(unsafe { Pinned::new(memory.range(), memory.place(), false, u64::MAX) })
     }
 
-    /// Runs plans whose object offsets are offsets in `segment`, which [reaches](Segment::reaches) them. The copy is over when this returns.
+    /// Like `pin`, for GPU memory only. Host memory can be freed and its addresses reused with nothing to show for it.
+    pub fn pin_if_on_gpu(&self, memory: &Target<'_>) -> Option<Arc<Pinned>> {
+        // SAFETY: a GPU range is only used while it is still the same allocation.
+        (memory.place() != Place::Host).then(|| unsafe { self.pin(memory) })
+    }
+
+    /// Waits for the GPU work that plans must follow. No path waits again, so a call that copies in many pieces is not held
+    /// up by work that was submitted after it began.
+    pub fn wait_for_gpus<'p, A: 'p>(
+        plans: impl IntoIterator<Item = &'p Placed<'p, 'p, A>>,
+        deadline: tokio::time::Instant,
+    ) -> Result<(), TransferError> {
+        let mut waited = Vec::new();
+        for steps in plans.into_iter().flat_map(|plan| plan.unshifted().0.by_place()) {
+            if let place @ Place::Cuda { ordinal, after } = steps[0].place
+                && !waited.contains(&place)
+            {
+                // SAFETY: a stream stays valid for as long as the memory that names it is borrowed.
+                unsafe { cuda::wait(ordinal, after, in_real_time(deadline)) }?;
+                waited.push(place);
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs plans whose object offsets are offsets in `segment`, which [reaches](Segment::reaches) them. The caller has
+    /// [waited for the GPUs](Self::wait_for_gpus). The copy is over when this returns.
     pub fn run<A: Access>(
         &self,
         segment: &Segment,
@@ -72,10 +93,10 @@ impl Engine {
         let deadline = in_real_time(deadline);
         for (place, copies) in Copies::sorted(plans.iter().copied(), segment.capacity())? {
             let unreachable = || TransferError::Device("a node's GPU memory is out of reach".into());
-            let Place::Cuda { ordinal, after } = place else { return Err(unreachable()) };
+            let Place::Cuda { ordinal, .. } = place else { return Err(unreachable()) };
             let base = memory.address(ordinal).ok_or_else(unreachable)?;
             // SAFETY: a plan's memory is borrowed for its lifetime, and its offsets are within the segment.
-            unsafe { cuda::Queue::open(ordinal, after, deadline)?.within_gpus().run::<A>(base, &copies) }?;
+            unsafe { cuda::copy_within_gpus::<A>(ordinal, base, &copies, deadline) }?;
         }
         Ok(())
     }
@@ -91,6 +112,7 @@ impl Engine {
         let staged = staging.start() as *mut u8;
         // SAFETY: the staging buffer is ours alone and at least as long as `bytes`.
         unsafe { staged.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Self::wait_for_gpus([&plan.into()], deadline)?;
         self.run_on(&staging, plan, deadline)?;
         // SAFETY: as above.
         unsafe { staged.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
@@ -114,6 +136,7 @@ impl Engine {
         let shares = Mutex::new(source.chunks(source_share).zip(converted.chunks_mut(SHARE)));
         let next = || shares.lock().next();
         self.host.share(plan.len(), || std::iter::from_fn(next).for_each(|(from, to)| converter(from, to)));
+        Self::wait_for_gpus([&plan.into()], deadline)?;
         self.run_on(&staging, plan, deadline)
     }
 
@@ -134,16 +157,15 @@ impl Engine {
     ) -> Result<(), TransferError> {
         let deadline = in_real_time(deadline);
         for (place, copies) in Copies::sorted(plans.iter().copied(), mapping.len())? {
-            let Place::Cuda { ordinal, after } = place else {
+            let Place::Cuda { ordinal, .. } = place else {
                 // SAFETY: a plan's memory is borrowed for its lifetime, and its offsets are within the mapping.
                 unsafe { self.host.run::<A>(mapping.start(), &copies, deadline) }?;
                 continue;
             };
-            let mut queue = cuda::Queue::open(ordinal, after, deadline)?;
-            match queue.address_of(mapping) {
-                // SAFETY: as for the host; `base` is the same mapping, as this GPU addresses it.
-                Some(base) => unsafe { queue.run::<A>(base, &copies) }?,
-                None => self.run_staged::<A>(&mut queue, mapping, &copies, deadline)?,
+            // SAFETY: as for the host.
+            match unsafe { cuda::copy_with_host::<A>(ordinal, mapping, &copies, deadline) } {
+                Err(TransferError::CannotPin) => self.run_staged::<A>(ordinal, mapping, &copies, deadline)?,
+                copied => copied?,
             }
         }
         Ok(())
@@ -152,15 +174,12 @@ impl Engine {
     /// The slow way round, for a mapping that CUDA refused to register.
     fn run_staged<A: Access>(
         &self,
-        queue: &mut cuda::Queue,
+        ordinal: u32,
         mapping: &Mapping,
         copies: &Copies<'_>,
         deadline: Instant,
     ) -> Result<(), TransferError> {
         let staging = self.pool.mapping(GPU_STAGING_BYTES)?;
-        let base = queue
-            .address_of(&staging)
-            .ok_or_else(|| TransferError::Device("CUDA cannot pin host memory".into()))?;
         let step = |copy| Step { copy, place: Place::Host };
         let steps = copies
             .at(0)
@@ -179,9 +198,9 @@ impl Engine {
             unsafe {
                 if A::FILLS_MEMORY {
                     self.host.run::<crate::ReadOnly>(staging.start(), &on_host, deadline)?;
-                    queue.run::<A>(base, &on_gpu)?;
+                    cuda::copy_with_host::<A>(ordinal, &staging, &on_gpu, deadline)?;
                 } else {
-                    queue.run::<A>(base, &on_gpu)?;
+                    cuda::copy_with_host::<A>(ordinal, &staging, &on_gpu, deadline)?;
                     self.host.run::<Writable>(staging.start(), &on_host, deadline)?;
                 }
             }
@@ -193,10 +212,4 @@ impl Engine {
 /// The copy threads and the GPU run in real time, whatever clock the caller is on.
 pub(crate) fn in_real_time(deadline: tokio::time::Instant) -> Instant {
     Instant::now() + deadline.saturating_duration_since(tokio::time::Instant::now())
-}
-
-/// Threads that one large copy may use. More would only queue for the memory bus.
-pub(crate) fn copy_threads() -> usize {
-    static THREADS: OnceLock<usize> = OnceLock::new();
-    *THREADS.get_or_init(|| std::thread::available_parallelism().map_or(1, NonZero::get).min(16))
 }

@@ -3,15 +3,20 @@
 //! All of Shardwell's `unsafe` code is here, apart from the Python binding's pointer boundary.
 #![allow(unsafe_code)]
 
+mod access;
 mod buffer;
 pub mod codec;
 mod cuda;
 pub mod disk;
 mod engine;
+#[cfg(test)]
+mod golden_tests;
 pub mod host;
 mod mapping;
 mod memory;
 pub mod net;
+mod owner;
+mod pages;
 mod plan;
 mod pointers;
 mod pool;
@@ -19,13 +24,17 @@ pub mod rdma;
 mod segment;
 pub mod shm;
 pub mod tcp;
+mod threads;
 pub mod window;
 
+pub use access::Access;
 pub use buffer::Buffer;
+pub use cuda::{Fence, prepare_gpu, wait_for_unpinning};
 pub use engine::Engine;
-pub use memory::{Access, After, Memory, Place, ReadOnly, Source, Target, Writable};
+pub use memory::{After, Alias, Memory, Place, ReadOnly, Source, Target, Writable};
+pub use owner::Owner;
 pub use plan::{Comb, Placed, Plan};
-pub use pointers::{Classifier, Registry};
+pub use pointers::{Classifier, GpuWait, Registry};
 pub use segment::Segment;
 
 /// Why bytes could not be moved.
@@ -38,6 +47,8 @@ pub enum TransferError {
     /// RDMA failed, and the node may well be fine.
     #[error("{0}")]
     Fabric(String),
+    #[error("CUDA cannot pin host memory")]
+    CannotPin,
     #[error("a copy reaches outside its buffer")]
     OutOfBounds,
     #[error("the deadline passed during a copy")]

@@ -9,25 +9,24 @@ use std::{
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::{Place, cuda, rdma::Pinned};
-
-pub(crate) const HUGE_PAGE: u64 = 2 << 20;
-pub(crate) const PAGE: u64 = 4096;
+use crate::{
+    Place, cuda,
+    pages::{HUGE_PAGE, PAGE, Reserved},
+    rdma::Pinned,
+};
 
 /// Host memory from `mmap`, aligned for huge pages. GPUs and NICs can be given access to it.
 #[derive(Debug)]
 pub(crate) struct Mapping {
     start: u64,
     len: u64,
-    pub registration: OnceLock<Option<cuda::Registration>>,
+    /// The unit in which CUDA registers it. A buffer is one part, since its user may give all of it to CUDA.
+    part_bytes: u64,
+    pinning: OnceLock<Arc<cuda::Pinning>>,
     pub pinned: Arc<Pinned>,
     /// Last, so that no registration is left for whatever is mapped here next.
-    _reserved: Reserved,
+    reserved: Arc<Reserved>,
 }
-
-/// The whole address range to unmap, with the slack that aligning left.
-#[derive(Debug)]
-struct Reserved(Range<u64>);
 
 impl Mapping {
     pub fn anonymous(len: u64) -> io::Result<Self> {
@@ -45,7 +44,7 @@ impl Mapping {
 
     /// Maps `len` bytes of a file, which must be sealed against shrinking.
     pub fn shared(file: BorrowedFd<'_>, offset: u64, len: u64, protection: ProtFlags) -> io::Result<Self> {
-        let mapping = Self::reserve(len, ProtFlags::empty(), true)?;
+        let mapping = Self { part_bytes: cuda::PART_BYTES, ..Self::reserve(len, ProtFlags::empty(), true)? };
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: this replaces only the reservation made above, which nothing refers to yet.
         unsafe { mm::mmap(mapping.start as *mut c_void, len as usize, protection, flags, file, offset) }?;
@@ -64,8 +63,10 @@ impl Mapping {
         Ok(Self {
             start,
             len,
-            _reserved: Reserved(base..base + padded),
-            registration: OnceLock::new(),
+            // SAFETY: the range was mapped above, and all access to it goes through this mapping or its pinning.
+            reserved: Arc::new(unsafe { Reserved::new(base..base + padded) }),
+            part_bytes: len.max(1),
+            pinning: OnceLock::new(),
             pinned,
         })
     }
@@ -76,6 +77,11 @@ impl Mapping {
 
     pub fn len(&self) -> u64 {
         self.len
+    }
+
+    pub fn pinning(&self) -> &Arc<cuda::Pinning> {
+        let range = self.start..self.start + self.len;
+        self.pinning.get_or_init(|| cuda::Pinning::new(range, self.part_bytes, self.reserved.clone()))
     }
 
     /// `advice` must be of a kind that leaves the contents alone.
@@ -95,12 +101,5 @@ impl Mapping {
             && self.advise(offset..offset + PAGE, Advice::LinuxPopulateWrite).is_ok()
             // SAFETY: the range is inside this mapping, and collapsing keeps its contents.
             && unsafe { libc::madvise((self.start + offset) as *mut c_void, HUGE_PAGE as usize, MADV_COLLAPSE) } == 0
-    }
-}
-
-impl Drop for Reserved {
-    fn drop(&mut self) {
-        // SAFETY: this is the range that `reserve` mapped, and all access to it goes through its mapping.
-        unsafe { mm::munmap(self.0.start as *mut c_void, (self.0.end - self.0.start) as usize) }.ok();
     }
 }

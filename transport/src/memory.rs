@@ -2,7 +2,7 @@
 
 use std::{marker::PhantomData, ops::Range};
 
-use crate::{Plan, TransferError};
+use crate::TransferError;
 
 /// Where memory lives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +28,12 @@ pub enum After {
     Stream(u64),
 }
 
+impl After {
+    /// No work: the caller has waited already.
+    #[doc(hidden)]
+    pub const NOTHING: Self = Self::Stream(u64::MAX);
+}
+
 /// Marks memory that copies read from.
 #[derive(Debug, Clone, Copy)]
 pub enum ReadOnly {}
@@ -36,42 +42,14 @@ pub enum ReadOnly {}
 #[derive(Debug, Clone, Copy)]
 pub enum Writable {}
 
-mod sealed {
-    pub trait Sealed {}
-    impl Sealed for super::ReadOnly {}
-    impl Sealed for super::Writable {}
-}
-
-/// The direction of a copy, as a type.
-pub trait Access: sealed::Sealed + Sized + Send + Sync + 'static {
-    const FILLS_MEMORY: bool;
-
-    /// The plan in the position for its direction, and an empty one in the other.
-    fn by_direction<'p, 'a>(plan: &'p Plan<'a, Self>) -> (&'p Plan<'a, ReadOnly>, &'p Plan<'a, Writable>);
-}
-
-impl Access for ReadOnly {
-    const FILLS_MEMORY: bool = false;
-
-    fn by_direction<'p, 'a>(plan: &'p Plan<'a, Self>) -> (&'p Plan<'a, ReadOnly>, &'p Plan<'a, Writable>) {
-        (plan, const { &Plan::EMPTY })
-    }
-}
-
-impl Access for Writable {
-    const FILLS_MEMORY: bool = true;
-
-    fn by_direction<'p, 'a>(plan: &'p Plan<'a, Self>) -> (&'p Plan<'a, ReadOnly>, &'p Plan<'a, Writable>) {
-        (const { &Plan::EMPTY }, plan)
-    }
-}
-
 /// A borrowed range of host or GPU memory.
 #[derive(Debug)]
 pub struct Memory<'a, A> {
     pub(crate) start: u64,
     pub(crate) len: u64,
     pub(crate) place: Place,
+    /// Whether it came from a Rust slice, whose owner has promised nothing about copies that run at once.
+    is_slice: bool,
     borrow: PhantomData<(&'a [u8], A)>,
 }
 
@@ -86,23 +64,10 @@ impl<A> Memory<'_, A> {
     /// # Safety
     ///
     /// For the borrow's lifetime the range must stay allocated in `place`, and for a [`Target`] be writable
-    /// and not accessed through any Rust reference. A stream in `place` must stay valid as long.
+    /// and not accessed through any Rust reference. Calls that share a `Target` and run at once must fill different
+    /// bytes of it. A stream in `place` must stay valid as long.
     pub unsafe fn from_raw(start: u64, len: u64, place: Place) -> Self {
-        Self { start, len, place, borrow: PhantomData }
-    }
-
-    /// The same memory, for another copy. Copies that run at once must keep to different bytes of a [`Target`].
-    #[doc(hidden)]
-    pub fn reborrow(&self) -> Memory<'_, A> {
-        Memory { start: self.start, len: self.len, place: self.place, borrow: PhantomData }
-    }
-
-    /// Like `reborrow`, for `len` bytes from `start`.
-    #[doc(hidden)]
-    pub fn part(&self, start: u64, len: u64) -> Result<Memory<'_, A>, TransferError> {
-        let end = start.checked_add(len).filter(|end| *end <= self.len);
-        end.and_then(|end| self.start.checked_add(end)).ok_or(TransferError::OutOfBounds)?;
-        Ok(Memory { start: self.start + start, len, ..self.reborrow() })
+        Self { start, len, place, is_slice: false, borrow: PhantomData }
     }
 
     pub(crate) fn range(&self) -> Range<u64> {
@@ -124,6 +89,43 @@ impl<A> Memory<'_, A> {
     }
 }
 
+/// Second views of borrowed memory, for the client's planners. The public crate does not export this trait, because two
+/// threads could fill one [`Target`] through such views. A public call that makes them first claims the target's
+/// [`slice_start`](Self::slice_start).
+pub trait Alias<A> {
+    /// The same memory, for another copy.
+    fn reborrow(&self) -> Memory<'_, A>;
+
+    /// Like `reborrow`, for `len` bytes from `start`.
+    fn part(&self, start: u64, len: u64) -> Result<Memory<'_, A>, TransferError>;
+
+    /// Like `reborrow`, for reading.
+    fn as_source(&self) -> Source<'_>;
+
+    /// The address of a mutable slice that has any bytes. No other such slice has the same.
+    fn slice_start(&self) -> Option<u64>;
+}
+
+impl<A> Alias<A> for Memory<'_, A> {
+    fn reborrow(&self) -> Memory<'_, A> {
+        Memory { borrow: PhantomData, ..*self }
+    }
+
+    fn part(&self, start: u64, len: u64) -> Result<Memory<'_, A>, TransferError> {
+        let end = start.checked_add(len).filter(|end| *end <= self.len);
+        end.and_then(|end| self.start.checked_add(end)).ok_or(TransferError::OutOfBounds)?;
+        Ok(Memory { start: self.start + start, len, ..self.reborrow() })
+    }
+
+    fn as_source(&self) -> Source<'_> {
+        Memory { start: self.start, len: self.len, place: self.place, is_slice: false, borrow: PhantomData }
+    }
+
+    fn slice_start(&self) -> Option<u64> {
+        (self.is_slice && self.len > 0).then_some(self.start)
+    }
+}
+
 impl<'a> From<&'a [u8]> for Source<'a> {
     fn from(bytes: &'a [u8]) -> Self {
         // SAFETY: the borrow keeps the bytes alive, and a `Source` is only read.
@@ -134,6 +136,7 @@ impl<'a> From<&'a [u8]> for Source<'a> {
 impl<'a> From<&'a mut [u8]> for Target<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
         // SAFETY: the exclusive borrow keeps the bytes alive and every other reference away.
-        unsafe { Self::from_raw(bytes.as_mut_ptr() as u64, bytes.len() as u64, Place::Host) }
+        let memory = unsafe { Self::from_raw(bytes.as_mut_ptr() as u64, bytes.len() as u64, Place::Host) };
+        Self { is_slice: true, ..memory }
     }
 }

@@ -281,11 +281,14 @@ impl<'p> Copies<'p> {
         self.len
     }
 
+    /// The steps of each object, with the address that their object offsets count from.
+    pub fn by_object(&self, base: u64) -> impl Iterator<Item = (u64, &'p [Step])> {
+        self.runs.iter().map(move |(shift, steps)| (base + shift, *steps))
+    }
+
     /// Each copy, with the address that its object offsets count from, if the segment's count from `base`.
     pub fn at(&self, base: u64) -> impl Iterator<Item = (u64, &'p StridedCopy)> {
-        self.runs
-            .iter()
-            .flat_map(move |(shift, steps)| steps.iter().map(move |step| (base + shift, &step.copy)))
+        self.by_object(base).flat_map(|(base, steps)| steps.iter().map(move |step| (base, &step.copy)))
     }
 }
 

@@ -1,14 +1,56 @@
 //! Tells host addresses from GPU addresses, for callers who give only an integer.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, str::FromStr, sync::Arc};
 
 use parking_lot::RwLock;
 
-use crate::{Engine, Memory, Place, cuda, rdma::Pinned};
+use crate::{After, Engine, Memory, Place, cuda, rdma::Pinned};
+
+/// CUDA's handle for the stream that `cudaMemcpy` uses.
+const LEGACY_STREAM: u64 = 1;
+
+/// What a copy at a bare GPU address waits for, since its caller names no stream.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum GpuWait {
+    /// All work on the GPU.
+    #[default]
+    Device,
+    /// What `cudaMemcpy` waits for: the default stream, and through it all streams that are not non-blocking.
+    Stream,
+}
+
+impl GpuWait {
+    pub const VARIABLE: &str = "SHARDWELL_GPU_WAIT";
+
+    pub fn from_environment() -> Result<Self, String> {
+        let text = std::env::var_os(Self::VARIABLE).unwrap_or_default();
+        text.to_string_lossy().parse().map_err(|cause| format!("{}: {cause}", Self::VARIABLE))
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Device => "device",
+            Self::Stream => "stream",
+        }
+    }
+}
+
+impl FromStr for GpuWait {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "" | "device" => Ok(Self::Device),
+            "stream" => Ok(Self::Stream),
+            _ => Err(format!("{text:?} is neither device nor stream")),
+        }
+    }
+}
 
 /// Address ranges that a caller has announced. Each is classified once.
 #[derive(Debug, Default)]
 pub struct Registry {
+    wait: GpuWait,
     /// By their start.
     ranges: RwLock<BTreeMap<u64, Announced>>,
 }
@@ -17,13 +59,17 @@ pub struct Registry {
 type Announced = (u64, Place, Arc<Pinned>);
 
 impl Registry {
+    pub fn new(wait: GpuWait) -> Self {
+        Self { wait, ..Self::default() }
+    }
+
     /// # Safety
     ///
     /// The range must stay mapped to the same pages until it is unregistered, or the registry is dropped.
     pub unsafe fn register(&self, engine: &Engine, start: u64, len: u64) -> Result<(), String> {
         let end = start.checked_add(len).filter(|_| start != 0 && len != 0);
         let end = end.ok_or_else(|| format!("{len} bytes at {start:#x} are not a range of memory"))?;
-        let place = cuda::device_range(start).map_or(Place::Host, |(_, place)| place);
+        let place = self.gpu_range(start).map_or(Place::Host, |(_, place)| place);
         let mut ranges = self.ranges.write();
         if let Some((other, _)) =
             ranges.range(..end).next_back().filter(|(_, (other_end, ..))| *other_end > start)
@@ -56,6 +102,14 @@ impl Registry {
     pub fn classifier(&self) -> Classifier<'_> {
         Classifier { registry: self, last: (0..0, Place::Host) }
     }
+
+    fn gpu_range(&self, address: u64) -> Option<(Range<u64>, Place)> {
+        let after = match self.wait {
+            GpuWait::Device => After::Device,
+            GpuWait::Stream => After::Stream(LEGACY_STREAM),
+        };
+        cuda::device_range(address).map(|(range, ordinal)| (range, Place::Cuda { ordinal, after }))
+    }
 }
 
 /// Remembers the last range, which a call's next address is usually in too.
@@ -75,7 +129,7 @@ impl Classifier<'_> {
             };
             let known = registered
                 .filter(|(range, _)| range.contains(&address))
-                .or_else(|| cuda::device_range(address));
+                .or_else(|| self.registry.gpu_range(address));
             self.last = known.unwrap_or((0..0, Place::Host));
         }
         self.last.1

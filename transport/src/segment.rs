@@ -12,14 +12,16 @@ use rustix::{
     fs::{self, FallocateFlags, MemfdFlags, SealFlags},
     mm::{Advice, ProtFlags},
 };
-use shardwell_store::{AllocationId, ledger::Ledger, limits::MAX_OBJECT_BYTES, size::format_size};
+use shardwell_store::{AllocationId, Extent, ledger::Ledger, limits::MAX_OBJECT_BYTES, size::format_size};
+use shardwell_tensor::StridedCopy;
 
 use crate::{
-    After, Memory, Place, Placed,
+    After, Memory, Place, Placed, Plan, TransferError,
     codec::malformed,
     cuda::SharedMemory,
-    disk::Shelf,
-    mapping::{HUGE_PAGE, Mapping, PAGE},
+    disk::DiskStore,
+    mapping::Mapping,
+    pages::{HUGE_PAGE, PAGE},
     rdma::Pinned,
 };
 
@@ -57,7 +59,7 @@ pub(crate) enum Payload {
         /// In its owner's process: the GPU, and the address there.
         home: Option<(u32, u64)>,
     },
-    Disk(Shelf),
+    Disk(DiskStore),
 }
 
 impl Segment {
@@ -85,8 +87,8 @@ impl Segment {
     }
 
     /// A segment that no plan [reaches](Self::reaches). Its bytes move by the functions of [`crate::disk`].
-    pub fn on_disk(shelf: Shelf) -> io::Result<Self> {
-        Self::own(shelf.capacity(), |_| Ok(Payload::Disk(shelf)))
+    pub fn on_disk(disk_store: DiskStore) -> io::Result<Self> {
+        Self::own(disk_store.capacity(), |_| Ok(Payload::Disk(disk_store)))
     }
 
     fn own(capacity: u64, payload: impl FnOnce(&OwnedFd) -> io::Result<Payload>) -> io::Result<Self> {
@@ -143,8 +145,15 @@ impl Segment {
         self.capacity
     }
 
-    pub fn shelf(&self) -> Option<&Shelf> {
-        if let Payload::Disk(shelf) = &self.payload { Some(shelf) } else { None }
+    /// Makes it ready for copies to and from a GPU, without waiting for the pinning of host memory.
+    pub fn prepare_for_gpu(&self, ordinal: u32) {
+        if let Payload::Host(mapping) = &self.payload {
+            mapping.pinning().start(ordinal);
+        }
+    }
+
+    pub fn disk_store(&self) -> Option<&DiskStore> {
+        if let Payload::Disk(disk_store) = &self.payload { Some(disk_store) } else { None }
     }
 
     /// The payload, if it is this process's own and in memory.
@@ -169,7 +178,7 @@ impl Segment {
     /// Whether this process can run a plan against it. GPU memory is only copied device to device, which spares
     /// other processes a CUDA context.
     pub fn reaches<A>(&self, plan: &Placed<'_, '_, A>) -> bool {
-        let Payload::Gpu { memory, .. } = &self.payload else { return self.shelf().is_none() };
+        let Payload::Gpu { memory, .. } = &self.payload else { return self.disk_store().is_none() };
         let mapped =
             |place| matches!(place, Place::Cuda { ordinal, .. } if memory.address(ordinal).is_some());
         plan.unshifted().0.by_place().all(|steps| mapped(steps[0].place))
@@ -180,13 +189,23 @@ impl Segment {
         let (start, len, place) = match self.payload {
             Payload::Host(ref mapping) => (mapping.start(), self.capacity, Place::Host),
             Payload::Gpu { home: Some((ordinal, address)), .. } => {
-                (address, self.capacity, Place::Cuda { ordinal, after: After::Stream(0) })
+                (address, self.capacity, Place::Cuda { ordinal, after: After::NOTHING })
             }
             Payload::Gpu { home: None, .. } | Payload::Disk(_) => (0, 0, Place::Host),
         };
         // SAFETY: the mapping is writable and lives as long as `self`. Rust code holds no lasting reference
         // into it, since other processes change it at any time.
         unsafe { Memory::from_raw(start, len, place) }
+    }
+
+    /// The copies between an object and its replica in this segment.
+    pub fn plan<A>(&self, replica: &[Extent]) -> Result<Plan<'_, A>, TransferError> {
+        let (mut plan, mut start) = (Plan::default(), 0);
+        for extent in replica {
+            plan.push(&self.memory(), StridedCopy::contiguous(start, extent.offset, extent.len))?;
+            start += extent.len;
+        }
+        Ok(plan)
     }
 
     /// Whether the extent is still allocated. Called after a copy, it proves that the bytes were its own.
@@ -244,7 +263,7 @@ fn populate(file: &OwnedFd, payload: &Mapping) -> io::Result<()> {
             fs::fallocate(file, FallocateFlags::empty(), start, end - start)?;
         }
     };
-    let helpers = (crate::engine::copy_threads() - 1).min((capacity / PREFAULT_CHUNK) as usize);
+    let helpers = (crate::threads::copy_threads() - 1).min((capacity / PREFAULT_CHUNK) as usize);
     thread::scope(|scope| {
         let spawned: Vec<_> =
             (0..helpers).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();

@@ -1,17 +1,20 @@
-use std::{num::NonZero, sync::Arc};
+use std::{num::NonZero, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 
-use super::{
-    Client, Config,
-    lanes::{Lanes, block_on},
+use super::{Client, Config};
+use crate::{
+    Error, Result,
+    deadline::deadline_after,
+    runtimes::{RuntimePool, block_on},
 };
-use crate::{Error, Result, env::deadline_after};
 
 /// Calls that run at once. More wait their turn, so the number of sockets stays bounded.
 const MAX_CALLS: usize = 32;
 const MAX_SERVING_THREADS: usize = 8;
+/// How long closing waits for the background tasks to be dropped. One may be stuck in a name lookup.
+const TASK_PATIENCE: Duration = Duration::from_millis(200);
 
 /// A [`Client`] for ordinary threads, any number of which may share it. It must not be used from async code.
 ///
@@ -29,7 +32,7 @@ pub struct Blocking {
 
 struct Inner {
     client: Client,
-    lanes: Lanes,
+    callers: RuntimePool<Client>,
     /// Runs the heartbeat, and the embedded node and master.
     background: Mutex<Option<Runtime>>,
 }
@@ -54,14 +57,25 @@ impl Blocking {
         let client = match block_on(&background, Client::start(config), interrupted)
             .unwrap_or(Err(Error::Interrupted))
         {
-            Ok(client) => Client { helpers: Lanes::helpers().map(Arc::new), ..client },
+            Ok(client) => client.with_helpers(),
             Err(error) => {
                 background.shutdown_background();
                 return Err(error);
             }
         };
-        let inner = Inner { client, lanes: Lanes::new(MAX_CALLS), background: Mutex::new(Some(background)) };
-        Ok(Self { inner: Some(inner), process: std::process::id() })
+        Ok(Self::new(client, Some(background)))
+    }
+
+    /// Serves threads from a client whose heartbeat runs elsewhere, as in a simulation. Closing leaves that client open.
+    #[doc(hidden)]
+    pub fn around(client: Client) -> Self {
+        Self::new(client, None)
+    }
+
+    fn new(client: Client, background: Option<Runtime>) -> Self {
+        let inner =
+            Inner { client, callers: RuntimePool::new(MAX_CALLS), background: Mutex::new(background) };
+        Self { inner: Some(inner), process: std::process::id() }
     }
 
     /// Runs calls of the async client to their end, on this thread.
@@ -76,19 +90,21 @@ impl Blocking {
         calls: impl AsyncFnOnce(&Client) -> Result<T>,
         interrupted: impl FnMut() -> bool,
     ) -> Result<T> {
-        let Inner { client, lanes, .. } = self.inner().ok_or(Error::Forked)?;
-        let lane = lanes.borrow(deadline_after(client.shared.timeout).into_std(), || client.reconnected())?;
-        lane.run(calls, interrupted).unwrap_or(Err(Error::Interrupted))
+        let Inner { client, callers, .. } = self.inner().ok_or(Error::Forked)?;
+        let runtime = callers.borrow(deadline_after(client.timeout()).into_std(), || client.reconnected())?;
+        runtime.run(calls, interrupted).unwrap_or(Err(Error::Interrupted))
     }
 
     /// Gives running calls two seconds to end, and then closes like [`Client::close`]. Dropping does the same.
     pub fn close(&self) {
-        let Some(Inner { client, lanes, background }) = self.inner() else { return };
-        lanes.close();
-        client.helpers.iter().for_each(|helpers| helpers.close());
+        let Some(Inner { client, callers, background }) = self.inner() else { return };
+        callers.close();
+        client.close_helpers();
         if let Some(background) = background.lock().take() {
             background.block_on(client.close());
-            background.shutdown_background();
+            // The tasks of an embedded node hold its memory until they are dropped.
+            background.shutdown_timeout(TASK_PATIENCE);
+            shardwell_transport::wait_for_unpinning(client.timeout());
         }
     }
 

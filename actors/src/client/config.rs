@@ -1,32 +1,6 @@
-use std::{str::FromStr, time::Duration};
+use std::time::Duration;
 
-use crate::{Access, DiskConfig, Env, Error, Result, error::invalid};
-
-/// Which paths a client may use for bytes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Shared memory for nodes on this host. For the rest RDMA where it works, and else TCP.
-    #[default]
-    Auto,
-    /// TCP for every node.
-    Tcp,
-    /// RDMA for every node. A transfer that it cannot make fails.
-    Rdma,
-}
-
-impl FromStr for Transport {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "" | "auto" => Ok(Self::Auto),
-            "tcp" => Ok(Self::Tcp),
-            "rdma" => Ok(Self::Rdma),
-            _ => Err(invalid!("transport {text:?} is not one of auto, tcp, rdma")),
-        }
-    }
-}
+use crate::{Access, DiskConfig, Env, Result, Transport, error::invalid};
 
 /// How to start a [`Client`](crate::Client).
 #[derive(Debug, Clone)]
@@ -85,5 +59,18 @@ impl Config {
             through_node: false,
             env: Env::default(),
         }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        if self.timeout.is_zero() {
+            return Err(invalid!("the timeout must be longer than zero"));
+        }
+        if self.disk.is_some() && self.memory == 0 {
+            return Err(invalid!("a disk takes what memory has no room for, so it needs some memory"));
+        }
+        if self.masters.is_none() && self.memory == 0 {
+            return Err(invalid!("an embedded store needs some memory"));
+        }
+        Ok(())
     }
 }

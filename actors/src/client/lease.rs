@@ -10,19 +10,16 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use shardwell_store::{
-    Found, Key, Millis, Touch,
-    limits::{MAX_REQUEST_KEYS, MAX_TTL},
-};
+use shardwell_store::{Found, Key, Millis, Touch, limits::MAX_TTL};
 use tokio::time::Instant;
 
-use super::{Client, get::readable, tickets::OpenTicket};
-use crate::{Error, Result, error::invalid, masters::ask};
+use super::{Call, keys::readable};
+use crate::{Error, Result, cluster::OpenTicket, error::invalid};
 
 /// One value of a key. While the lease lasts, the value is not evicted, and reads [under](crate::Get::under)
 /// it give this value without a trip to a master, even if the key is removed or replaced.
 ///
-/// It ends with its time, with [`Client::release`], or soon after it and the others from its call are dropped.
+/// It ends with its time, with [`Client::release`](crate::Client::release), or soon after it and the others from its call are dropped.
 #[derive(Debug)]
 pub struct Lease {
     key: Key,
@@ -85,39 +82,25 @@ impl Lease {
     }
 }
 
-impl Client {
-    /// Leases what each key holds now, for `ttl` or else the master's lease time.
-    pub async fn lease(
-        &self,
-        keys: impl IntoIterator<Item = impl Into<Key>>,
-        ttl: Option<Duration>,
-    ) -> Result<Vec<Result<Lease>>> {
-        let (keys, deadline) = self.begin_keys(keys)?;
-        let ttl = ttl.unwrap_or_else(|| self.shared.cluster.lease_ttl());
-        if ttl > MAX_TTL {
-            return Err(invalid!("a lease can last at most 24 hours"));
-        }
-        let expires = Instant::now() + ttl;
-        let ticket = self.shared.session.tickets.open_until(Some(expires));
-        let touch = Touch::Hold(ticket.ticket, ttl.as_millis() as Millis);
-        let batch = Arc::new(Batch { ticket, leases_by_version: Mutex::default() });
-        let (found, _) = self.locate(keys.clone(), touch, deadline).await?;
-        let lease = |(key, found): (Key, Option<Found>)| {
-            let version = readable(&key, found.as_ref())?.version;
-            *batch.leases_by_version.lock().entry(version).or_default() += 1;
-            Ok(Lease { key, found, version, expires, released: AtomicBool::new(false), batch: batch.clone() })
-        };
-        Ok(keys.into_iter().zip(found).map(lease).collect())
+pub(super) async fn take(call: Call<'_>, keys: Vec<Key>, ttl: Duration) -> Result<Vec<Result<Lease>>> {
+    if ttl > MAX_TTL {
+        return Err(invalid!("a lease can last at most 24 hours"));
     }
+    let expires = Instant::now() + ttl;
+    let ticket = call.catalog.tickets().open_until(Some(expires));
+    let touch = Touch::Hold(ticket.ticket, ttl.as_millis() as Millis);
+    let batch = Arc::new(Batch { ticket, leases_by_version: Mutex::default() });
+    let (found, _) = call.locate(keys.clone(), touch, call.deadline).await?;
+    let lease = |(key, found): (Key, Option<Found>)| {
+        let version = readable(&key, found.as_ref())?.version;
+        *batch.leases_by_version.lock().entry(version).or_default() += 1;
+        Ok(Lease { key, found, version, expires, released: AtomicBool::new(false), batch: batch.clone() })
+    };
+    Ok(keys.into_iter().zip(found).map(lease).collect())
+}
 
-    /// Ends leases now.
-    pub async fn release(&self, leases: &[&Lease]) -> Result<()> {
-        let ended = leases.iter().filter(|lease| lease.end());
-        let ended: Vec<_> = ended.map(|lease| (lease.batch.ticket.ticket, lease.version)).collect();
-        let deadline = self.begin(leases.len())?;
-        for ended in ended.chunks(MAX_REQUEST_KEYS) {
-            ask!(self.links.masters, deadline, release(ended.to_vec().into()))?;
-        }
-        Ok(())
-    }
+pub(super) async fn release(call: Call<'_>, leases: &[&Lease]) -> Result<()> {
+    let ended = leases.iter().filter(|lease| lease.end());
+    let ended: Vec<_> = ended.map(|lease| (lease.batch.ticket.ticket, lease.version)).collect();
+    call.catalog.release_leases(&ended, call.deadline).await
 }

@@ -2,104 +2,113 @@
 
 use shardwell_store::{
     Extents, Key, Object, Touch,
-    catalog::Outcome,
-    repair::{Copied, Job, Purpose},
+    catalog::{Copied, Outcome, Purpose},
+    repair::Job,
 };
 use tokio::time::Instant;
 
-use super::{
-    Backoff, Client,
-    cluster::{Peer, Peers},
-    get::readable,
-    write::conclude,
-};
+use super::{Call, keys::readable, write::commit_result};
 use crate::{
     Error, Result,
+    cluster::{Peer, Peers},
+    deadline::Backoff,
     error::invalid,
-    masters::ask,
-    protocol::{NodeRpcClient, Setback},
+    protocol::CopyError,
 };
 
-impl Client {
-    /// Gives a key one more replica, on the node with this name, unless it has one there.
-    pub async fn copy_to(&self, key: impl Into<Key>, node: &str) -> Result<()> {
-        self.relocate(key.into(), None, node).await
-    }
+/// Gives a key a replica on the node `to`, in place of the one on `from` if there is such a name.
+pub(super) async fn relocate(call: Call<'_>, key: Key, from: Option<&str>, to: &str) -> Result<()> {
+    let mut relocation = Relocation { call, key, from, to, may_have_changed: false };
+    let result = relocation.run().await;
+    result.map_err(|error| if relocation.may_have_changed { error.after_change() } else { error })
+}
 
-    /// Moves a key's replica from one named node to another. The key stays readable throughout.
-    pub async fn move_to(&self, key: impl Into<Key>, from: &str, to: &str) -> Result<()> {
-        if from == to {
-            return Err(invalid!("a replica cannot be moved from node {from:?} to itself"));
-        }
-        self.relocate(key.into(), Some(from), to).await
-    }
+struct Relocation<'a> {
+    call: Call<'a>,
+    key: Key,
+    from: Option<&'a str>,
+    to: &'a str,
+    /// Set once a node or the leader may have heard of a job.
+    may_have_changed: bool,
+}
 
-    async fn relocate(&self, key: Key, from: Option<&str>, to: &str) -> Result<()> {
-        let (keys, deadline) = self.begin_keys([key.clone()])?;
-        self.refresh_map(deadline).await?;
-        let (mut backoff, mut setback) = (Backoff::until(deadline), None);
+impl Relocation<'_> {
+    async fn run(&mut self) -> Result<()> {
+        let Self { call, from, to, .. } = *self;
+        let key = self.key.clone();
+        call.refresh_map(call.deadline).await?;
+        let (mut backoff, mut last_failure) = (Backoff::until(call.deadline), None);
         for round in 0.. {
-            let (found, peers) = self.locate(keys.clone(), Touch::Peek, deadline).await?;
+            let (found, peers) = call.locate(vec![key.clone()], Touch::Peek, call.deadline).await?;
             let parts = readable(&key, found[0].as_ref())?.parts.iter().filter(|part| part.size > 0);
-            let mut pending = parts.filter_map(|part| job(&key, part, &peers, from, to)).peekable();
-            let target = peers.values().find(|peer| peer.info.name == to && peer.takes_writes());
-            match (pending.peek(), from) {
-                (None, Some(from)) if round == 0 => {
+            let jobs: Vec<_> = parts.filter_map(|part| self.job(part, &peers)).collect();
+            match (jobs.is_empty(), from) {
+                (true, Some(from)) if round == 0 => {
                     return Err(invalid!("key {key:?} has no replica on node {from:?}"));
                 }
-                (None, _) => return Ok(()),
-                (Some(_), _) if !backoff.pause().await => break,
-                (Some(_), _) => {}
+                (true, _) => return Ok(()),
+                (false, _) if !backoff.pause().await => break,
+                (false, _) => {}
             }
+            let target = peers.values().find(|peer| peer.info.name == to && peer.takes_writes());
             let target = target.ok_or_else(|| invalid!("no node called {to:?} takes writes"))?;
-            for job in pending {
-                match self.run_job(target, job, deadline).await {
-                    Err(error @ Error::Unavailable(_)) => setback = Some(error),
+            for job in jobs {
+                match self.run_job(target, job).await {
+                    Err(error @ Error::Unavailable(_)) => last_failure = Some(error),
                     other => other?,
                 }
             }
         }
-        Err(setback
+        Err(last_failure
             .unwrap_or_else(|| Error::Unavailable(format!("key {key:?} kept changing until the deadline"))))
     }
 
-    /// The next lookup shows whether it had any effect.
-    async fn run_job(&self, target: &Peer, mut job: Job, deadline: Instant) -> Result<()> {
-        let (key, name) = (job.key.clone(), &target.info.name);
-        job.key = self.namespace.enclose(job.key);
+    /// The next lookup shows whether the job had any effect.
+    async fn run_job(&mut self, target: &Peer, job: Job) -> Result<()> {
+        let (call, key, name) = (self.call, &self.key, &target.info.name);
         if job.source.extents.iter().any(|extent| extent.node == target.id) {
-            let source = job.source.extents[0];
-            let dropped = Copied { key: job.key, source, extents: Extents::new(), purpose: job.purpose };
-            return ask!(self.links.masters, deadline, add_replicas(vec![dropped.clone()].into())).map(drop);
+            let dropped = Copied {
+                key: job.key,
+                source: job.source.extents[0],
+                extents: Extents::new(),
+                purpose: job.purpose,
+            };
+            call.catalog.add_replicas(vec![dropped], call.deadline).await?;
+            self.may_have_changed = true;
+            return Ok(());
         }
-        let send = async |node: NodeRpcClient, context| node.copy(context, job).await;
-        let links = self.links.node(target, &self.shared.cluster);
-        match links.control.call(deadline.saturating_duration_since(Instant::now()), send).await {
+        let limit = call.deadline.saturating_duration_since(Instant::now());
+        match call.nodes.copy(target, job, limit, &mut self.may_have_changed).await {
             Ok(Ok(Outcome::Malformed)) => Err(invalid!("key {key:?} has as many replicas as it can")),
-            Ok(Ok(Outcome::OverQuota)) => conclude(&key, Outcome::OverQuota).map(drop),
+            Ok(Ok(Outcome::OverQuota)) => commit_result(key, Outcome::OverQuota).map(drop),
             Ok(Ok(_)) => Ok(()),
-            Ok(Err(Setback::NoRoom)) => {
+            Ok(Err(CopyError::NoRoom)) => {
                 Err(Error::NoSpace(format!("node {name:?} has no room for key {key:?}")))
             }
-            Ok(Err(Setback::Unreachable)) => {
+            Ok(Err(CopyError::Unreachable)) => {
                 Err(Error::Unavailable(format!("node {name:?} could not copy key {key:?}")))
             }
             Err(error) => Err(Error::Unavailable(target.fail(error))),
         }
     }
-}
 
-/// What one object still needs, if anything.
-fn job(key: &Key, object: &Object, peers: &Peers, from: Option<&str>, to: &str) -> Option<Job> {
-    let replica_on = |name: &str| {
-        let named = |node| peers.get(&node).is_some_and(|peer| peer.info.name == name);
-        object.replicas().position(|replica| named(replica[0].node))
-    };
-    let (first, purpose) = match from {
-        Some(from) => (replica_on(from)?, Purpose::Move),
-        None => replica_on(to).is_none().then_some((0, Purpose::Add))?,
-    };
-    let mut source = object.clone();
-    source.extents.rotate_left(object.replicas().take(first).map(<[_]>::len).sum());
-    Some(Job { key: key.clone(), source, evict: true, purpose })
+    /// What one object still needs, if anything.
+    fn job(&self, object: &Object, peers: &Peers) -> Option<Job> {
+        let replica_on = |name: &str| {
+            let named = |node| peers.get(&node).is_some_and(|peer| peer.info.name == name);
+            object.replicas().position(|replica| named(replica[0].node))
+        };
+        let (first, purpose) = match self.from {
+            Some(from) => (replica_on(from)?, Purpose::Move),
+            None => replica_on(self.to).is_none().then_some((0, Purpose::Add))?,
+        };
+        let mut source = object.clone();
+        source.extents.rotate_left(object.replicas().take(first).map(<[_]>::len).sum());
+        Some(Job {
+            key: self.call.catalog.namespace().add_namespace(self.key.clone()),
+            source,
+            evict: true,
+            purpose,
+        })
+    }
 }

@@ -1,14 +1,14 @@
 //! Tensors in the caller's memory, and tensors that a read returns.
 
 use shardwell_tensor::{DType, Element, Layout, Origin, Region};
-use shardwell_transport::{Buffer, Memory, ReadOnly, Writable};
+use shardwell_transport::{Alias, Buffer, Memory, ReadOnly, Writable};
 
 use crate::{Result, error::invalid};
 
 /// A strided tensor in borrowed host or GPU memory.
 #[derive(Debug)]
 pub struct TensorView<'a, A> {
-    pub(super) memory: Memory<'a, A>,
+    pub(crate) memory: Memory<'a, A>,
     /// Where in `memory` the first element is.
     pub(super) first: u64,
     pub(super) layout: Layout,
@@ -16,7 +16,15 @@ pub struct TensorView<'a, A> {
 
 /// A tensor that a write takes its elements from.
 pub type TensorSource<'a> = TensorView<'a, ReadOnly>;
-/// A tensor that a read fills.
+/// A tensor that a read fills. Calls that share one which was made from a slice take turns.
+///
+/// Safe code cannot make a second view of its memory:
+///
+/// ```compile_fail
+/// let mut bytes = [0u8; 4];
+/// let target = shardwell::Target::from(&mut bytes[..]);
+/// let views = (target.reborrow(), target.reborrow());
+/// ```
 pub type TensorTarget<'a> = TensorView<'a, Writable>;
 
 impl<'a, A> TensorView<'a, A> {
@@ -50,6 +58,10 @@ impl<'a> TensorSource<'a> {
 }
 
 impl<'a> TensorTarget<'a> {
+    pub(crate) fn as_source(&self) -> TensorSource<'_> {
+        TensorView { memory: self.memory.as_source(), first: self.first, layout: self.layout.clone() }
+    }
+
     /// A row-major tensor.
     pub fn from_slice<T: Element>(elements: &'a mut [T], shape: &[u64]) -> Result<Self> {
         Self::row_major(bytemuck::cast_slice_mut::<T, u8>(elements).into(), T::DTYPE, shape)

@@ -1,35 +1,100 @@
 //! The leader's actor that evicts when a node or a commit asks for room.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::Ordering::Relaxed},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
+use parking_lot::Mutex;
+use shardwell_raft::Replica;
 use shardwell_store::{
-    catalog::{Outcome, Reply},
-    eviction::{Choice, Chooser, Hand, Need, Protection, Scope},
+    Millis,
+    catalog::Outcome,
+    eviction::{Choice, Chooser, Eviction, Hand, Need, Protection, Scope, Victims},
+    leases::LeaseTable,
     repair::Job,
 };
 use tokio::{sync::oneshot::Sender, task::JoinSet};
 
-use super::Core;
-use crate::{protocol::Room, supervise::Role};
+use super::{activity::Activity, clock::Clock, leader::LeaderHandle, proposer::Proposer};
+use crate::{
+    Result,
+    protocol::{Answer, MasterError, Room},
+    supervise::{Mailbox, Role, Supervised},
+};
 
-pub(super) struct MakeRoom {
-    pub scope: Scope,
-    pub need: Need,
-    pub reply: Sender<(Room<()>, Vec<Job>)>,
+const MAILBOX: usize = 4096;
+
+/// What the actor keeps across restarts.
+#[derive(Clone)]
+pub(super) struct EvictorSetup {
+    pub replica: Replica,
+    pub proposer: Arc<Proposer>,
+    pub leader: LeaderHandle,
+    pub leases: Arc<Mutex<LeaseTable>>,
+    pub activity: Arc<Mutex<Activity>>,
+    pub clock: Clock,
+    pub policy: Eviction,
+    pub soft_pin_ttl: Millis,
+    pub soft_pins_yield: bool,
 }
 
-pub(super) struct Evictor {
-    core: Arc<Core>,
+#[derive(Clone)]
+pub(super) struct EvictorHandle(Mailbox<MakeRoom>);
+
+impl EvictorHandle {
+    pub async fn start(setup: EvictorSetup) -> Result<(Self, Supervised)> {
+        let mailbox = Mailbox::new(MAILBOX);
+        let fresh =
+            move || Evictor { setup: setup.clone(), hands: BTreeMap::new(), proposals: JoinSet::new() };
+        let actor = mailbox.supervise(fresh).await?;
+        Ok((Self(mailbox), actor))
+    }
+
+    /// With what the need's disk should copy, so that it can be evicted next.
+    pub async fn make_room(&self, scope: Scope, need: Need) -> Answer<(Room<()>, Vec<Job>)> {
+        self.0.ask(|reply| MakeRoom { scope, need, reply }).await.ok_or(MasterError::NotLeader)
+    }
+}
+
+struct MakeRoom {
+    scope: Scope,
+    need: Need,
+    reply: Sender<(Room<()>, Vec<Job>)>,
+}
+
+struct Evictor {
+    setup: EvictorSetup,
     hands: BTreeMap<Scope, Hand>,
     proposals: JoinSet<()>,
 }
 
+/// Releases the victims however their proposal ends.
+struct InFlight(Victims, Replica);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.release(&self.1.catalog());
+    }
+}
+
 impl Evictor {
-    pub fn new(core: Arc<Core>) -> Self {
-        Self { core, hands: BTreeMap::new(), proposals: JoinSet::new() }
+    fn choose(&mut self, scope: &Scope, need: Need) -> (Choice, Vec<Job>) {
+        let setup = &self.setup;
+        let catalog = setup.replica.catalog();
+        if !self.hands.contains_key(scope) {
+            self.hands.retain(|scope, _| match scope {
+                Scope::Node(node) => catalog.is_member(*node),
+                Scope::Namespace(namespace) => catalog.account(namespace).keys > 0,
+                Scope::Keys => true,
+            });
+        }
+        let protection = Protection {
+            now: setup.clock.now(),
+            since: setup.leader.leading_since(),
+            soft_pin_ttl: setup.soft_pin_ttl,
+            soft_pins_yield: setup.soft_pins_yield,
+            leases: &setup.leases.lock(),
+        };
+        let chooser = Chooser { catalog: &catalog, policy: setup.policy, protection, scope, need };
+        chooser.choose(self.hands.entry(scope.clone()).or_default())
     }
 }
 
@@ -39,42 +104,23 @@ impl Role for Evictor {
 
     async fn handle(&mut self, MakeRoom { scope, need, reply }: MakeRoom) {
         while self.proposals.try_join_next().is_some() {}
-        let (choice, saves) = {
-            let catalog = self.core.replica.catalog();
-            if !self.hands.contains_key(&scope) {
-                self.hands.retain(|scope, _| match scope {
-                    Scope::Node(node) => catalog.is_member(*node),
-                    Scope::Namespace(namespace) => catalog.account(namespace).keys > 0,
-                    Scope::Keys => true,
-                });
-            }
-            let protection = Protection {
-                now: self.core.now(),
-                since: self.core.leading_since.load(Relaxed),
-                soft_pin_ttl: self.core.soft_pin_ttl,
-                soft_pins_yield: self.core.soft_pins_yield,
-                holds: &self.core.holds.lock(),
-            };
-            let chooser =
-                Chooser { catalog: &catalog, policy: self.core.eviction, protection, scope: &scope, need };
-            chooser.choose(self.hands.entry(scope.clone()).or_default())
-        };
+        let (choice, saves) = self.choose(&scope, need);
         match choice {
             Choice::Later => drop(reply.send((Room::Later, saves))),
             Choice::Impossible { evictable } => drop(reply.send((Room::Impossible { evictable }, saves))),
             Choice::Evict(victims) => {
-                let core = self.core.clone();
+                let EvictorSetup { replica, proposer, activity, .. } = self.setup.clone();
+                let in_flight = InFlight(victims, replica);
                 // Waiting for the log here would make every node queue behind this one.
                 self.proposals.spawn(async move {
-                    if let Ok(Reply::Outcomes(outcomes)) = core.replica.propose(&victims.command()).await {
-                        let mut activity = core.activity.lock();
-                        let evicted = victims
-                            .stay_in_another_tier()
-                            .zip(outcomes)
-                            .filter(|(_, outcome)| *outcome == Outcome::Done);
-                        evicted.for_each(|(stays, _)| activity.evicted(&scope, stays));
-                        reply.send((Room::Made(()), saves)).ok();
+                    let Ok(outcomes) = proposer.evict(&in_flight.0).await else { return };
+                    for (stays, outcome) in in_flight.0.stay_in_another_tier().zip(outcomes) {
+                        if outcome == Outcome::Done {
+                            activity.lock().evicted(&scope, stays);
+                        }
                     }
+                    drop(in_flight);
+                    reply.send((Room::Made(()), saves)).ok();
                 });
             }
         }

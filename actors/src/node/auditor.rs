@@ -4,10 +4,9 @@
 use std::{sync::Arc, time::Duration};
 
 use shardwell_store::{ledger::Claim, limits::MAX_REQUEST_KEYS};
-use tokio::time::Instant;
 
-use super::{Core, ERRAND_TIMEOUT};
-use crate::{batch::Batch, masters::ask, supervise::Role};
+use super::{REQUEST_TIMEOUT, disk::report_damage, messages::AuditNow, state::NodeState};
+use crate::{batch::Batch, cluster::LocalNode, deadline::deadline_after, protocol::request, supervise::Role};
 
 const TICK: Duration = Duration::from_millis(250);
 /// The pause between pages of the inventory while frees are known to be lost.
@@ -15,11 +14,8 @@ const HURRIED_TICK: Duration = Duration::from_millis(5);
 /// What a tick checks while no free is known to be lost. Every node asks the one leader, all the time.
 const ROUTINE_SLOTS: u32 = 128;
 
-/// Asks for the unsettled extents to be judged without waiting for the next tick.
-pub(super) struct AuditNow;
-
 pub(super) struct Auditor {
-    core: Arc<Core>,
+    state: Arc<NodeState>,
     next_slot: u32,
     /// The list of frees under which the current pass over the inventory began.
     free_list: u64,
@@ -27,8 +23,8 @@ pub(super) struct Auditor {
 }
 
 impl Auditor {
-    pub fn new(core: Arc<Core>) -> Self {
-        Self { core, next_slot: 0, free_list: 0, hurried: false }
+    pub fn new(state: Arc<NodeState>) -> Self {
+        Self { state, next_slot: 0, free_list: 0, hurried: false }
     }
 
     /// `None` if the leader could not be asked; the heartbeat reports that.
@@ -36,10 +32,10 @@ impl Auditor {
         if claims.is_empty() {
             return Some(());
         }
-        let (node, claims) = (self.core.memory.incarnation()?, Batch::from(claims));
-        let verdicts =
-            ask!(self.core.masters, Instant::now() + ERRAND_TIMEOUT, judge(node, claims.clone())).ok()?;
-        self.core.memory.change(|ledger| {
+        let (node, claims) = (self.state.storage.incarnation()?, Batch::from(claims));
+        let audit = request!(Node::AuditExtents { node, claims: claims.clone() });
+        let verdicts = self.state.leader.call(audit, deadline_after(REQUEST_TIMEOUT)).await.ok()?;
+        self.state.storage.change(|ledger| {
             claims.iter().zip(verdicts).for_each(|(claim, verdict)| ledger.apply_verdict(claim.id, verdict));
         });
         Some(())
@@ -48,7 +44,7 @@ impl Auditor {
     async fn audit_unsettled(&self) -> Option<()> {
         let mut from = 0;
         loop {
-            let claims = self.core.memory.ledger().unsettled_claims(from, MAX_REQUEST_KEYS);
+            let claims = self.state.storage.ledger().unsettled_claims(from, MAX_REQUEST_KEYS);
             let more = claims.get(MAX_REQUEST_KEYS - 1).map(|last| last.id.slot() + 1);
             self.submit(claims).await?;
             from = more?;
@@ -61,18 +57,18 @@ impl Role for Auditor {
     const NAME: &'static str = "node's auditor";
 
     async fn handle(&mut self, _: AuditNow) {
-        self.core.report_damage().await;
+        report_damage(&self.state).await;
         self.audit_unsettled().await;
     }
 
     async fn tick(&mut self) -> Option<Duration> {
         self.handle(AuditNow).await;
-        let free_list = self.core.memory.free_list();
+        let free_list = self.state.storage.free_list();
         if free_list != self.free_list {
             (self.free_list, self.next_slot, self.hurried) = (free_list, 0, true);
         }
         let slots = if self.hurried { MAX_REQUEST_KEYS as u32 } else { ROUTINE_SLOTS };
-        let (claims, next) = self.core.memory.ledger().inventory(self.next_slot, slots);
+        let (claims, next) = self.state.storage.ledger().inventory(self.next_slot, slots);
         if self.submit(claims).await.is_none() {
             return Some(TICK);
         }

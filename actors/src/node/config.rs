@@ -1,8 +1,8 @@
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use shardwell_transport::disk::Volume;
 
-use crate::{Access, DiskConfig, Env, Transport};
+use crate::{Access, Env, Transport};
 
 /// How to run a node.
 #[derive(Debug, Clone)]
@@ -62,5 +62,22 @@ impl NodeConfig {
             join_timeout: Duration::MAX,
             env: Env::default(),
         }
+    }
+}
+
+/// A directory for what a node's memory has no room for.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct DiskConfig {
+    /// It is created if need be. One node at a time can use it.
+    pub directory: PathBuf,
+    /// In bytes. The default is the size that it had, and at first eight times the memory.
+    pub size: Option<u64>,
+}
+
+impl DiskConfig {
+    /// With the default size.
+    pub fn new(directory: impl Into<PathBuf>) -> Self {
+        Self { directory: directory.into(), size: None }
     }
 }

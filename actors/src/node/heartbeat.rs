@@ -6,65 +6,66 @@ use futures::future::OptionFuture;
 use shardwell_store::{NodeId, repair::Drain};
 use tokio::time::Instant;
 
-use super::{Core, ERRAND_TIMEOUT, repairer::Wake};
-use crate::{Result, masters::ask, supervise::Role};
+use super::{REQUEST_TIMEOUT, disk::resume, messages::RepairNow, state::NodeState};
+use crate::{Result, protocol::request, supervise::Role};
 
 /// Lets frees gather when they come in a stream.
 const PAUSE: Duration = Duration::from_millis(5);
 
-pub(super) struct Heartbeat(pub Arc<Core>);
+pub(super) struct Heartbeat(pub Arc<NodeState>);
 
 /// Begins a new incarnation, or for a disk takes the last one up again.
-pub(super) async fn join(core: &Core, deadline: Instant) -> Result<()> {
-    let nonce = core.config.env.random() as u32;
+pub(super) async fn join(state: &NodeState, deadline: Instant) -> Result<()> {
+    let nonce = state.config.env.random() as u32;
     let attempt = async |deadline| -> Result<NodeId> {
-        let shelf = core.memory.segment.shelf();
-        if let Some(shelf) = shelf
-            && let Some(disk) = core.resume(shelf, deadline).await?
+        let disk_store = state.storage.segment.disk_store();
+        if let Some(disk_store) = disk_store
+            && let Some(disk) = resume(state, disk_store, deadline).await?
         {
             return Ok(disk);
         }
-        core.memory.drop_data();
-        let node = ask!(core.masters, deadline, join(nonce, core.info.clone()))?;
-        OptionFuture::from(shelf.map(|shelf| shelf.relabel(node))).await.transpose()?;
+        state.storage.drop_data();
+        let node =
+            state.leader.call(request!(Node::Join { nonce, info: state.info.clone() }), deadline).await?;
+        OptionFuture::from(disk_store.map(|disk_store| disk_store.relabel(node))).await.transpose()?;
         Ok(node)
     };
     let node = loop {
-        match attempt(deadline.min(Instant::now() + ERRAND_TIMEOUT)).await {
+        match attempt(deadline.min(Instant::now() + REQUEST_TIMEOUT)).await {
             Err(crate::Error::Unavailable(cause)) if Instant::now() < deadline => {
                 tracing::warn!(cause, "waiting to join")
             }
             joined => break joined?,
         }
     };
-    core.memory.begin_incarnation(node);
+    state.storage.begin_incarnation(node);
     Ok(())
 }
 
 impl Heartbeat {
     async fn beat(&self, deadline: Instant) -> Result<()> {
-        let core = &*self.0;
-        let Some(beat) = core.memory.beat() else { return join(core, deadline).await };
-        let Some(orders) = ask!(core.masters, deadline, node_beat(beat))? else {
-            core.memory.end_incarnation();
-            if core.drain.borrow().is_some() {
-                core.memory.drop_data();
-                core.drain.send_replace(Some(Drain::Done));
+        let state = &*self.0;
+        let Some(beat) = state.storage.beat() else { return join(state, deadline).await };
+        let Some(orders) = state.leader.call(request!(Node::Heartbeat { beat }), deadline).await? else {
+            state.storage.end_incarnation();
+            if state.drain.borrow().is_some() {
+                state.storage.drop_data();
+                state.drain.send_replace(Some(Drain::Done));
             } else {
-                tracing::warn!(node = core.info.name, "the cluster has given this node up; joining again");
+                tracing::warn!(node = state.info.name, "the cluster has given this node up; joining again");
             }
             return Ok(());
         };
-        core.memory.apply_frees(&orders.frees);
-        core.masters.learn(orders.masters);
+        state.storage.apply_frees(&orders.frees);
+        state.leader.learn(orders.masters);
         if orders.repairs {
-            core.repairer.offer(Wake);
+            state.repairer.offer(RepairNow);
         }
         if let Some(drain) = orders.drain {
             // It is over only when the next beat finds the incarnation ended.
-            core.drain.send_replace(Some(if drain == Drain::Done { Drain::Running } else { drain }));
+            state.drain.send_replace(Some(if drain == Drain::Done { Drain::Running } else { drain }));
             if drain == Drain::Done {
-                ask!(core.masters, deadline, leave(beat.node))?;
+                state.leader.call(request!(Node::Leave { node: beat.node }), deadline).await?;
             }
         }
         Ok(())
@@ -79,7 +80,7 @@ impl Role for Heartbeat {
 
     async fn tick(&mut self) -> Option<Duration> {
         *self.0.last_beat.lock() = Instant::now();
-        let deadline = Instant::now() + ERRAND_TIMEOUT;
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
         let Err(error) = self.beat(deadline).await else {
             return (*self.0.drain.borrow() != Some(Drain::Done)).then_some(PAUSE);
         };

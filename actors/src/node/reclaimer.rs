@@ -6,22 +6,17 @@ use std::{
     time::Duration,
 };
 
-use shardwell_store::{
-    NodeId,
-    catalog::Outcome,
-    eviction::{Need, headroom},
-    repair::Job,
-};
+use shardwell_store::{NodeId, catalog::Outcome, eviction::Need, placement::headroom, repair::Job};
 use tokio::{
-    sync::oneshot::Sender,
     task::JoinSet,
     time::{Instant, timeout},
 };
 
-use super::{Core, ERRAND_TIMEOUT};
+use super::{REQUEST_TIMEOUT, messages::Reclaim, state::NodeState};
 use crate::{
-    masters::ask,
-    protocol::{Room, Setback},
+    cluster::LocalNode,
+    deadline::deadline_after,
+    protocol::{CopyError, Room, request},
     supervise::Role,
 };
 
@@ -32,18 +27,6 @@ const DISK_PATIENCE: Duration = Duration::from_millis(250);
 /// How long victims are dropped after the disk has failed or stalled.
 const DISK_PAUSE: Duration = Duration::from_secs(10);
 
-pub(super) enum Message {
-    /// Allocations from this size up failed when `free` bytes were free.
-    MakeRoom {
-        smallest: u64,
-        free: u64,
-        /// Whether the writer can no longer wait for the disk.
-        hurry: bool,
-        reply: Sender<Room<()>>,
-    },
-    RestoreHeadroom,
-}
-
 /// How a batch of copies to the disk ended.
 enum Saved {
     All,
@@ -53,7 +36,7 @@ enum Saved {
 }
 
 pub(super) struct Reclaimer {
-    core: Arc<Core>,
+    state: Arc<NodeState>,
     resting_until: Instant,
     /// At most one batch.
     saving: JoinSet<Saved>,
@@ -62,26 +45,29 @@ pub(super) struct Reclaimer {
 }
 
 impl Reclaimer {
-    pub fn new(core: Arc<Core>) -> Self {
-        core.memory.headroom_handled();
+    pub fn new(state: Arc<NodeState>) -> Self {
+        state.storage.headroom_handled();
         let now = Instant::now();
-        Self { core, resting_until: now, saving: JoinSet::new(), skips_disk: false, disk_rests_until: now }
+        Self { state, resting_until: now, saving: JoinSet::new(), skips_disk: false, disk_rests_until: now }
     }
 
     /// With `wait`, a copy to the disk that ends soon counts as room made, so that the caller asks again.
     async fn make_room(&mut self, required: u64, wanted: u64, disk: Option<NodeId>, wait: bool) -> Room<()> {
-        let Some(beat) = self.core.memory.beat() else { return Room::Later };
+        let Some(beat) = self.state.storage.beat() else { return Room::Later };
         let need = Need { required, wanted, disk };
-        let Ok((room, saves)) =
-            ask!(self.core.masters, Instant::now() + ERRAND_TIMEOUT, make_room(beat, need))
+        let Ok((room, saves)) = self
+            .state
+            .leader
+            .call(request!(Node::MakeRoom { beat, need }), deadline_after(REQUEST_TIMEOUT))
+            .await
         else {
             return Room::Later;
         };
         if !saves.is_empty() && self.saving.is_empty() {
-            self.saving.spawn(save(self.core.clone(), saves));
+            self.saving.spawn(save(self.state.clone(), saves));
         }
         match room {
-            Room::Made(frees) => self.core.memory.apply_frees(&frees),
+            Room::Made(frees) => self.state.storage.apply_frees(&frees),
             Room::Impossible { evictable } => return Room::Impossible { evictable },
             Room::Later if !wait || disk.is_none() => return Room::Later,
             Room::Later => match timeout(DISK_PATIENCE, self.saving.join_next()).await {
@@ -97,11 +83,11 @@ impl Reclaimer {
         if let Some(saved) = self.saving.try_join_next() {
             self.note(saved.ok());
         }
-        let memory = &self.core.disk.as_ref()?.memory;
-        let hangs = self.saving.is_empty() && memory.segment.shelf()?.is_writing();
+        let storage = &self.state.disk.as_ref()?.storage;
+        let hangs = self.saving.is_empty() && storage.segment.disk_store()?.is_writing();
         let usable =
             !std::mem::take(&mut self.skips_disk) && !hangs && Instant::now() >= self.disk_rests_until;
-        memory.incarnation().filter(|_| usable)
+        storage.incarnation().filter(|_| usable)
     }
 
     fn note(&mut self, saved: Option<Saved>) {
@@ -116,12 +102,11 @@ impl Reclaimer {
     }
 }
 
-async fn save(core: Arc<Core>, jobs: Vec<Job>) -> Saved {
-    let (Some(disk), Ok(client)) = (&core.disk, core.client().await) else { return Saved::Some };
-    let Ok(ends) = client.demote(&core.memory, &disk.memory, &jobs).await else { return Saved::Some };
+async fn save(state: Arc<NodeState>, jobs: Vec<Job>) -> Saved {
+    let Ok(ends) = state.replicator.demote(&jobs).await else { return Saved::Some };
     // A key that was removed or copied meanwhile needs nothing more.
     let settled = |end: &_| matches!(end, Ok(Outcome::Done | Outcome::Missing | Outcome::Exists));
-    match ends.contains(&Err(Setback::Unreachable)) {
+    match ends.contains(&Err(CopyError::Unreachable)) {
         true => Saved::DiskFailed,
         false if ends.iter().all(settled) => Saved::All,
         false => Saved::Some,
@@ -129,17 +114,17 @@ async fn save(core: Arc<Core>, jobs: Vec<Job>) -> Saved {
 }
 
 impl Role for Reclaimer {
-    type Message = Message;
+    type Message = Reclaim;
     const NAME: &'static str = "node's reclaimer";
 
-    async fn handle(&mut self, message: Message) {
-        let memory = self.core.memory.clone();
-        let (free_now, headroom) = (memory.ledger().free_bytes(), headroom(memory.segment.capacity()));
+    async fn handle(&mut self, message: Reclaim) {
+        let storage = self.state.storage.clone();
+        let (free_now, headroom) = (storage.ledger().free_bytes(), headroom(storage.segment.capacity()));
         match message {
-            Message::MakeRoom { reply, .. } if reply.is_closed() => {}
-            Message::MakeRoom { free, reply, .. } if free_now > free => drop(reply.send(Room::Made(()))),
-            Message::MakeRoom { smallest, hurry, reply, .. } => {
-                let total = memory.awaited.load(Relaxed);
+            Reclaim::MakeRoom { reply, .. } if reply.is_closed() => {}
+            Reclaim::MakeRoom { free, reply, .. } if free_now > free => drop(reply.send(Room::Made(()))),
+            Reclaim::MakeRoom { smallest, hurry, reply, .. } => {
+                let total = storage.awaited.load(Relaxed);
                 // Free space too scattered to use lacks no bytes, and still needs an eviction.
                 let required = smallest.saturating_sub(free_now).max(1);
                 let wanted =
@@ -147,14 +132,14 @@ impl Role for Reclaimer {
                 let disk = self.disk().filter(|_| !hurry);
                 reply.send(self.make_room(required, wanted, disk, true).await).ok();
             }
-            Message::RestoreHeadroom => {
+            Reclaim::RestoreHeadroom => {
                 if free_now < headroom / 2 && Instant::now() >= self.resting_until {
                     let disk = self.disk();
                     if self.make_room(0, headroom - free_now, disk, false).await != Room::Made(()) {
                         self.resting_until = Instant::now() + HEADROOM_PAUSE;
                     }
                 }
-                memory.headroom_handled();
+                storage.headroom_handled();
             }
         }
     }

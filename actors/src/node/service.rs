@@ -2,44 +2,52 @@
 
 use std::{io, sync::Arc};
 
-use shardwell_store::{catalog::Outcome, repair::Job};
+use shardwell_store::v1::Convert;
 use shardwell_transport::{
     net::{BoxStream, Service, rpc},
     rdma, tcp,
 };
 use tarpc::context::Context;
 
-use super::Core;
+use super::{disk::report_damage, state::NodeState};
 use crate::{
     batch::Batch,
-    protocol::{Allocate, Allocated, NodeRpc, Setback},
+    cluster::LocalNode,
+    protocol::{
+        Allocate, Allocated, CopyError, NodeRpc,
+        v1::types::{Job, Outcome},
+    },
 };
 
-pub(super) async fn serve(core: Arc<Core>, kind: Service, stream: BoxStream) -> io::Result<()> {
+pub(super) async fn serve(state: Arc<NodeState>, kind: Service, stream: BoxStream) -> io::Result<()> {
     match kind {
-        Service::Data => tcp::serve(stream, &*core.memory).await,
-        Service::Rdma => rdma::serve(stream, &*core.memory, &core.exposed).await,
-        _ => rpc::serve(stream, move |request| request.execute(Server(core.clone()).serve())).await,
+        Service::Data => tcp::serve(stream, &*state.storage).await,
+        Service::Rdma => rdma::serve(stream, &*state.storage, &state.exposed).await,
+        _ => rpc::serve(stream, move |request| request.execute(Server(state.clone()).serve())).await,
     }
 }
 
 #[derive(Clone)]
-struct Server(Arc<Core>);
+struct Server(Arc<NodeState>);
 
 impl NodeRpc for Server {
     async fn allocate(self, _: Context, request: Allocate) -> Option<Allocated> {
-        self.0.memory.allocate(request).await
+        self.0.storage.allocate(request).await
     }
 
-    async fn copy(self, _: Context, job: Job) -> Result<Outcome, Setback> {
-        self.0.copy(job).await
+    /// The client waits, so this copy is not held to the repair rate.
+    async fn copy(self, _: Context, job: Job) -> Result<Outcome, CopyError> {
+        let ends = self.0.replicator.replicate(&[job.convert()]).await;
+        ends.map_err(|_| CopyError::Unreachable)?[0].map(Convert::convert)
     }
 
     async fn masters(self, _: Context) -> Vec<String> {
-        self.0.masters.addresses()
+        self.0.leader.addresses()
     }
 
     async fn promote(self, _: Context, jobs: Batch<Job>) {
-        self.0.promote(jobs.into_vec()).await;
+        let Some(disk) = &self.0.disk else { return };
+        self.0.promotions.promote(&self.0.replicator, self.0.info.capacity, jobs.into_vec().convert()).await;
+        report_damage(disk).await;
     }
 }

@@ -102,7 +102,7 @@ pub struct Stat {
 
 #[derive(Args)]
 pub struct Import {
-    /// The file or folder.
+    /// A safetensors file, an index of such files, or a folder.
     pub path: PathBuf,
     /// The model's name [default: the file's or folder's]
     #[arg(long)]

@@ -189,6 +189,14 @@ pub enum Change {
 
 #[derive(Args)]
 pub struct Run {
+    /// What a copy at a bare GPU address waits for: `device`, all work on the GPU, or `stream`, what cudaMemcpy
+    /// waits for. The default is SHARDWELL_GPU_WAIT, or else `device`.
+    #[arg(long, value_name = "WAIT")]
+    pub gpu_wait: Option<shardwell_transport::GpuWait>,
+    /// A space of keys for the command's stores alone. Give each model its own, so that one engine's cache reset
+    /// removes nothing of another's.
+    #[arg(long, value_name = "NAME")]
+    pub namespace: Option<String>,
     /// The command and its arguments.
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     pub command: Vec<OsString>,

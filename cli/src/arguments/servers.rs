@@ -85,6 +85,8 @@ pub enum Eviction {
     Adaptive,
     /// The least recently used.
     Lru,
+    /// None: a put that finds no room is refused. Objects still move to disks.
+    Off,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

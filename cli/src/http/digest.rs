@@ -1,7 +1,7 @@
 //! Guards the routes that show keys. Digest authentication (RFC 7616) lets browsers and curl prove that they
 //! have the token without sending it.
 
-use std::{collections::BTreeMap, net::IpAddr, time::SystemTime};
+use std::{net::IpAddr, time::SystemTime};
 
 use axum::{
     extract::{Request, State},
@@ -13,12 +13,15 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use ring::digest::{SHA256, digest};
 use shardwell::Token;
 
 const REALM: &str = "shardwell";
 /// For this long, whoever overhears a request can repeat it.
 const NONCE_SECONDS: u64 = 300;
+/// The header's parser takes only ASCII, and a user's name need not be.
+const ESCAPED: &AsciiSet = &CONTROLS.remove(b'\t').add(b'%');
 
 #[derive(Clone)]
 pub enum Guard {
@@ -81,21 +84,27 @@ fn nonce(token: &Token, issued: u64) -> String {
 }
 
 fn judge(token: &Token, header: &str, method: &str, uri: &str, now: u64) -> Option<Verdict> {
-    let fields =
-        fields(header.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("digest"))?.1)?;
-    let field = |name: &str| fields.get(name).map(String::as_str);
+    let header = utf8_percent_encode(header, ESCAPED).to_string();
+    let answer = http_auth::ChallengeParser::new(&header)
+        .next()?
+        .ok()
+        .filter(|answer| answer.scheme.eq_ignore_ascii_case("digest"))?;
+    let field = |name: &str| {
+        let (_, value) = answer.params.iter().find(|(given, _)| given.eq_ignore_ascii_case(name))?;
+        Some(percent_decode_str(&value.to_unescaped()).decode_utf8().ok()?.into_owned())
+    };
     let issued = field("nonce")?.split_once('.')?.0.parse().ok()?;
-    let secret = hash(&[field("username")?, REALM, token.secret()]);
+    let secret = hash(&[&field("username")?, REALM, token.secret()]);
     let expected = hash(&[
         &secret,
         &nonce(token, issued),
-        field("nc")?,
-        field("cnonce")?,
+        &field("nc")?,
+        &field("cnonce")?,
         "auth",
         &hash(&[method, uri]),
     ]);
     let [expected, given] =
-        [&*expected, field("response")?].map(|text| token.prove("comparison", text.as_bytes()));
+        [&expected, &field("response")?].map(|text| token.prove("comparison", text.as_bytes()));
     (expected == given).then_some(if now.abs_diff(issued) <= NONCE_SECONDS {
         Verdict::Good
     } else {
@@ -107,23 +116,6 @@ fn hash(parts: &[&str]) -> String {
     digest(&SHA256, parts.join(":").as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// `name=value, name="quoted value"`
-fn fields(text: &str) -> Option<BTreeMap<String, String>> {
-    let (mut items, mut item, mut quoted, mut characters) = (Vec::new(), String::new(), false, text.chars());
-    while let Some(character) = characters.next() {
-        match character {
-            '"' => quoted = !quoted,
-            '\\' if quoted => item.push(characters.next()?),
-            ',' if !quoted => items.push(std::mem::take(&mut item)),
-            ' ' | '\t' if !quoted => {}
-            other => item.push(other),
-        }
-    }
-    let field =
-        |item: &String| item.split_once('=').map(|(name, value)| (name.to_ascii_lowercase(), value.into()));
-    items.iter().chain([&item]).map(field).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -133,15 +125,17 @@ mod tests {
         let token = Token::new("right").unwrap();
         let nonce = nonce(&token, 1000);
         let response =
-            hash(&[&hash(&["a, \"b", REALM, "right"]), &nonce, "1", "c", "auth", &hash(&["GET", "/x"])]);
-        let header =
-            format!(r#"digest Username="a, \"b", nonce="{nonce}", nc=1, cnonce="c",response="{response}""#);
+            hash(&[&hash(&["é%41, \"b", REALM, "right"]), &nonce, "1", "c", "auth", &hash(&["GET", "/x"])]);
+        let header = format!(
+            r#"digest Username="é%41, \"b", nonce="{nonce}", nc=1, cnonce="c",response="{response}""#
+        );
         assert_eq!(judge(&token, &header, "GET", "/x", 1300), Some(Verdict::Good));
         assert_eq!(judge(&token, &header, "GET", "/x", 1301), Some(Verdict::Stale));
         assert_eq!(judge(&token, &header, "GET", "/y", 1000), None);
         assert_eq!(judge(&token, &header.replace("1000.", "1001."), "GET", "/x", 1000), None);
         assert_eq!(judge(&Token::new("wrong").unwrap(), &header, "GET", "/x", 1000), None);
         (0..header.len() - 1)
+            .filter(|end| header.is_char_boundary(*end))
             .for_each(|end| assert_eq!(judge(&token, &header[..end], "GET", "/x", 1000), None));
     }
 }

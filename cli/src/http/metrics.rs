@@ -43,10 +43,16 @@ pub fn node_routes() -> Router<Node> {
 }
 
 async fn of_master(State(context): Shared) -> Answer<Page> {
-    let MasterFigures { raft, statistics, evictions, keys_lacking_replicas, sessions } =
-        context.master()?.figures();
+    let MasterFigures {
+        raft, statistics, evictions, keys_lacking_replicas, sessions, cluster_version, ..
+    } = context.master()?.figures();
     let mut page = Page::of_process();
     page.raft(raft);
+    page.one(
+        "shardwell_cluster_version",
+        "The newest version whose commands may be logged.",
+        cluster_version.into(),
+    );
     page.clients(statistics);
     page.many(
         "shardwell_evictions_total",

@@ -13,8 +13,11 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::json;
 use shardwell::{Client, Selection, TensorSpec, Version, Which, format_size};
 
-use super::{PIECE_BYTES, files, pieces, progress};
-use crate::arguments::Export;
+use super::{
+    files,
+    pieces::{PIECE_BYTES, pieces},
+};
+use crate::{arguments::Export, show::progress};
 
 type Tensors<'a> = Vec<(&'a str, &'a TensorSpec)>;
 

@@ -1,20 +1,18 @@
-//! The headers of safetensors files, and the index of a folder of them.
+//! The headers of safetensors files.
 
 use std::{
-    collections::BTreeMap,
-    fs::{self, File},
+    fs::File,
     io::Read,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use safetensors::{Dtype, tensor::Metadata};
-use serde::Deserialize;
 use shardwell::{DType, Layout};
 
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit for a header. It serves for an index too.
-const MAX_JSON_BYTES: u64 = 100_000_000;
+pub const MAX_JSON_BYTES: u64 = 100_000_000;
 
 const DTYPES: [(Dtype, DType); 16] = [
     (Dtype::BOOL, DType::Bool),
@@ -47,65 +45,7 @@ pub struct Source {
     pub tensors: Vec<(String, Layout)>,
 }
 
-#[derive(Deserialize)]
-struct Index {
-    weight_map: BTreeMap<String, String>,
-}
-
-/// A file, the files that a folder's index names, or else all safetensors files in a folder.
-pub fn survey(path: &Path) -> anyhow::Result<Vec<Source>> {
-    let index = Some(path.join(INDEX)).filter(|index| index.exists());
-    let index = index
-        .map(|index| read_index(&index).with_context(|| format!("cannot read {index:?}")))
-        .transpose()?;
-    let mut paths: Vec<PathBuf> = match &index {
-        Some(index) => index.weight_map.values().map(|file| path.join(file)).collect(),
-        None if path.is_dir() => {
-            let entries =
-                fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-            entries
-                .into_iter()
-                .filter(|file| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("safetensors")))
-                .collect()
-        }
-        None => vec![path.into()],
-    };
-    paths.sort();
-    paths.dedup();
-    let sources = paths.iter().map(|path| read_header(path).with_context(|| format!("cannot read {path:?}")));
-    let (sources, mut homes) = (sources.collect::<anyhow::Result<Vec<_>>>()?, BTreeMap::new());
-    for source in &sources {
-        for (name, _) in &source.tensors {
-            if let Some(other) = homes.insert(name, &source.path) {
-                bail!("tensor {name:?} is in both {other:?} and {:?}", source.path);
-            }
-        }
-    }
-    for (name, file) in index.iter().flat_map(|index| &index.weight_map) {
-        ensure!(
-            homes.get(name) == Some(&&path.join(file)),
-            "{INDEX} puts tensor {name:?} in {file:?}, which lacks it"
-        );
-    }
-    ensure!(!homes.is_empty(), "{path:?} has no safetensors file with a tensor in it");
-    Ok(sources)
-}
-
-fn read_index(path: &Path) -> anyhow::Result<Index> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_JSON_BYTES, "it is larger than {MAX_JSON_BYTES} bytes");
-    let index: Index = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))?;
-    for file in index.weight_map.values() {
-        ensure!(
-            Path::new(file).file_name() == Some(file.as_ref()),
-            "it names {file:?}, which is not a file in its folder"
-        );
-    }
-    Ok(index)
-}
-
-fn read_header(path: &Path) -> anyhow::Result<Source> {
+pub fn read_header(path: &Path) -> anyhow::Result<Source> {
     let (mut file, mut length) = (File::open(path)?, [0; 8]);
     let size = file.metadata()?.len();
     ensure!(size >= 8, "it has only {size} bytes");
@@ -140,6 +80,8 @@ fn read_header(path: &Path) -> anyhow::Result<Source> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

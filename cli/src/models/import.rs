@@ -4,14 +4,17 @@ use anyhow::Context;
 use indicatif::ProgressBar;
 use shardwell::{Client, Draft, Layout, PublishOptions, Put, Region, Shard, TensorSource, format_size};
 
-use super::{PIECE_BYTES, files, pieces, progress};
-use crate::arguments::Import;
+use super::{
+    checkpoint, files,
+    pieces::{PIECE_BYTES, pieces},
+};
+use crate::{arguments::Import, show::progress};
 
 /// A box of a tensor, with the tensor's name and layout.
 type Piece<'a> = (&'a str, &'a Layout, Region);
 
 pub async fn import(client: &Client, arguments: &Import) -> anyhow::Result<()> {
-    let sources = files::survey(&arguments.path)?;
+    let sources = checkpoint::survey(&arguments.path)?;
     let model = match &arguments.model {
         Some(model) => model.clone(),
         None => {

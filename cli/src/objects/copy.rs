@@ -15,7 +15,7 @@ use shardwell::{Client, Fill, Get, Pin, PutOptions, format_size};
 use super::key;
 use crate::{
     arguments,
-    models::PIECE_BYTES,
+    models::pieces::PIECE_BYTES,
     show::{self, key_text, print, progress},
 };
 

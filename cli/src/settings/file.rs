@@ -11,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 use clap::Command;
 use toml::de::{DeTable, DeValue};
 
-use super::{SERVERS, settings};
+use super::flags::{SERVERS, settings};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 

@@ -2,6 +2,7 @@
 //! What the last two say is added to the arguments as flags, so all three are parsed alike.
 
 mod file;
+mod flags;
 
 use std::{
     collections::BTreeSet,
@@ -12,12 +13,12 @@ use std::{
 use anyhow::anyhow;
 use clap::{Arg, ArgAction, Command, CommandFactory, parser::ValueSource};
 
-use self::file::ConfigFile;
 pub use self::file::read_text;
-use crate::arguments::{Arguments, SETTINGS};
-
-/// The commands whose every flag is a setting. Each has a table in the file.
-const SERVERS: [&str; 2] = ["master", "node"];
+use self::{
+    file::ConfigFile,
+    flags::{is_setting, settings},
+};
+use crate::arguments::Arguments;
 
 /// Gives a setting's value, and where that is from.
 type Source<'a> = &'a dyn Fn(&str, &Arg) -> Option<(OsString, String)>;
@@ -41,18 +42,8 @@ fn with_switches_that_take_values(command: Command) -> Command {
     command.mut_args(loosen).mut_subcommands(with_switches_that_take_values)
 }
 
-fn is_setting(command: &str, flag: &Arg) -> bool {
-    flag.get_long().is_some() && (SERVERS.contains(&command) || flag.get_help_heading() == Some(SETTINGS))
-}
-
 fn has_value_name(flag: &Arg, name: &str) -> bool {
     flag.get_value_names().is_some_and(|names| names[0] == name)
-}
-
-/// Each with its flag's name. A file cannot name another.
-fn settings(command: &Command) -> impl Iterator<Item = (&str, &Arg)> {
-    let flags = command.get_arguments().filter(|flag| is_setting(command.get_name(), flag));
-    flags.filter_map(|flag| Some((flag.get_long().filter(|name| *name != "config")?, flag)))
 }
 
 /// Adds the settings that the arguments leave open. `environment` looks a variable up.

@@ -76,3 +76,11 @@ def rdma_choice(wanted: bool, devices: str = "") -> str | None:
     if wanted:
         return devices or os.environ.get("SHARDWELL_RDMA_DEVICES", "").strip() or "auto"
     return None if os.environ.get("SHARDWELL_TRANSPORT", "").strip().lower() == "rdma" else "none"
+
+
+def namespace_for(tenant: str | None = None) -> str | None:
+    """Tenants stay apart within the namespace that `shardwell run` was given."""
+    outer = os.environ.get("SHARDWELL_RUN_NAMESPACE", "").strip()
+    if outer in ("", "default"):
+        return tenant
+    return outer if tenant in (None, "", "default") else f"{outer}/{tenant}"

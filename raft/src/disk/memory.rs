@@ -21,6 +21,8 @@ struct Contents {
     /// Changes that were ever synced.
     synced_count: usize,
     snapshot: Option<Arc<Vec<u8>>>,
+    /// Whether syncs hang, until the power is cut.
+    is_stalled: bool,
 }
 
 impl MemoryDisk {
@@ -33,6 +35,12 @@ impl MemoryDisk {
     pub fn cut_power(&self, kept: usize) {
         let mut contents = self.contents.lock();
         contents.flushed = contents.flushed.min(kept);
+        contents.is_stalled = false;
+    }
+
+    /// No sync ends from now until the power is cut. It needs a sync time above zero.
+    pub fn stall_syncs(&self) {
+        self.contents.lock().is_stalled = true;
     }
 }
 
@@ -101,8 +109,12 @@ impl Log for MemoryLog {
             done(Ok(()));
         };
         if sync && !sync_time.is_zero() {
+            let contents = self.disk.contents.clone();
             tokio::spawn(async move {
                 tokio::time::sleep(sync_time).await;
+                if contents.lock().is_stalled {
+                    return std::future::pending().await;
+                }
                 finish();
             });
         } else {

@@ -67,11 +67,12 @@ impl Catalog {
                 );
             }
             Command::SetQuota(namespace, quota) => {
-                return Reply::Outcomes(vec![self.set_quota(namespace, quota)]);
+                return Reply::Outcome(self.set_quota(namespace, quota));
             }
             Command::Resume { disk, floor, info } => {
-                return Reply::Outcomes(vec![self.resume(disk, floor, info)]);
+                return Reply::Outcome(self.resume(disk, floor, info));
             }
+            Command::RaiseVersion(version) => self.cluster_version = self.cluster_version.max(version),
             Command::Lose { node, ids } => ids.into_iter().for_each(|id| self.lose(node, id, freed)),
             Command::Abandon { node, ids } => {
                 for id in ids {
@@ -120,13 +121,13 @@ impl Catalog {
     /// Runs `change` unless this request was answered before.
     fn once(&mut self, request: RequestId, change: impl FnOnce(&mut Self) -> Vec<Outcome>) -> Reply {
         let Some(session) = self.sessions.get(&request.session) else { return Reply::UnknownSession };
-        match session.get(&request.lane) {
+        match session.get(&request.slot) {
             Some((sequence, _)) if *sequence > request.sequence => Reply::Superseded,
             Some((sequence, outcomes)) if *sequence == request.sequence => Reply::Outcomes(outcomes.clone()),
             _ => {
                 let outcomes = change(self);
                 if let Some(session) = self.sessions.get_mut(&request.session) {
-                    session.insert(request.lane, (request.sequence, outcomes.clone()));
+                    session.insert(request.slot, (request.sequence, outcomes.clone()));
                 }
                 Reply::Outcomes(outcomes)
             }
@@ -147,7 +148,7 @@ impl Catalog {
         max_keys: u64,
         freed: &mut Freed,
     ) -> Outcome {
-        if put.key.check_enclosed().is_err() || !put.object.is_well_formed() {
+        if put.key.check_with_namespace().is_err() || !put.object.is_well_formed() {
             return Outcome::Malformed;
         }
         let hash = self.index.hash(put.key.as_bytes());
@@ -208,7 +209,7 @@ impl Catalog {
 
     fn reserve(&mut self, holder: Ticket, key: Key, size: u64, mode: Mode) -> Reserved {
         let refused = |outcome| Reserved { outcome, version: 0, size };
-        if key.check_enclosed().is_err() || size > MAX_OBJECT_BYTES {
+        if key.check_with_namespace().is_err() || size > MAX_OBJECT_BYTES {
             return refused(Outcome::Malformed);
         }
         if let Some(stored) = self.index.get(key.as_bytes()).and_then(|entry| self.surviving(entry)) {

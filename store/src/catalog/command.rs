@@ -1,9 +1,12 @@
-//! The entries of the replicated log, and their results. Both are stored formats: only append variants.
+//! The entries of the replicated log, and their results. Commands and outcomes are stored: only append variants.
+//!
+//! A master stops at an entry that it cannot decode. So a new variant names the next cluster version in
+//! [`Command::first_version`], and the leader proposes it only once every master can apply it.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AllocationId, Key, Namespace, NodeId, NodeInfo, Object, SessionId, Ticket, models, repair::Copied,
+    AllocationId, Extent, Extents, Key, Namespace, NodeId, NodeInfo, Object, SessionId, Ticket, models, v1,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -16,6 +19,7 @@ pub enum Command {
     /// Repeating it gives the same id.
     Join {
         nonce: u32,
+        #[serde(with = "v1")]
         info: NodeInfo,
     },
     /// Ends an incarnation. Its replicas vanish at once; `Sweep` then clears them out.
@@ -61,6 +65,7 @@ pub enum Command {
     Resume {
         disk: NodeId,
         floor: u32,
+        #[serde(with = "v1")]
         info: NodeInfo,
     },
     /// Drops the replicas that have these extents.
@@ -68,6 +73,33 @@ pub enum Command {
         node: NodeId,
         ids: Vec<AllocationId>,
     },
+    /// Records that every master can apply the commands of this version.
+    RaiseVersion(u16),
+}
+
+/// The newest cluster version whose commands this release can apply. It is also the newest protocol version that this
+/// release speaks, so the leader learns what each master can apply from the handshake.
+pub const NEWEST_VERSION: u16 = 2;
+
+/// Refuses a cluster version that only a later release can apply.
+pub fn check_version(version: u16) -> Result<u16, String> {
+    match version {
+        ..=NEWEST_VERSION => Ok(version),
+        _ => Err(format!(
+            "the cluster is at version {version}, and the newest of this release is {NEWEST_VERSION}"
+        )),
+    }
+}
+
+impl Command {
+    /// The cluster version that introduced it.
+    pub fn first_version(&self) -> u16 {
+        match self {
+            Self::RaiseVersion(version) => *version,
+            Self::Model(models::Change::Report { .. }) => 2,
+            _ => 1,
+        }
+    }
 }
 
 /// A key to evict, if it still has this version.
@@ -79,17 +111,18 @@ pub struct Victim {
     pub only_on: Option<NodeId>,
 }
 
-/// Makes a retry harmless. A lane carries one request at a time, so the catalog remembers one answer for it.
+/// Makes a retry harmless. A session's slot carries one request at a time, so the catalog remembers one answer for each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestId {
     pub session: SessionId,
-    pub lane: u8,
+    pub slot: u8,
     pub sequence: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Put {
     pub key: Key,
+    #[serde(with = "v1")]
     pub object: Object,
     pub mode: Mode,
 }
@@ -162,8 +195,32 @@ pub enum Reply {
     Outcomes(Vec<Outcome>),
     /// The session has ended. This attempt changed nothing.
     UnknownSession,
-    /// The lane has moved on, so nobody waits for this answer.
+    /// The slot has a later request, so nobody waits for this answer.
     Superseded,
     Reserved(Vec<Reserved>),
     Model(models::Answer),
+    Outcome(Outcome),
+}
+
+/// Why a replica is made. It is a stored format.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// It counts only while the object has fewer than its writer asked for.
+    Restore,
+    /// From now on the object is to have that many.
+    Add,
+    /// It takes the place of the source's first replica. Without new extents, that one only goes.
+    Move,
+    /// It is on the disk of the process that has the source in memory, or the other way round. The two count as one.
+    ChangeTier,
+}
+
+/// A finished job. It is a stored format.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Copied {
+    pub key: Key,
+    /// An extent of the object that was copied. Its id is never reused, so no later value has it.
+    pub source: Extent,
+    pub extents: Extents,
+    pub purpose: Purpose,
 }

@@ -7,8 +7,19 @@ use std::{
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
 
-use super::Account;
-use crate::{Entry, GroupId, namespace};
+use crate::{
+    Entry, GroupId,
+    key_format::{PAST_PREFIX, PREFIX},
+    namespace,
+};
+
+/// What a namespace holds, in all tiers.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Account {
+    pub keys: u64,
+    /// Each object's size, times the replicas that it is to have.
+    pub bytes: u64,
+}
 
 /// Growing one table of all keys would stall the master, so there are many.
 const TABLES: usize = 1024;
@@ -128,12 +139,11 @@ impl Index {
         prefix: &'a [u8],
         start: Bound<&'a [u8]>,
     ) -> impl Iterator<Item = &'a Entry> {
-        let skips = !prefix.starts_with(namespace::PREFIX);
-        let before =
-            self.starting_at(start).take_while(move |entry| !skips || entry.key() < namespace::PREFIX);
+        let skips = !prefix.starts_with(PREFIX);
+        let before = self.starting_at(start).take_while(move |entry| !skips || entry.key() < PREFIX);
         let resumed = match start {
-            Bound::Included(key) | Bound::Excluded(key) if key >= namespace::PAST_PREFIX => start,
-            _ => Bound::Included(namespace::PAST_PREFIX),
+            Bound::Included(key) | Bound::Excluded(key) if key >= PAST_PREFIX => start,
+            _ => Bound::Included(PAST_PREFIX),
         };
         let after = skips.then(|| self.starting_at(resumed)).into_iter().flatten();
         before.chain(after).take_while(move |entry| entry.key().starts_with(prefix))

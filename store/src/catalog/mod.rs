@@ -17,8 +17,12 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-pub use command::{Command, Mode, Outcome, Put, Removal, Reply, RequestId, Reserved, Victim};
-pub use quotas::{Account, Demand};
+pub use command::{
+    Command, Copied, Mode, NEWEST_VERSION, Outcome, Purpose, Put, Removal, Reply, RequestId, Reserved,
+    Victim, check_version,
+};
+pub use index::Account;
+pub use quotas::Demand;
 use serde::{Deserialize, Serialize};
 pub use slots::Standing;
 pub use snapshot::{Image, Record};
@@ -27,8 +31,8 @@ use self::{index::Index, reservations::Reservations, slots::Slots};
 use crate::{
     AllocationId, Entry, Found, Key, Millis, Namespace, NodeId, NodeInfo, SessionId, Ticket, Touch,
     eviction::history::History,
+    key_format::{PAST_PREFIX, PREFIX},
     models::{self, Models},
-    namespace::{PAST_PREFIX, PREFIX},
 };
 
 /// Extents that no object refers to any more, and that their nodes should free.
@@ -56,7 +60,7 @@ struct Node {
     slots: Slots,
 }
 
-/// The last sequence number and answer of each lane.
+/// The last sequence number and answer of each request slot.
 type Session = BTreeMap<u8, (u64, Vec<Outcome>)>;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +77,7 @@ pub struct Catalog {
     reservations: Reservations,
     models: Models,
     counters: Counters,
+    cluster_version: u16,
     quotas: BTreeMap<Namespace, u64>,
     /// Like `clock`, it is not replicated.
     pub(crate) history: History,
@@ -91,12 +96,18 @@ impl Catalog {
             nodes: BTreeMap::new(),
             sessions: imbl::OrdMap::new(),
             counters: Counters::default(),
+            cluster_version: 1,
             reservations: Reservations::default(),
             models: Models::default(),
             quotas: BTreeMap::new(),
             history: History::default(),
             clock: AtomicU64::new(0),
         }
+    }
+
+    /// The newest version whose commands may be logged.
+    pub fn cluster_version(&self) -> u16 {
+        self.cluster_version
     }
 
     /// Dates the writes that are applied from now on, for their soft pins.
@@ -260,6 +271,10 @@ impl Catalog {
         group.into_iter().flatten().chain(entry.found.group().is_none().then_some(entry))
     }
 
+    pub(crate) fn entry(&self, key: &[u8]) -> Option<&Entry> {
+        self.index.get(key)
+    }
+
     pub(crate) fn slot_count(&self, node: NodeId) -> usize {
         self.kept(node).map_or(0, |node| node.slots.len() as usize)
     }
@@ -279,7 +294,7 @@ impl Catalog {
         namespace: Option<&Namespace>,
         after: Option<&'k Key>,
     ) -> impl Iterator<Item = &'a Entry> + use<'a, 'k> {
-        let prefix = namespace.map(|namespace| namespace.enclose(Key::default()));
+        let prefix = namespace.map(|namespace| namespace.add_namespace(Key::default()));
         let ranges: Vec<(Vec<u8>, Option<Vec<u8>>)> = match prefix.as_ref().map(Key::as_bytes) {
             None => vec![(Vec::new(), None)],
             Some([]) => vec![(Vec::new(), Some(PREFIX.into())), (PAST_PREFIX.into(), None)],

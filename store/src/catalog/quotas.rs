@@ -2,18 +2,8 @@
 
 use std::{borrow::Borrow, collections::BTreeMap};
 
-use serde::{Deserialize, Serialize};
-
-use super::{Catalog, Outcome, Put};
+use super::{Account, Catalog, Outcome, Put};
 use crate::{Entry, Namespace, eviction::Scope, limits::MAX_NAMESPACES, namespace};
-
-/// What a namespace holds, in all tiers.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Account {
-    pub keys: u64,
-    /// Each object's size, times the replicas that it is to have.
-    pub bytes: u64,
-}
 
 /// What a batch of puts would add to one limited scope.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -26,7 +26,7 @@ pub(super) struct Slot {
 #[derive(Debug, Clone, Default)]
 pub(super) struct Slots {
     pub pages: Vec<Option<Arc<[Slot; PAGE]>>>,
-    /// No id up to this generation is fresh.
+    /// Allocations of this generation or older can no longer be committed.
     pub floor: u32,
     /// The highest generation of any slot.
     highest: u32,

@@ -7,15 +7,17 @@ use serde_bytes::Bytes;
 
 use super::{
     Catalog, Counters, Node, NodeState, Session,
+    command::check_version,
     reservations::Reservation,
     slots::{PAGE, Slots},
 };
 use crate::{
     AllocationId, Entry, Found, Key, Namespace, NodeId, NodeInfo, SessionId,
-    eviction::history::Stamp,
+    eviction::stamp::Stamp,
     limits::MAX_SLOTS,
     models::{Models, Version},
     usage::Usage,
+    v1,
 };
 
 /// A stored format: only append variants. A node comes before its generations, and those before entries.
@@ -25,23 +27,26 @@ pub enum Record<'a> {
     Counters(Counters, usize),
     Session(SessionId, Cow<'a, Session>),
     /// With its floor.
-    Node(NodeId, Cow<'a, NodeInfo>, NodeState, u32),
+    Node(NodeId, #[serde(with = "v1")] Cow<'a, NodeInfo>, NodeState, u32),
     Generations {
         node: NodeId,
         first_slot: u32,
         generations: Vec<u32>,
     },
-    Entry(#[serde(borrow)] &'a Bytes, Cow<'a, Found>),
+    Entry(#[serde(borrow)] &'a Bytes, #[serde(with = "v1")] Cow<'a, Found>),
     Reservation(Cow<'a, Key>, Cow<'a, Reservation>),
     ModelRevision(u64),
     Version(u64, Cow<'a, Version>),
     Quota(Cow<'a, Namespace>, u64),
+    /// Absent at version 1, so that a master of that version can still read the snapshot.
+    ClusterVersion(u16),
 }
 
 /// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
 #[derive(Debug)]
 pub struct Image {
     counters: Counters,
+    cluster_version: u16,
     sessions: imbl::OrdMap<SessionId, Session>,
     nodes: BTreeMap<NodeId, Node>,
     entries: imbl::OrdSet<Entry>,
@@ -72,6 +77,7 @@ impl Image {
             .map(|(key, reserved)| Record::Reservation(Cow::Borrowed(key), Cow::Borrowed(reserved)));
         [Record::Counters(self.counters, self.entries.len())]
             .into_iter()
+            .chain((self.cluster_version > 1).then_some(Record::ClusterVersion(self.cluster_version)))
             .chain(sessions)
             .chain(nodes)
             .chain(entries)
@@ -88,6 +94,7 @@ impl Catalog {
     pub fn image(&self) -> Image {
         Image {
             counters: self.counters,
+            cluster_version: self.cluster_version,
             sessions: self.sessions.clone(),
             nodes: self.nodes.clone(),
             entries: self.index.ordered.clone(),
@@ -105,6 +112,7 @@ impl Catalog {
                 self.counters = counters;
                 self.history.start_at(Stamp::at(counters.versions).tick());
             }
+            Record::ClusterVersion(version) => self.cluster_version = check_version(version)?,
             Record::Session(id, session) => drop(self.sessions.insert(id, session.into_owned())),
             Record::Node(id, info, state, floor) => {
                 let mut slots = Slots::default();

@@ -9,15 +9,10 @@ use std::sync::{
 
 use hashbrown::HashTable;
 
-use super::survival::{Ranking, Survival};
-
-/// The kinds of key. Below `TAIL` they are unused since they were written, in batches of growing size.
-const TAIL: u64 = 5;
-/// From here on they were used once, twice, and so on.
-const USED: u64 = 6;
-pub(super) const KINDS: usize = 10;
-const KIND_BITS: u32 = 4;
-const KIND_MASK: u64 = (1 << KIND_BITS) - 1;
+use super::{
+    stamp::{KIND_MASK, Stamp, TAIL},
+    survival::{Ranking, Survival},
+};
 
 /// Keys whose reuse is watched, at most. With many keys they are a sample.
 const WATCHES: u64 = 1 << 15;
@@ -28,37 +23,6 @@ const GHOSTS_PER_KEY: u64 = 4;
 const MAX_GHOSTS: u64 = 7 << 20;
 /// In accesses for each stored key.
 const EVIDENCE_HALF_LIFE: f64 = 32.0;
-
-/// A key's last use and its kind.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Stamp(pub u64);
-
-impl Stamp {
-    /// For a key of which nothing else is known.
-    pub fn at(tick: u64) -> Self {
-        Self::new(tick, 0)
-    }
-
-    fn new(tick: u64, kind: u64) -> Self {
-        Self(tick << KIND_BITS | kind)
-    }
-
-    pub fn tick(self) -> u64 {
-        self.0 >> KIND_BITS
-    }
-
-    pub fn kind(self) -> usize {
-        (self.0 & KIND_MASK) as usize
-    }
-
-    pub fn age(self, now: u64) -> u64 {
-        now.saturating_sub(self.tick())
-    }
-
-    fn used_again(self, tick: u64) -> Self {
-        Self::new(tick, (self.kind() as u64 + 1).clamp(USED, KINDS as u64 - 1))
-    }
-}
 
 /// One key's place in a batch.
 #[derive(Debug, Clone, Copy)]

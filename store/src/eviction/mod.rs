@@ -2,15 +2,18 @@
 
 pub(crate) mod history;
 mod protection;
+mod scope;
+pub(crate) mod stamp;
 mod survival;
 
 use std::collections::BTreeSet;
 
 pub use protection::Protection;
+pub use scope::Scope;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Entry, Key, Millis, Namespace, NodeId, Pin,
+    Entry, Key, Millis, NodeId, Pin,
     catalog::{Catalog, Command, Victim},
     limits::{MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
     repair::Job,
@@ -37,17 +40,8 @@ pub enum Eviction {
     Adaptive,
     /// The least recently used.
     Lru,
-}
-
-/// What has run out of room.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Scope {
-    /// Counted in bytes there.
-    Node(NodeId),
-    /// Counted as its quota is.
-    Namespace(Namespace),
-    /// The catalog, counted in keys.
-    Keys,
+    /// None. The least recently used still move between a node's memory and its disk.
+    Off,
 }
 
 /// How much is to be freed.
@@ -61,11 +55,6 @@ pub struct Need {
     pub disk: Option<NodeId>,
 }
 
-/// What is kept free, so that most puts need not wait.
-pub fn headroom(capacity: u64) -> u64 {
-    capacity / 50
-}
-
 #[derive(Debug)]
 pub enum Choice {
     Evict(Victims),
@@ -77,7 +66,7 @@ pub enum Choice {
     },
 }
 
-/// Keys reserved for eviction. None of them can be leased until this is dropped.
+/// Keys reserved for eviction. None of them can be leased until this is [released](Self::release) or dropped.
 #[derive(Debug, Default)]
 pub struct Victims(Vec<(Entry, Option<NodeId>)>);
 
@@ -94,6 +83,15 @@ impl Victims {
             only_on: *only_on,
         };
         Command::Evict(self.0.iter().map(victim).collect())
+    }
+
+    /// Ends the reservations. A key whose replicas changed meanwhile has a new entry, which took its reservation over.
+    pub fn release(&mut self, catalog: &Catalog) {
+        for (victim, _) in self.0.drain(..) {
+            let current =
+                catalog.entry(victim.key()).filter(|entry| entry.found.version == victim.found.version);
+            current.into_iter().for_each(|entry| entry.usage.pardon());
+        }
     }
 }
 
@@ -262,6 +260,11 @@ impl<'a> Chooser<'a> {
             if rank.pin == Pin::Hard || lease_end > now + LEASE_PATIENCE || weight == 0 {
                 continue;
             }
+            if self.policy == Eviction::Off
+                && !catalog.with_its_group(entry).all(|member| self.would_live_on(member))
+            {
+                continue;
+            }
             if lease_end > now || condemned {
                 evictable_soon += weight;
                 continue;
@@ -300,12 +303,21 @@ impl<'a> Chooser<'a> {
         })
     }
 
+    /// Whether a key has a copy in another tier than the scope's, or can be given one.
+    fn would_live_on(self, entry: &'a Entry) -> bool {
+        self.node().is_some_and(|node| self.catalog.shed(entry, node).is_some())
+            || self.saves(entry).next().is_some()
+    }
+
     /// Reserves a unit, and returns its weight. If all of it lives on in another tier, only its copies here go.
     fn condemn(self, entry: &Entry, victims: &mut Victims, encoded: &mut usize) -> u64 {
         let members = || self.catalog.with_its_group(entry);
         let here = || members().filter(|member| self.weight(member) > 0);
         let only_on =
             self.node().filter(|node| here().all(|member| self.catalog.shed(member, *node).is_some()));
+        if self.policy == Eviction::Off && only_on.is_none() {
+            return 0;
+        }
         let mut weight = 0;
         for member in members().filter(|member| only_on.is_none() || self.weight(member) > 0) {
             if *encoded < REQUEST_BYTES_TARGET && member.usage.condemn(self.protection.now) {

@@ -1,4 +1,4 @@
-use crate::{Entry, Millis, Pin, holds::Holds};
+use crate::{Entry, Millis, Pin, leases::LeaseTable};
 
 /// What protects keys at the moment of one choice.
 #[derive(Debug, Clone, Copy)]
@@ -10,13 +10,13 @@ pub struct Protection<'a> {
     pub soft_pin_ttl: Millis,
     /// Whether a soft pin gives way to a put that would otherwise fail.
     pub soft_pins_yield: bool,
-    pub holds: &'a Holds,
+    pub leases: &'a LeaseTable,
 }
 
 impl Protection<'_> {
     pub(super) fn pin(&self, entry: &Entry) -> Pin {
-        if !self.holds.is_empty()
-            && entry.found.extents().any(|extent| self.holds.covers(extent.node, extent.id))
+        if !self.leases.is_empty()
+            && entry.found.extents().any(|extent| self.leases.covers(extent.node, extent.id))
         {
             return Pin::Hard;
         }

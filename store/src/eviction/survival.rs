@@ -4,7 +4,7 @@
 //! a hazard rate, which keys that are lost from sight do not bias. A key's worth is the best ratio of expected
 //! hits to expected waiting over any horizon: its Gittins index.
 
-use super::history::{KINDS, Stamp};
+use super::stamp::{KINDS, Stamp};
 
 /// Two ranges of ages to each doubling.
 const AGES: usize = 80;

@@ -15,9 +15,9 @@ use shardwell_store::{
         Victim,
     },
     eviction::{Choice, Chooser, Eviction, Hand, Need, Protection, Scope, Victims},
-    holds::Holds,
+    leases::LeaseTable,
+    liveness::{Liveness, Patience},
     repair::{Copied, Drain, Job, Purpose, Repairs},
-    roster::{Patience, Roster},
 };
 
 const SIZE: u64 = 64;
@@ -29,7 +29,7 @@ struct Fixture {
     session: SessionId,
     nodes: Vec<NodeId>,
     freed: Freed,
-    holds: Holds,
+    leases: LeaseTable,
     counter: u32,
     policy: Eviction,
     max_keys: u64,
@@ -57,7 +57,7 @@ impl Fixture {
             session,
             nodes: Vec::new(),
             freed: Freed::new(),
-            holds: Holds::default(),
+            leases: LeaseTable::default(),
             counter: 0,
             policy: Eviction::Lru,
             max_keys: u64::MAX,
@@ -84,7 +84,7 @@ impl Fixture {
 
     fn request(&mut self) -> RequestId {
         self.counter += 1;
-        RequestId { session: self.session, lane: 0, sequence: self.counter.into() }
+        RequestId { session: self.session, slot: 0, sequence: self.counter.into() }
     }
 
     fn extent(&mut self, node: usize) -> Extent {
@@ -136,7 +136,7 @@ impl Fixture {
     fn choose_in(&self, scope: Scope, amount: u64, disk: Option<NodeId>, now: u64) -> (Choice, Vec<Job>) {
         let need = Need { required: amount, wanted: amount, disk };
         let protection =
-            Protection { now, since: 0, soft_pin_ttl: 60_000, soft_pins_yield: true, holds: &self.holds };
+            Protection { now, since: 0, soft_pin_ttl: 60_000, soft_pins_yield: true, leases: &self.leases };
         Chooser { catalog: &self.catalog, policy: self.policy, protection, scope: &scope, need }
             .choose(&mut Hand::default())
     }
@@ -295,11 +295,25 @@ fn a_lease_lasts_until_its_only_holder_reads_and_cannot_cross_an_eviction() {
 }
 
 #[test]
+fn a_key_that_gains_a_replica_during_its_eviction_still_cannot_be_leased() {
+    let mut fixture = Fixture::new(2);
+    fixture.store(&["key"], &[0], Pin::None);
+    let Choice::Evict(mut victims) = fixture.choose(1, 0) else { panic!() };
+    let source = fixture.extents("key").unwrap()[0];
+    let copy =
+        Copied { key: "key".into(), source, extents: [fixture.extent(1)].into(), purpose: Purpose::Add };
+    assert_eq!(fixture.apply(Command::AddReplicas(vec![copy])), Reply::Outcomes(vec![Outcome::Done]));
+    assert_eq!(fixture.touch("key", Touch::Lease(BOB), 0), Err(EvictionInFlight));
+    victims.release(&fixture.catalog);
+    assert_eq!(fixture.touch("key", Touch::Lease(BOB), 0), Ok(vec![true]));
+}
+
+#[test]
 fn a_stalled_leader_does_not_blame_its_nodes() {
     let fixture = Fixture::new(1);
-    let mut roster = Roster::new(Patience { suspect: 1500, node: 8000, disk: 0, client: 60_000 }, 0, 0);
+    let mut liveness = Liveness::new(Patience { suspect: 1500, node: 8000, disk: 0, client: 60_000 }, 0);
     let mut expiry = (0..1000).chain(30_000..60_000).step_by(100);
-    assert_eq!(expiry.find(|now| !roster.tick(&fixture.catalog, *now).is_empty()), Some(38_100));
+    assert_eq!(expiry.find(|now| !liveness.tick(&fixture.catalog, *now).is_empty()), Some(38_100));
 }
 
 #[test]
@@ -393,15 +407,15 @@ fn held_extents_are_not_evicted_and_are_freed_by_their_last_lease() {
     fixture.store(&["key"], &[0], Pin::None);
     let (found, [first, second]) =
         (fixture.found("key").unwrap(), [ALICE, BOB].map(|writer| Ticket { writer, number: 0 }));
-    [first, first, second].into_iter().for_each(|ticket| fixture.holds.hold(ticket, &found, 1000));
+    [first, first, second].into_iter().for_each(|ticket| fixture.leases.hold(ticket, &found, 1000));
     assert_eq!(fixture.victims(1, 0), []);
 
     fixture.apply(Command::Evict(vec![Victim { key: "key".into(), version: found.version, only_on: None }]));
     let orphans = fixture.freed.clone();
-    fixture.holds.defer(&mut fixture.freed);
+    fixture.leases.defer(&mut fixture.freed);
     assert_eq!((orphans.len(), fixture.freed.len()), (1, 0));
-    assert_eq!(fixture.holds.release(&[(first, found.version); 2]), []);
-    assert_eq!([999, 1000].map(|now| fixture.holds.expire(now, |_| false)), [vec![], orphans]);
+    assert_eq!(fixture.leases.release(&[(first, found.version); 2]), []);
+    assert_eq!([999, 1000].map(|now| fixture.leases.expire(now, |_| false)), [vec![], orphans]);
 }
 
 #[test]

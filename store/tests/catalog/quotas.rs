@@ -2,7 +2,7 @@ use shardwell_store::{
     Key, Namespace, Pin,
     catalog::{Command, Mode, Outcome, Put},
     eviction::{Choice, Scope},
-    namespace::disclose,
+    namespace::strip_namespace,
 };
 
 use crate::{Fixture, SIZE, keys_of};
@@ -13,14 +13,16 @@ fn named(name: &str) -> Namespace {
 
 impl Fixture {
     fn put_in(&mut self, namespace: &str, key: &[u8], mode: Mode) -> Outcome {
-        let put =
-            Put { mode, ..self.new_put(named(namespace).enclose(key.into()).as_bytes(), &[0], Pin::None) };
+        let put = Put {
+            mode,
+            ..self.new_put(named(namespace).add_namespace(key.into()).as_bytes(), &[0], Pin::None)
+        };
         self.commit(vec![put])[0]
     }
 
     fn victims_in(&self, scope: Scope, amount: u64) -> Vec<Key> {
         let (Choice::Evict(victims), _) = self.choose_in(scope, amount, None, 0) else { return Vec::new() };
-        keys_of(&victims).into_iter().map(disclose).collect()
+        keys_of(&victims).into_iter().map(strip_namespace).collect()
     }
 }
 
@@ -37,8 +39,10 @@ fn each_namespace_lists_and_evicts_only_its_own() {
     }
     for name in ["", "a", "ab", "b"] {
         let list = |prefix: &[u8]| {
-            let prefix = named(name).enclose_prefix(&prefix.into());
-            Vec::from_iter(fixture.catalog.list(prefix.as_bytes(), None).map(|(key, _)| disclose(key.into())))
+            let prefix = named(name).add_to_prefix(&prefix.into());
+            Vec::from_iter(
+                fixture.catalog.list(prefix.as_bytes(), None).map(|(key, _)| strip_namespace(key.into())),
+            )
         };
         assert_eq!((list(b""), list(b"\xff")), (own(name).to_vec(), own(name)[1..].to_vec()));
         assert_eq!(fixture.victims_in(Scope::Namespace(named(name)), 3 * SIZE), own(name));

@@ -35,8 +35,9 @@ impl Fixture {
             |this: &Self| this.choose_in(Scope::Node(this.nodes[0]), objects * SIZE, Some(this.nodes[3]), 0);
         let (Choice::Later, jobs) = choose(self) else { panic!("a victim was dropped without a copy") };
         jobs.into_iter().for_each(|job| drop(self.copy_to_disk(job, None)));
-        let (Choice::Evict(victims), _) = choose(self) else { panic!() };
+        let (Choice::Evict(mut victims), _) = choose(self) else { panic!() };
         self.apply(victims.command());
+        victims.release(&self.catalog);
     }
 
     fn holders(&self, key: &str) -> Vec<usize> {
@@ -112,10 +113,7 @@ fn resuming_fences_the_last_process() {
     let mut fixture = with_disk();
     fixture.store(&["key"], &[1], Pin::None);
     let [first, late] = [0, 0].map(|floor| fixture.resume(floor));
-    assert_eq!(
-        [first, late],
-        [Outcome::Done, Outcome::Conflict].map(|outcome| Reply::Outcomes(vec![outcome]))
-    );
+    assert_eq!([first, late], [Outcome::Done, Outcome::Conflict].map(Reply::Outcome));
     assert!(!fixture.catalog.is_member(fixture.nodes[0]));
     let commits = [1, 2]
         .map(|generation| fixture.copy_to_disk(fixture.job("key"), Some(AllocationId::new(0, generation))));

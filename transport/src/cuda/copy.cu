@@ -12,7 +12,7 @@ struct Tile {
     u32 run;
 };
 
-// Loads over PCIe take microseconds, so each thread keeps several in flight.
+// Few blocks run, so each thread keeps several loads in flight.
 #define IN_FLIGHT 4
 
 template <typename Word, bool strided>
@@ -45,7 +45,7 @@ __device__ __forceinline__ void move(const Tile& tile) {
 }
 
 extern "C" __global__ void __launch_bounds__(256) copy_tiles(const Tile* tiles, u32 tile_count) {
-    // The list is in host memory: fetch each tile once for the whole block.
+    // Each tile is fetched once for the whole block.
     __shared__ Tile tile;
     for (u32 index = blockIdx.x; index < tile_count; index += gridDim.x) {
         __syncthreads();

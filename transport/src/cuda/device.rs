@@ -1,41 +1,37 @@
 //! What is set up once for each GPU, and kept until the process ends.
 
-use std::{collections::BTreeMap, ffi::CStr, marker::PhantomData, ptr::null_mut};
+use std::{collections::BTreeMap, ffi::CStr, ptr::null_mut, sync::OnceLock};
 
-use cudarc::driver::sys::{self, CUcontext, CUevent, CUfunction, CUstream};
+use cudarc::driver::sys::{self, CUcontext, CUevent, CUfunction};
 use parking_lot::Mutex;
 
-use super::{driver, driver_present, tile::Tile};
+use super::{context::Current, driver, driver_present, slots::Slots};
 use crate::TransferError;
-
-/// Tiles that a stream may have submitted and not yet waited for.
-pub(super) const TILE_CAPACITY: usize = 16_384;
 
 const PTX: &CStr = match CStr::from_bytes_with_nul(concat!(include_str!("copy.ptx"), "\0").as_bytes()) {
     Ok(text) => text,
     Err(_) => panic!("copy.ptx contains a NUL"),
 };
+/// The first driver with `cuMemcpyBatchAsync`.
+const BATCH_VERSION: i32 = 12_080;
 
 #[derive(Debug)]
 pub(super) struct Device {
     context: CUcontext,
     pub kernel: CUfunction,
-    idle: Mutex<Vec<Lane>>,
+    /// Whether one call can submit many DMA copies.
+    pub has_batch: bool,
+    /// The longest row-to-row distance of a two-dimensional DMA copy.
+    pub max_pitch: u64,
+    /// Idle events.
+    pub events: Mutex<Vec<CUevent>>,
+    slots: OnceLock<Result<Slots, String>>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Device {}
 // SAFETY: as above, and the handles never change.
 unsafe impl Sync for Device {}
-
-/// A stream with what one copy at a time needs.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Lane {
-    pub stream: CUstream,
-    pub event: CUevent,
-    /// Pinned memory for [`TILE_CAPACITY`] tiles, at the same address for the CPU and the GPU.
-    pub tiles: *mut Tile,
-}
 
 impl Device {
     pub fn get(ordinal: u32) -> Result<&'static Device, TransferError> {
@@ -55,57 +51,38 @@ impl Device {
                 "GPU memory needs libcuda.so.1, which cannot be loaded".into(),
             ));
         }
-        let mut device = Self { context: null_mut(), kernel: null_mut(), idle: Mutex::default() };
-        let (mut handle, mut module) = (0, null_mut());
+        let (mut handle, mut context, mut version, mut max_pitch) = (0, null_mut(), 0, 0);
+        let (mut module, mut kernel) = (null_mut(), null_mut());
+        let pitch = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH;
         // SAFETY: the driver is present, each out-pointer is a local, and each handle comes from the call before.
         unsafe {
             driver!(cuInit(0))?;
+            driver!(cuDriverGetVersion(&mut version))?;
             driver!(cuDeviceGet(&mut handle, ordinal as i32))?;
-            driver!(cuDevicePrimaryCtxRetain(&mut device.context, handle))?;
-            let _current = device.enter()?;
+            driver!(cuDeviceGetAttribute(&mut max_pitch, pitch, handle))?;
+            driver!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
+            let _current = Current::enter(context)?;
             driver!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
-            driver!(cuModuleGetFunction(&mut device.kernel, module, c"copy_tiles".as_ptr()))?;
+            driver!(cuModuleGetFunction(&mut kernel, module, c"copy_tiles".as_ptr()))?;
         }
-        Ok(device)
+        Ok(Self {
+            context,
+            kernel,
+            has_batch: version >= BATCH_VERSION && std::env::var_os("SHARDWELL_TEST_OLD_DRIVER").is_none(),
+            max_pitch: max_pitch as u64,
+            events: Mutex::default(),
+            slots: OnceLock::new(),
+        })
     }
 
-    /// Makes the device current on this thread until the guard is dropped, which restores the caller's.
     pub fn enter(&self) -> Result<Current, TransferError> {
         // SAFETY: the context is retained and never released.
-        unsafe { driver!(cuCtxPushCurrent_v2(self.context)) }.map(|()| Current(PhantomData))
+        unsafe { Current::enter(self.context) }
     }
 
-    pub fn take_lane(&self, _current: &Current) -> Result<Lane, TransferError> {
-        if let Some(lane) = self.idle.lock().pop() {
-            return Ok(lane);
-        }
-        let (mut stream, mut event, mut tiles) = (null_mut(), null_mut(), null_mut());
-        // SAFETY: the context is current, and each out-pointer is a local.
-        unsafe {
-            driver!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            driver!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-            driver!(cuMemHostAlloc(
-                &mut tiles,
-                TILE_CAPACITY * size_of::<Tile>(),
-                sys::CU_MEMHOSTALLOC_DEVICEMAP
-            ))?;
-        }
-        Ok(Lane { stream, event, tiles: tiles.cast() })
-    }
-
-    /// The lane's stream must be idle.
-    pub fn return_lane(&self, lane: Lane) {
-        self.idle.lock().push(lane);
-    }
-}
-
-/// Proof that a device's context is current on this thread.
-#[derive(Debug)]
-pub(super) struct Current(PhantomData<*const ()>);
-
-impl Drop for Current {
-    fn drop(&mut self) {
-        // SAFETY: it pops what `enter` pushed; the guard cannot leave its thread.
-        unsafe { driver!(cuCtxPopCurrent_v2(&mut null_mut())) }.ok();
+    /// The first call creates them.
+    pub fn slots(&self, current: &Current) -> Result<&Slots, TransferError> {
+        let slots = self.slots.get_or_init(|| Slots::create(current).map_err(|error| error.to_string()));
+        slots.as_ref().map_err(|cause| TransferError::Device(cause.clone()))
     }
 }

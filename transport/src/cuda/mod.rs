@@ -1,48 +1,37 @@
-//! The path to callers' GPU buffers. Host memory is registered with CUDA once; long runs then go by DMA, and
-//! everything else by a kernel that reads or writes that memory directly.
+//! The path to callers' GPU buffers. The GPU belongs to an engine and is always busy, so only its copy engines
+//! cross PCIe, and kernels are short and stay within GPU memory.
 //!
 //! The driver is loaded at run time and is never initialised for a process that has given no GPU buffer.
 
+mod api;
+mod context;
 mod device;
+mod dma;
+mod fence;
 pub(crate) mod nccl;
+mod pinning;
 mod queue;
+mod schedule;
 mod shared;
+mod slots;
 mod tile;
 
 use std::{
     ffi::{CStr, c_void},
     ops::Range,
     os::fd::{FromRawFd, OwnedFd},
-    sync::OnceLock,
 };
 
-use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
-pub(crate) use queue::{Queue, Registration};
+use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
+pub use fence::Fence;
+pub(crate) use fence::wait;
+pub use pinning::wait_for_unpinning;
+pub(crate) use pinning::{PART_BYTES, Pinning};
+pub(crate) use queue::{copy_with_host, copy_within_gpus};
 pub(crate) use shared::SharedMemory;
 
-use crate::{After, Place, TransferError};
-
-/// cudarc panics on any call if the driver's library is missing.
-fn driver_present() -> bool {
-    static PRESENT: OnceLock<bool> = OnceLock::new();
-    // SAFETY: it only tries to load NVIDIA's driver library, whose initialisers are harmless.
-    *PRESENT.get_or_init(|| unsafe { sys::is_culib_present() })
-}
-
-fn check(call: &str, result: CUresult) -> Result<(), TransferError> {
-    match result {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        error => Err(TransferError::Device(format!("{call} failed with {error:?}"))),
-    }
-}
-
-/// Calls a driver function, and names it if it fails.
-macro_rules! driver {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::cuda::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
-    };
-}
-use driver;
+use self::api::{check, driver, driver_present};
+use crate::TransferError;
 
 /// The CUDA version that the driver supports, like 12080, and the name of each GPU. `None` without a driver.
 pub fn gpus() -> Option<Result<(i32, Vec<String>), TransferError>> {
@@ -67,6 +56,12 @@ pub fn gpus() -> Option<Result<(i32, Vec<String>), TransferError>> {
         }
         Ok((version, (0..count).map(name).collect::<Result<_, TransferError>>()?))
     })
+}
+
+/// Sets up all that copies need on a GPU, its staging memory included. Otherwise the first copy does.
+pub fn prepare_gpu(ordinal: u32) -> Result<(), TransferError> {
+    let device = device::Device::get(ordinal)?;
+    device.slots(&device.enter()?).map(drop)
 }
 
 /// Exports whole pages of one GPU allocation, for a NIC to register.
@@ -102,8 +97,8 @@ pub(crate) fn numa_node(ordinal: u32) -> Option<u32> {
     std::fs::read_to_string(format!("/sys/bus/pci/devices/{name}/numa_node")).ok()?.trim().parse().ok()
 }
 
-/// The GPU allocation that contains `address`, if any.
-pub(crate) fn device_range(address: u64) -> Option<(Range<u64>, Place)> {
+/// The GPU allocation that contains `address`, if any, and its GPU.
+pub(crate) fn device_range(address: u64) -> Option<(Range<u64>, u32)> {
     if !driver_present() {
         return None;
     }
@@ -120,8 +115,7 @@ pub(crate) fn device_range(address: u64) -> Option<(Range<u64>, Place)> {
     // if CUDA is not initialised, and then the process has no GPU memory.
     unsafe { driver!(cuPointerGetAttributes(4, attributes.as_mut_ptr(), values.as_mut_ptr(), address)) }
         .ok()?;
-    (kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32)
-        .then(|| (start..start + len as u64, Place::Cuda { ordinal, after: After::Device }))
+    (kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32).then(|| (start..start + len as u64, ordinal))
 }
 
 #[cfg(test)]

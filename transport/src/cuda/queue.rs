@@ -1,252 +1,262 @@
-//! Submits copies to one GPU in bounded slices, and never returns with any in flight.
+//! Runs one copy on a GPU's slots, and never returns with any of it in flight.
 
-use std::{
-    ffi::c_void,
-    ops::RangeInclusive,
-    ptr::null_mut,
-    time::{Duration, Instant},
-};
+use std::{cell::Cell, collections::VecDeque, ffi::c_void, ops::Range, ptr::null_mut, time::Instant};
 
-use cudarc::driver::sys::{self, CUresult};
-use shardwell_store::size::format_size;
 use shardwell_tensor::StridedCopy;
 
 use super::{
-    check,
-    device::{Current, Device, Lane, TILE_CAPACITY},
+    context::Current,
+    device::Device,
+    device_range,
+    dma::Dma,
     driver,
+    pinning::Pinning,
+    schedule::{Limits, Scheduler, Submission},
+    slots::{Claim, SLOT_BYTES, SLOT_TILES, SLOTS, Slot},
     tile::{self, Tile},
 };
-use crate::{Access, After, TransferError, mapping::Mapping, plan::Copies};
+use crate::{Access, TransferError, mapping::Mapping, plan::Copies};
 
-/// A run this long is worth a DMA call of its own, which leaves the GPU's cores to the caller.
-const SHORTEST_DMA: u64 = 1 << 20;
-/// Launching early lets the GPU work while the rest of the tiles are made. Later launches grow.
-const LAUNCH_TILES: RangeInclusive<usize> = 256..=4096;
+/// The shortest runs that go by DMA alone. A batched run costs the driver about 0.5 µs, and a call of its own ten
+/// times that.
+const SHORTEST_BATCHED_RUN: u64 = 64 << 10;
+const SHORTEST_LONE_RUN: u64 = 1 << 20;
+/// Submissions of plain DMA that keep the link busy.
+const DMA_DEPTH: usize = 2;
+/// For the kernel that gathers or scatters a slot's staging memory: the size of a tile, and its blocks.
+const STAGED_TILE_BYTES: u64 = 32 << 10;
+const STAGED_BLOCKS: u32 = 64;
 const THREADS_PER_BLOCK: u32 = 256;
+/// For a copy within GPU memory: the payload of a submission, which takes a fraction of a millisecond, and its blocks.
+const LOCAL_BYTES: u64 = 256 << 20;
+const LOCAL_BLOCKS: u32 = 1024;
 
-/// What suits the other side of a copy.
-#[derive(Debug)]
-struct Pace {
-    blocks: u32,
-    /// Submitted work cannot be cancelled, so this bounds how far a copy can overrun its deadline.
-    slice_bytes: u64,
+/// Copies between registered host memory and a GPU. It fails with [`TransferError::CannotPin`] if CUDA refuses the mapping.
+///
+/// # Safety
+///
+/// Each copy's memory side must be valid memory of this GPU, and its object side must lie in the mapping.
+pub(crate) unsafe fn copy_with_host<A: Access>(
+    ordinal: u32,
+    mapping: &Mapping,
+    copies: &Copies<'_>,
+    deadline: Instant,
+) -> Result<(), TransferError> {
+    let mut queue = Queue::open(ordinal, A::FILLS_MEMORY, deadline)?;
+    let (host, allocations) = (mapping.pinning(), Allocations::default());
+    host.start(ordinal);
+    let limits = Limits {
+        submission_bytes: SLOT_BYTES,
+        direct_run: if queue.device.has_batch { SHORTEST_BATCHED_RUN } else { SHORTEST_LONE_RUN },
+        direct_rows: SHORTEST_LONE_RUN,
+        max_pitch: queue.device.max_pitch,
+        has_staging: queue.has_staging,
+    };
+    // SAFETY: the caller's promise, and the queue is drained before this returns.
+    let mut submit = |submission: &Submission| unsafe { queue.submit::<A>(submission, host, &allocations) };
+    let mut is_one_allocation = |range| allocations.has(range);
+    let submitted = Scheduler::new(limits, A::FILLS_MEMORY, &mut is_one_allocation, &mut submit)
+        .run(mapping.start(), copies);
+    submitted.and(queue.drain())
 }
 
-/// These blocks fill a PCIe link, and leave room for the caller's kernels.
-const HOST: Pace = Pace { blocks: 128, slice_bytes: 512 << 20 };
-const GPU: Pace = Pace { blocks: 1024, slice_bytes: 4 << 30 };
-
-/// Host memory that is pinned and mapped for every GPU.
-#[derive(Debug)]
-pub(crate) struct Registration {
-    device: &'static Device,
-    start: u64,
-    process: u32,
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        // CUDA does not survive a fork.
-        if self.process == std::process::id()
-            && let Ok(_current) = self.device.enter()
-        {
-            // SAFETY: the range was registered, and no copy outlives its borrow of the mapping.
-            unsafe { driver!(cuMemHostUnregister(self.start as *mut c_void)) }.ok();
+/// Copies within GPU memory.
+///
+/// # Safety
+///
+/// Each copy's memory side, and its object side counted from the address `base`, must be memory that this GPU can
+/// address.
+pub(crate) unsafe fn copy_within_gpus<A: Access>(
+    ordinal: u32,
+    base: u64,
+    copies: &Copies<'_>,
+    deadline: Instant,
+) -> Result<(), TransferError> {
+    let mut queue = Queue::open(ordinal, A::FILLS_MEMORY, deadline)?;
+    let (mut parts, mut bytes, tile_bytes) = (Vec::new(), 0, tile::size_for(copies.len()));
+    let mut submit = |parts: &mut Vec<StridedCopy>| {
+        let (device, has_staging) = (queue.device, queue.has_staging);
+        let (slot, is_long) = (queue.next_slot(2)?, |part: &mut StridedCopy| part.run >= SHORTEST_LONE_RUN);
+        let mut dma = Dma::new(device, slot.stream, A::FILLS_MEMORY, None, &|_| true);
+        // SAFETY: the caller's promise, and the queue is drained before this function returns.
+        unsafe {
+            parts.extract_if(.., |part| is_long(part) || !has_staging).try_for_each(|part| dma.add(&part))?;
+            dma.flush()?;
+            launch::<A>(device, slot, 0, &std::mem::take(parts), tile_bytes, LOCAL_BLOCKS)
         }
+    };
+    let submitted = copies.at(base).try_for_each(|(base, copy)| {
+        (0..copy.len()).step_by(LOCAL_BYTES as usize).try_for_each(|start| {
+            copy.slice(start..start + LOCAL_BYTES, &mut |part| {
+                bytes += part.len();
+                parts.push(StridedCopy { object: base + part.object, ..part });
+            });
+            if bytes < LOCAL_BYTES {
+                return Ok(());
+            }
+            bytes = 0;
+            submit(&mut parts)
+        })
+    });
+    submitted.and_then(|()| submit(&mut parts)).and(queue.drain())
+}
+
+/// Remembers the last GPU allocation that it asked the driver about.
+#[derive(Default)]
+struct Allocations(Cell<(u64, u64)>);
+
+impl Allocations {
+    /// Whether the addresses lie in one allocation.
+    fn has(&self, addresses: Range<u64>) -> bool {
+        let (start, end) = self.0.get();
+        if !(start..end).contains(&addresses.start) {
+            self.0.set(device_range(addresses.start).map_or((0, 0), |(range, _)| (range.start, range.end)));
+        }
+        addresses.end <= self.0.get().1
     }
 }
 
-#[derive(Debug)]
-pub(crate) struct Queue {
+struct Queue {
     device: &'static Device,
-    lane: Lane,
+    has_staging: bool,
+    claim: Claim<'static>,
+    /// Oldest first. Submitted work cannot be cancelled, so these bound how far a copy can overrun its deadline.
+    in_flight: VecDeque<Slot>,
     deadline: Instant,
-    /// Tiles written to the lane, and how many of them are launched.
-    written: usize,
-    launched: usize,
-    submitted_bytes: u64,
-    pace: Pace,
     _current: Current,
 }
 
 impl Queue {
-    /// Waits until the caller's earlier work on the device is done.
-    pub fn open(ordinal: u32, after: After, deadline: Instant) -> Result<Self, TransferError> {
+    fn open(ordinal: u32, is_load: bool, deadline: Instant) -> Result<Self, TransferError> {
         let device = Device::get(ordinal)?;
         let current = device.enter()?;
-        let lane = device.take_lane(&current)?;
-        let queue = Self {
+        let slots = device.slots(&current)?;
+        Ok(Self {
             device,
-            lane,
+            has_staging: slots.has_staging,
+            claim: slots.join(is_load),
+            in_flight: VecDeque::new(),
             deadline,
-            written: 0,
-            launched: 0,
-            submitted_bytes: 0,
-            pace: HOST,
             _current: current,
-        };
-        match after {
-            // SAFETY: the context is current.
-            After::Device => unsafe { driver!(cuCtxSynchronize()) }?,
-            After::Stream(stream) => queue.wait_for(stream)?,
-        }
-        Ok(queue)
-    }
-
-    /// For copies whose other side is GPU memory too.
-    pub fn within_gpus(mut self) -> Self {
-        self.pace = GPU;
-        self
-    }
-
-    /// Polls instead of making our stream wait, so that the deadline can still end the call.
-    fn wait_for(&self, stream: u64) -> Result<(), TransferError> {
-        // SAFETY: the event is ours, and whoever named the stream promised that it is valid.
-        unsafe { driver!(cuEventRecord(self.lane.event, stream as sys::CUstream)) }?;
-        let spin_until = Instant::now() + Duration::from_micros(200);
-        loop {
-            // SAFETY: the event is ours.
-            match (unsafe { sys::cuEventQuery(self.lane.event) }, Instant::now()) {
-                (CUresult::CUDA_ERROR_NOT_READY, now) if now >= self.deadline => {
-                    return Err(TransferError::Deadline);
-                }
-                (CUresult::CUDA_ERROR_NOT_READY, now) if now < spin_until => std::hint::spin_loop(),
-                (CUresult::CUDA_ERROR_NOT_READY, _) => std::thread::sleep(Duration::from_micros(50)),
-                (result, _) => return check("cuEventQuery", result),
-            }
-        }
-    }
-
-    /// The mapping's address on this GPU, or `None` if CUDA refuses to register it.
-    pub fn address_of(&self, mapping: &Mapping) -> Option<u64> {
-        let start = mapping.start() as *mut c_void;
-        let register = || {
-            let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-            // SAFETY: the range is the mapping, which drops its registration before it is unmapped.
-            let registered = unsafe { driver!(cuMemHostRegister_v2(start, mapping.len() as usize, flags)) };
-            if let Err(error) = &registered {
-                let size = format_size(mapping.len());
-                tracing::warn!(
-                    "GPU copies will be staged, and slower: cannot pin {size} of host memory: {error}"
-                );
-            }
-            registered.ok().map(|()| Registration {
-                device: self.device,
-                start: mapping.start(),
-                process: std::process::id(),
-            })
-        };
-        mapping.registration.get_or_init(register).as_ref()?;
-        let mut address = 0;
-        // SAFETY: the range is registered, and the out-pointer is a local.
-        unsafe { driver!(cuMemHostGetDevicePointer_v2(&mut address, start, 0)) }.ok().map(|()| address)
+        })
     }
 
     /// # Safety
     ///
-    /// Each copy's memory side must be valid memory of this GPU, and its object side, counted from `base`,
-    /// must be memory that this GPU can address.
-    pub unsafe fn run<A: Access>(&mut self, base: u64, copies: &Copies<'_>) -> Result<(), TransferError> {
-        let tile_bytes = tile::size_for(copies.len());
-        // SAFETY: the caller's promise.
-        let submitted =
-            copies.at(base).try_for_each(|(base, copy)| unsafe { self.submit::<A>(base, copy, tile_bytes) });
-        let launched = submitted.and_then(|()| self.launch());
-        launched.and(self.drain())
-    }
-
-    /// # Safety
-    ///
-    /// As for `run`.
+    /// The submission's addresses must stay valid until the queue is drained.
     unsafe fn submit<A: Access>(
         &mut self,
-        base: u64,
-        copy: &StridedCopy,
-        tile_bytes: u64,
+        Submission { direct, images, scattered, .. }: &Submission,
+        host: &Pinning,
+        allocations: &Allocations,
     ) -> Result<(), TransferError> {
-        let mut result = Ok(());
-        if copy.run < SHORTEST_DMA {
-            tile::cut::<A>(base, copy, tile_bytes, &mut |tile| {
-                if result.is_ok() {
-                    result = self.push(tile);
-                }
-            });
-            return result;
-        }
-        copy.for_each_run(&mut |object, memory| {
-            let (from, to) = if A::FILLS_MEMORY { (base + object, memory) } else { (memory, base + object) };
-            for at in (0..copy.run).step_by(self.pace.slice_bytes as usize) {
-                let len = self.pace.slice_bytes.min(copy.run - at);
-                if result.is_ok() {
-                    result = self.make_room(len).and_then(|()| {
-                        // SAFETY: the caller's promise covers this part of a run, and `run` drains the stream.
-                        unsafe { driver!(cuMemcpyAsync(to + at, from + at, len as usize, self.lane.stream)) }
-                    });
-                }
+        let device = self.device;
+        let slot =
+            self.next_slot(if scattered.is_empty() && !A::FILLS_MEMORY { DMA_DEPTH } else { SLOTS })?;
+        let is_one_allocation = |range| allocations.has(range);
+        let mut dma = Dma::new(device, slot.stream, A::FILLS_MEMORY, Some(host), &is_one_allocation);
+        let staged =
+            images.iter().map(|image| StridedCopy { memory: slot.staging + image.memory, ..image.clone() });
+        // SAFETY: the caller's promise, and the staging memory is this slot's own.
+        unsafe {
+            if !A::FILLS_MEMORY {
+                launch::<A>(device, slot, slot.staging, scattered, STAGED_TILE_BYTES, STAGED_BLOCKS)?;
             }
-        });
-        result
-    }
-
-    fn push(&mut self, tile: Tile) -> Result<(), TransferError> {
-        self.make_room(tile.len())?;
-        // SAFETY: `make_room` leaves `written` below the capacity, and the GPU reads only launched tiles.
-        unsafe { self.lane.tiles.add(self.written).write(tile) };
-        self.written += 1;
-        let due = (3 * self.launched).clamp(*LAUNCH_TILES.start(), *LAUNCH_TILES.end());
-        if self.written - self.launched == due { self.launch() } else { Ok(()) }
-    }
-
-    /// Ends the current slice if it is full.
-    fn make_room(&mut self, bytes: u64) -> Result<(), TransferError> {
-        if self.written == TILE_CAPACITY || self.submitted_bytes + bytes > self.pace.slice_bytes {
-            self.launch()?;
-            self.drain()?;
-            if Instant::now() >= self.deadline {
-                return Err(TransferError::Deadline);
+            direct.iter().cloned().chain(staged).try_for_each(|copy| dma.add(&copy))?;
+            dma.flush()?;
+            if A::FILLS_MEMORY {
+                launch::<A>(device, slot, slot.staging, scattered, STAGED_TILE_BYTES, STAGED_BLOCKS)?;
             }
         }
-        self.submitted_bytes += bytes;
         Ok(())
     }
 
-    fn launch(&mut self) -> Result<(), TransferError> {
-        let (mut first, mut count) =
-            (self.lane.tiles.wrapping_add(self.launched), (self.written - self.launched) as u32);
-        if count == 0 {
-            return Ok(());
-        }
-        self.launched = self.written;
-        let (kernel, stream, blocks) = (self.device.kernel, self.lane.stream, count.min(self.pace.blocks));
-        let mut arguments: [*mut c_void; 2] = [(&raw mut first).cast(), (&raw mut count).cast()];
-        // SAFETY: the arguments match `copy_tiles`, and the tiles stay untouched until `drain`.
-        unsafe {
-            driver!(cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                THREADS_PER_BLOCK,
-                1,
-                1,
-                0,
-                stream,
-                arguments.as_mut_ptr(),
-                null_mut()
-            ))
-        }
+    /// An idle slot, which counts as in flight from now on. At most `depth` are.
+    fn next_slot(&mut self, depth: usize) -> Result<&Slot, TransferError> {
+        let slot = loop {
+            if self.in_flight.is_empty() {
+                break self.claim.take(self.deadline)?;
+            }
+            if let Some(slot) = (self.in_flight.len() < depth).then(|| self.claim.try_take()).flatten() {
+                break slot;
+            }
+            self.finish_oldest()?;
+            if Instant::now() >= self.deadline {
+                return Err(TransferError::Deadline);
+            }
+        };
+        Ok(self.in_flight.push_back_mut(slot))
+    }
+
+    fn finish_oldest(&mut self) -> Result<(), TransferError> {
+        let Some(slot) = self.in_flight.pop_front() else { return Ok(()) };
+        // SAFETY: the stream is ours.
+        let finished = unsafe { driver!(cuStreamSynchronize(slot.stream)) };
+        self.claim.give_back(slot);
+        finished
     }
 
     fn drain(&mut self) -> Result<(), TransferError> {
-        (self.written, self.launched, self.submitted_bytes) = (0, 0, 0);
-        // SAFETY: the stream is ours.
-        unsafe { driver!(cuStreamSynchronize(self.lane.stream)) }
+        (0..self.in_flight.len()).map(|_| self.finish_oldest()).fold(Ok(()), Result::and)
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.device.return_lane(self.lane);
+        self.drain().ok();
     }
+}
+
+/// Runs copies within GPU memory by the kernel. Their object sides count from the address `base`.
+///
+/// # Safety
+///
+/// Both sides must stay valid until the slot's stream is idle, and no earlier launch of the slot's may be in flight.
+unsafe fn launch<A: Access>(
+    device: &Device,
+    slot: &Slot,
+    base: u64,
+    copies: &[StridedCopy],
+    tile_bytes: u64,
+    most_blocks: u32,
+) -> Result<(), TransferError> {
+    let launch = |count: usize| {
+        let (mut tiles, mut count, bytes) = (slot.gpu_tiles, count as u32, count * size_of::<Tile>());
+        let blocks = count.min(most_blocks);
+        let mut arguments: [*mut c_void; 2] = [(&raw mut tiles).cast(), (&raw mut count).cast()];
+        let (kernel, threads, arguments) = (device.kernel, THREADS_PER_BLOCK, arguments.as_mut_ptr());
+        // SAFETY: both lists are the slot's own, and the arguments match `copy_tiles`.
+        unsafe {
+            driver!(cuMemcpyAsync(slot.gpu_tiles, slot.host_tiles as u64, bytes, slot.stream))?;
+            driver!(cuLaunchKernel(
+                kernel,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                slot.stream,
+                arguments,
+                null_mut()
+            ))
+        }
+    };
+    let (mut count, mut result) = (0, Ok(()));
+    for copy in copies {
+        tile::cut::<A>(base, copy, tile_bytes, &mut |tile| {
+            if count == SLOT_TILES && result.is_ok() {
+                // SAFETY: the stream is ours. Once it is idle, the list is free again.
+                result = launch(count).and_then(|()| unsafe { driver!(cuStreamSynchronize(slot.stream)) });
+                count = 0;
+            }
+            if result.is_ok() {
+                // SAFETY: `count` is below the list's capacity, and no copy of the list is in flight.
+                unsafe { slot.host_tiles.add(count).write(tile) };
+                count += 1;
+            }
+        });
+    }
+    result.and_then(|()| if count > 0 { launch(count) } else { Ok(()) })
 }

@@ -18,12 +18,6 @@ pub(super) struct Tile {
     run: u32,
 }
 
-impl Tile {
-    pub fn len(&self) -> u64 {
-        self.count.iter().fold(self.run.into(), |len, count| len * u64::from(*count))
-    }
-}
-
 /// The most payload for a tile. Small ones let a megabyte keep many blocks busy; large ones let the CPU make them
 /// as fast as the GPU takes them.
 pub(super) fn size_for(total: u64) -> u64 {
@@ -109,7 +103,7 @@ mod tests {
                 let run = tile.run.into();
                 let piece =
                     StridedCopy { object: tile.from, memory: tile.to, run, dims: (0..3).map(dim).collect() };
-                assert!(piece.len() <= size_for(0) && piece.len() == tile.len());
+                assert!(piece.len() <= size_for(0));
                 piece.for_each_run(&mut |from, to| tiled.extend((0..run).map(|i| (from + i, to + i))));
             });
             assert_eq!(tiled, expected);

@@ -1,10 +1,8 @@
 //! What a process proves itself with, and what it asks of its peers.
 
-use std::{fmt, io, sync::Arc};
+use std::{fmt, sync::Arc};
 
-use futures::future::BoxFuture;
-
-use super::{BoxStream, Listener, Network, Tls};
+use super::Tls;
 
 const MAX_TOKEN_BYTES: usize = 4096;
 
@@ -50,21 +48,4 @@ pub struct Credentials {
 
 impl Credentials {
     pub(super) const NONE: &Self = &Self { token: None, tls: None };
-}
-
-/// A network on which every connection needs these credentials.
-pub struct Guarded(pub Arc<dyn Network>, pub Credentials);
-
-impl Network for Guarded {
-    fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<BoxStream>> {
-        self.0.connect(address)
-    }
-
-    fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
-        self.0.listen(address)
-    }
-
-    fn credentials(&self) -> &Credentials {
-        &self.1
-    }
 }

@@ -1,7 +1,8 @@
 //! The first bytes on every connection.
 //!
 //! 1. Each side sends `SHRDWELL`, the oldest and newest protocol version that it speaks (two bytes each,
-//!    little-endian) and a service number. This much never changes.
+//!    little-endian) and a service number. This much never changes. The connection uses the newest version that both
+//!    speak.
 //! 2. A byte of terms follows, which must be equal on both sides, and with a token 32 random bytes.
 //! 3. With TLS, its handshake runs.
 //! 4. With a token, the dialler sends its proof: a keyed hash of all the above. The server answers with its own,
@@ -10,13 +11,19 @@
 use std::{io, ops::RangeInclusive, time::Duration};
 
 use ring::rand::SecureRandom;
+use shardwell_store::catalog::NEWEST_VERSION;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
-use super::{BoxStream, Credentials, Network, Token, send, within};
+use super::{
+    BoxStream, Credentials, Network, Token,
+    refusal::{denied, incompatible},
+    send, within,
+};
 use crate::codec::malformed;
 
 const MAGIC: &[u8; 8] = b"SHRDWELL";
-const VERSIONS: RangeInclusive<u16> = 1..=1;
+/// Version 2 has other messages for [`Service::Master`]. Those of the other services are the same in both.
+const VERSIONS: RangeInclusive<u16> = 1..=NEWEST_VERSION;
 /// In an answer: the service asked for is not offered here.
 const NO_SERVICE: u8 = 0;
 
@@ -42,19 +49,26 @@ pub enum Service {
     Segment = 6,
 }
 
-/// Connects to `address`, agrees on a protocol, and has both sides prove themselves.
-pub async fn dial(network: &dyn Network, address: &str, service: Service) -> io::Result<BoxStream> {
+/// What a server and its caller have settled on.
+#[derive(Debug, Clone, Copy)]
+pub struct Agreement {
+    pub service: Service,
+    pub version: u16,
+}
+
+/// Connects to `address`, and has both sides prove themselves. Returns the protocol version that they agreed on too.
+pub async fn dial(network: &dyn Network, address: &str, service: Service) -> io::Result<(BoxStream, u16)> {
     let Credentials { token, tls } = network.credentials();
     let trips = 1 + u32::from(token.is_some()) + u32::from(tls.is_some());
     let dialling = async {
         let mut stream = network.connect(address).await?;
-        let mut transcript = open(&mut stream, service, terms(network.credentials())).await?;
+        let (version, mut transcript) = open(&mut stream, service, terms(network.credentials())).await?;
         if let Some(tls) = tls {
             let binding;
             (stream, binding) = tls.connect(stream, address).await?;
             transcript.extend(binding);
         }
-        prove_first(&mut stream, token.as_ref(), &transcript).await.map(|()| stream)
+        prove_first(&mut stream, token.as_ref(), &transcript).await.map(|()| (stream, version))
     };
     // Boxed, since a TLS handshake is large and would weigh on every call that might dial.
     within(trips * DIAL_TIMEOUT, Box::pin(dialling)).await
@@ -64,22 +78,22 @@ pub(super) async fn answer(
     mut stream: BoxStream,
     services: &[Service],
     credentials: &Credentials,
-) -> io::Result<(Service, BoxStream)> {
+) -> io::Result<(Agreement, BoxStream)> {
     let answering = async {
-        let (service, mut transcript) = reply(&mut stream, services, terms(credentials)).await?;
+        let (agreement, mut transcript) = reply(&mut stream, services, terms(credentials)).await?;
         if let Some(tls) = &credentials.tls {
             let binding;
             (stream, binding) = tls.accept(stream).await?;
             transcript.extend(binding);
         }
-        prove_second(&mut stream, credentials.token.as_ref(), &transcript).await.map(|()| (service, stream))
+        prove_second(&mut stream, credentials.token.as_ref(), &transcript).await.map(|()| (agreement, stream))
     };
     within(ANSWER_TIMEOUT, Box::pin(answering)).await
 }
 
 /// The same on a Unix socket, which needs no TLS.
 pub(crate) async fn dial_locally(stream: &mut impl Duplex, token: Option<&Token>) -> io::Result<()> {
-    let transcript = open(stream, Service::Segment, token.map_or(0, |_| TOKEN)).await?;
+    let (_, transcript) = open(stream, Service::Segment, token.map_or(0, |_| TOKEN)).await?;
     prove_first(stream, token, &transcript).await
 }
 
@@ -92,34 +106,38 @@ pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Duplex for S {}
 
-/// Returns both hellos.
-async fn open(stream: &mut impl Duplex, service: Service, terms: u8) -> io::Result<Vec<u8>> {
+/// Returns the agreed version, and both hellos.
+async fn open(stream: &mut impl Duplex, service: Service, terms: u8) -> io::Result<(u16, Vec<u8>)> {
     let mut transcript = hello(service as u8, terms)?;
     send(stream, &transcript).await?;
     let (versions, offered) = receive_head(stream, &mut transcript).await?;
-    check_versions(&versions)?;
+    let version = agree(&versions)?;
     if offered != service as u8 {
         let role = if matches!(service, Service::Master | Service::Raft) { "master" } else { "node" };
         return Err(incompatible(format!("the Shardwell process there is not a {role}")));
     }
-    receive_terms(stream, terms, &mut transcript).await.map(|()| transcript)
+    receive_terms(stream, terms, &mut transcript).await.map(|()| (version, transcript))
 }
 
-async fn reply(stream: &mut impl Duplex, services: &[Service], terms: u8) -> io::Result<(Service, Vec<u8>)> {
+async fn reply(
+    stream: &mut impl Duplex,
+    services: &[Service],
+    terms: u8,
+) -> io::Result<(Agreement, Vec<u8>)> {
     let mut transcript = Vec::new();
     let (versions, asked) = receive_head(stream, &mut transcript).await?;
     let service = services.iter().copied().find(|service| *service as u8 == asked);
     // Read first, since closing on unread bytes would reset the connection and could lose the answer.
-    let agreed = match check_versions(&versions) {
-        Ok(()) => receive_terms(stream, terms, &mut transcript).await,
-        mismatch => mismatch,
+    let agreed = match agree(&versions) {
+        Ok(version) => receive_terms(stream, terms, &mut transcript).await.map(|()| version),
+        Err(mismatch) => Err(mismatch),
     };
     // Answer before refusing, so that the other side can name the cause too.
     let ours = hello(service.map_or(NO_SERVICE, |service| service as u8), terms)?;
     send(stream, &ours).await?;
     transcript.extend(ours);
     let absent = || incompatible(format!("the peer asked for service {asked}, which is not offered here"));
-    agreed.and_then(|()| Ok((service.ok_or_else(absent)?, transcript)))
+    agreed.and_then(|version| Ok((Agreement { service: service.ok_or_else(absent)?, version }, transcript)))
 }
 
 async fn prove_first(stream: &mut impl Duplex, token: Option<&Token>, transcript: &[u8]) -> io::Result<()> {
@@ -141,32 +159,10 @@ async fn check_proof(stream: &mut impl Duplex, expected: blake3::Hash) -> io::Re
     if expected == proof { Ok(()) } else { Err(denied("the two sides have different tokens")) }
 }
 
-/// Whether an error means that the peer and this process do not accept each other's credentials.
-pub fn is_denied(error: &io::Error) -> bool {
-    error.get_ref().is_some_and(|cause| cause.is::<Denied>())
-}
-
-/// Apart from the system's own refusals, such as a firewall's, which may pass.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Denied(String);
-
-pub(crate) fn denied(message: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::PermissionDenied, Denied(message.into()))
-}
-
-/// Whether an error means that trying the same peer again is pointless.
-pub fn is_incompatible(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::Unsupported
-}
-
-fn incompatible(message: String) -> io::Error {
-    io::Error::new(io::ErrorKind::Unsupported, message)
-}
-
-fn check_versions(theirs: &RangeInclusive<u16>) -> io::Result<()> {
+/// The newest version that both sides speak.
+fn agree(theirs: &RangeInclusive<u16>) -> io::Result<u16> {
     if theirs.start() <= VERSIONS.end() && VERSIONS.start() <= theirs.end() {
-        return Ok(());
+        return Ok(*theirs.end().min(VERSIONS.end()));
     }
     let show = |versions: &RangeInclusive<u16>| format!("{} to {}", versions.start(), versions.end());
     let (theirs, ours) = (show(theirs), show(&VERSIONS));

@@ -9,11 +9,11 @@ use std::{
 
 use futures::future::{Either, select};
 
-use crate::engine::copy_threads;
+use crate::threads::copy_threads;
 
 /// A large host can spare a core for longer, and a trip that must wake its idle master takes longer there.
 const WINDOW_PER_CORE: Duration = Duration::from_micros(125);
-/// A thread that offers its core and gets it back this late has company there, and is served sooner asleep.
+/// If a yield takes this long, another thread needs the core, so polling pauses.
 const CROWDED: Duration = Duration::from_millis(1);
 const REST: Duration = Duration::from_millis(50);
 

@@ -34,28 +34,30 @@ const BACKSTOP: Duration = Duration::from_secs(600);
 /// Requests this close together will probably be followed by another.
 const BUSY_GAP: Duration = Duration::from_millis(1);
 
+/// The calling end of a connection.
+pub trait Caller: Clone + Send + Sync + 'static {
+    /// `version` is the protocol version that the two sides agreed on.
+    fn start(stream: BoxStream, version: u16) -> Self;
+}
+
 /// A connection to one server, made on first use and made anew after any failure.
-pub struct Link<Request, Reply> {
+pub struct Link<C> {
     network: Arc<dyn Network>,
     address: String,
     service: Service,
-    current: Mutex<Option<Arc<Connection<Request, Reply>>>>,
+    current: Mutex<Option<Arc<Connection<C>>>>,
 }
 
-type Dialled<Request, Reply> = Result<client::Channel<Request, Reply>, Arc<io::Error>>;
+type Dialled<C> = Result<C, Arc<io::Error>>;
 
-struct Connection<Request, Reply> {
+struct Connection<C> {
     /// Shared, so that dialling survives the cancellation of the call that began it.
-    channel: Shared<BoxFuture<'static, Dialled<Request, Reply>>>,
+    channel: Shared<BoxFuture<'static, Dialled<C>>>,
     /// When the oldest call since the last answer began.
     waiting_since: Mutex<Option<tokio::time::Instant>>,
 }
 
-impl<Request, Reply> Link<Request, Reply>
-where
-    Request: Serialize + Send + 'static,
-    Reply: DeserializeOwned + Send + 'static,
-{
+impl<C: Caller> Link<C> {
     pub fn new(network: Arc<dyn Network>, address: &str, service: Service) -> Self {
         Self { network, address: address.into(), service, current: Mutex::default() }
     }
@@ -64,11 +66,11 @@ where
         &self.address
     }
 
-    /// Makes one call through the generated client `C`, giving up after `limit`.
-    pub async fn call<C, T, F>(&self, limit: Duration, request: impl FnOnce(C, Context) -> F) -> io::Result<T>
+    /// Makes one call through the generated client `S`, giving up after `limit`.
+    pub async fn call<S, T, F>(&self, limit: Duration, request: impl FnOnce(S, Context) -> F) -> io::Result<T>
     where
         F: Future<Output = Result<T, RpcError>>,
-        C: From<client::Channel<Request, Reply>>,
+        S: From<C>,
     {
         let connection = self.connection(limit);
         let answer = within(limit, async {
@@ -89,33 +91,39 @@ where
         answer
     }
 
-    fn connection(&self, limit: Duration) -> Arc<Connection<Request, Reply>> {
+    fn connection(&self, limit: Duration) -> Arc<Connection<C>> {
         let (mut current, now) = (self.current.lock(), tokio::time::Instant::now());
         // Callers that give up early see no error, so a stalled stream is also noticed here.
         current.take_if(|connection| now - *connection.waiting_since.lock().get_or_insert(now) > limit);
         let dial = || {
             let (network, address, service) = (self.network.clone(), self.address.clone(), self.service);
-            let channel = async move { Ok(start_client(dial(&*network, &address, service).await?)) };
+            let channel = async move {
+                let (stream, version) = dial(&*network, &address, service).await?;
+                Ok(C::start(stream, version))
+            };
             Arc::new(Connection { channel: channel.boxed().shared(), waiting_since: Mutex::new(Some(now)) })
         };
         current.get_or_insert_with(dial).clone()
     }
 }
 
-/// The client stops when its last clone is dropped.
-fn start_client<Request, Reply>(stream: BoxStream) -> client::Channel<Request, Reply>
+/// For a service whose messages are the same in every version. The connection ends with the last clone.
+impl<Request, Reply> Caller for client::Channel<Request, Reply>
 where
     Request: Serialize + Send + 'static,
     Reply: DeserializeOwned + Send + 'static,
 {
-    let transport = Framed::new(stream, Frames::<Response<Reply>, ClientMessage<Request>>::new(|_| Ok(())));
-    let client::NewClient { client, dispatch } = client::new(client::Config::default(), transport);
-    tokio::spawn(async move {
-        if let Err(error) = dispatch.await {
-            tracing::debug!("a connection ended: {error}");
-        }
-    });
-    client
+    fn start(stream: BoxStream, _: u16) -> Self {
+        let transport =
+            Framed::new(stream, Frames::<Response<Reply>, ClientMessage<Request>>::new(|_| Ok(())));
+        let client::NewClient { client, dispatch } = client::new(client::Config::default(), transport);
+        tokio::spawn(async move {
+            if let Err(error) = dispatch.await {
+                tracing::debug!("a connection ended: {error}");
+            }
+        });
+        client
+    }
 }
 
 /// Answers requests until the stream ends. `execute` is `|request| request.execute(server.clone().serve())`.

@@ -20,7 +20,7 @@ async fn server(credentials: Credentials) -> (Arc<InProcess>, JoinSet<()>) {
 }
 
 async fn enter(network: &Arc<InProcess>, address: &str, credentials: Credentials) -> io::Result<u16> {
-    dial(&Guarded(network.clone(), credentials), address, Service::Data).await?.read_u16().await
+    dial(&Guarded(network.clone(), credentials), address, Service::Data).await?.0.read_u16().await
 }
 
 #[tokio::test]

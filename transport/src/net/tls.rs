@@ -18,7 +18,7 @@ use rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::{BoxStream, Stream, handshake::denied};
+use super::{BoxStream, Stream, denied};
 
 const MAX_PEM_BYTES: u64 = 4 << 20;
 

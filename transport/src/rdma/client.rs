@@ -128,11 +128,11 @@ impl Connections {
     }
 
     async fn connect(&self, rail: Rail, nic: &Nic) -> Result<Connection, TransferError> {
-        let mut stream = net::dial(&*self.network, &self.address, Service::Rdma).await?;
-        let mut pair = QueuePair::new(nic).map_err(fabric)?;
+        let (mut stream, _) = net::dial(&*self.network, &self.address, Service::Rdma).await?;
+        let mut pair = QueuePair::new(nic.device.clone(), nic).map_err(fabric)?;
         frames::send(&mut stream, &Hello { node: self.node, nic: rail.1, endpoint: pair.endpoint() }).await?;
         let Answer::Welcome(endpoint, segment) = answer(&mut stream).await? else { return Err(unexpected()) };
-        pair.connect(nic, &endpoint).map_err(fabric)?;
+        pair.connect(nic, nic.traffic_class, &endpoint).map_err(fabric)?;
         Ok(Connection { pair, stream, segment, table: BTreeMap::new() })
     }
 }

@@ -9,8 +9,8 @@ use std::{
 
 use shardwell_store::size::parse_size;
 
-use super::verbs::Device;
-use crate::mapping::{HUGE_PAGE, PAGE};
+use super::{port::Port, verbs::Device};
+use crate::pages::{HUGE_PAGE, PAGE};
 
 const MAX_NICS: usize = 64;
 /// Memory is registered in pieces of this size, each when it is first needed.
@@ -21,20 +21,9 @@ const REGION_BYTES: u64 = 1 << 30;
 pub struct Nic {
     pub(super) device: Arc<Device>,
     pub(super) region_bytes: u64,
-    #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
     pub(super) traffic_class: u8,
     pub(super) gpu_direct: bool,
     found: Port,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Port {
-    pub(super) name: String,
-    pub(super) port: u8,
-    pub(super) gid_index: u8,
-    pub(super) gid: [u8; 16],
-    pub(super) is_ethernet: bool,
-    pub(super) numa_node: Option<u32>,
 }
 
 impl std::ops::Deref for Nic {
@@ -47,7 +36,7 @@ impl std::ops::Deref for Nic {
 
 impl fmt::Display for Nic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}:{}", self.name, self.port, self.gid_index)
+        self.found.fmt(f)
     }
 }
 

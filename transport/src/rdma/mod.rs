@@ -7,6 +7,7 @@
 mod client;
 mod discovery;
 mod pins;
+mod port;
 mod pull;
 mod rails;
 mod server;
@@ -30,12 +31,15 @@ use crate::{TransferError, tcp::Piece};
 pub const IS_BUILT_IN: bool = cfg!(feature = "rdma");
 /// The most payload in one request, which is the most that it stages.
 pub const REQUEST_BYTES: u64 = 4 << 20;
+/// One post has at most this many reads.
+const BATCH_READS: usize = 32;
+const BATCHES_IN_FLIGHT: usize = 4;
 /// How often a node that is still reading says so.
 const SIGN_OF_LIFE: Duration = Duration::from_secs(1);
 
 /// What the other side of a queue pair needs to know.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-struct Endpoint {
+pub(crate) struct Endpoint {
     gid: [u8; 16],
     lid: u16,
     queue_pair: u32,
@@ -48,7 +52,7 @@ struct Endpoint {
 
 /// A run of registered memory. `key` is its local or its remote one, as the use requires.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-struct Run {
+pub(crate) struct Run {
     address: u64,
     len: u64,
     key: u32,
@@ -62,7 +66,7 @@ struct Read {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Hello {
+pub(crate) struct Hello {
     node: NodeId,
     /// Which of the node's NICs.
     nic: u8,
@@ -70,7 +74,7 @@ struct Hello {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-enum Ask<'a> {
+pub(crate) enum Ask<'a> {
     /// For the part of the id table that has this extent's slot.
     Table(AllocationId),
     /// The node keeps what it has gathered until `Done`.
@@ -81,7 +85,7 @@ enum Ask<'a> {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-enum Answer {
+pub(crate) enum Answer {
     /// With the regions of the segment, in order, or none if it cannot be read directly.
     Welcome(Endpoint, Vec<Run>),
     /// The first slot of the part, and where it is. `None` if the extent is gone.

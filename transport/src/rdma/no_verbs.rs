@@ -2,7 +2,7 @@
 
 use std::{io, ops::Range, os::fd::BorrowedFd, sync::Arc};
 
-use super::{Endpoint, Nic, Read};
+use super::{Endpoint, Read, port::Port};
 
 #[derive(Debug)]
 pub(super) enum Device {}
@@ -41,8 +41,8 @@ impl Region {
 }
 
 impl QueuePair {
-    pub fn new(nic: &Nic) -> io::Result<Self> {
-        match *nic.device {}
+    pub fn new(device: Arc<Device>, _: &Port) -> io::Result<Self> {
+        match *device {}
     }
 
     pub fn endpoint(&self) -> Endpoint {
@@ -53,7 +53,7 @@ impl QueuePair {
         match *self {}
     }
 
-    pub fn connect(&mut self, _: &Nic, _: &Endpoint) -> io::Result<()> {
+    pub fn connect(&mut self, _: &Port, _: u8, _: &Endpoint) -> io::Result<()> {
         match *self {}
     }
 

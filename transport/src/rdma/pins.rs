@@ -15,7 +15,7 @@ use rustix::process::{Resource, getrlimit};
 use shardwell_store::size::format_size;
 
 use super::{Nic, Run, verbs::Region};
-use crate::{Place, cuda, mapping::PAGE};
+use crate::{Place, cuda, pages::PAGE};
 
 /// How long a refusal stands, since asking may take a long time.
 const RETRY_AFTER: Duration = Duration::from_secs(30);

@@ -6,22 +6,21 @@ use std::{ops::Range, sync::Arc};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::{Nic, Pinned, REQUEST_BYTES, Read, Run, fabric, pins::Side, verbs::QueuePair};
+use super::{
+    BATCH_READS, BATCHES_IN_FLIGHT, Nic, Pinned, REQUEST_BYTES, Read, Run, fabric, pins::Side,
+    verbs::QueuePair,
+};
 use crate::{
-    Engine, Place, Plan, ReadOnly, TransferError, Writable, cuda, engine::in_real_time, mapping::Mapping,
-    plan::Step, pool::Pooled, tcp::STALL_TIMEOUT,
+    Engine, Plan, ReadOnly, TransferError, Writable, mapping::Mapping, plan::Step, pool::Pooled,
+    tcp::STALL_TIMEOUT,
 };
 
 /// Below this on average, a copy costs less than the card's work for each run.
 const SHORTEST_DIRECT_RUN: u64 = 2048;
 /// A payload may always have this many runs.
 const FEW_RUNS: u64 = 4;
-/// One post has at most this many reads and bytes.
-const BATCH_READS: usize = 32;
+/// One post has at most this many bytes.
 const BATCH_BYTES: u64 = 1 << 20;
-const BATCHES_IN_FLIGHT: usize = 4;
-#[cfg(feature = "rdma")]
-pub(super) const MAX_READS_IN_FLIGHT: usize = BATCH_READS * BATCHES_IN_FLIGHT;
 
 /// Registered memory, which stays so while this lasts.
 pub(super) struct Held {
@@ -42,15 +41,9 @@ impl Held {
     }
 
     /// The plan's own memory, if all of that is registered and in long runs.
-    fn direct<A>(
-        engine: &Engine,
-        nic: &Nic,
-        plan: &Plan<'_, A>,
-        side: Side,
-        deadline: Instant,
-    ) -> Result<Option<Self>, TransferError> {
+    fn direct<A>(engine: &Engine, nic: &Nic, plan: &Plan<'_, A>, side: Side) -> Option<Self> {
         if !has_long_runs(plan.steps().iter().map(|step| (step.copy.len(), step.copy.run))) {
-            return Ok(None);
+            return None;
         }
         let (mut runs, mut pinned) = (Vec::new(), Vec::<Arc<Pinned>>::new());
         for Step { copy, .. } in plan.steps() {
@@ -75,16 +68,10 @@ impl Held {
             });
             if let Err(cause) = result {
                 cause.into_iter().for_each(warn_of_staging);
-                return Ok(None);
+                return None;
             }
         }
-        // A card does not wait for a stream.
-        for steps in plan.by_place() {
-            if let Place::Cuda { ordinal, after } = steps[0].place {
-                cuda::Queue::open(ordinal, after, in_real_time(deadline))?;
-            }
-        }
-        Ok(Some(Self { runs, _pinned: pinned, staging: None }))
+        Some(Self { runs, _pinned: pinned, staging: None })
     }
 }
 
@@ -128,7 +115,7 @@ pub(super) fn offer(
     plan: &Plan<'_, ReadOnly>,
     deadline: Instant,
 ) -> Result<Held, TransferError> {
-    if let Some(direct) = Held::direct(engine, nic, plan, Side::Remote, deadline)? {
+    if let Some(direct) = Held::direct(engine, nic, plan, Side::Remote) {
         return Ok(direct);
     }
     let held = Held::staging(engine, nic, plan.len(), Side::Remote)?;
@@ -148,7 +135,7 @@ pub(super) async fn pull(
     if from.iter().map(|run| run.len).fold(0, u64::saturating_add) != plan.len() {
         return Err(TransferError::OutOfBounds);
     }
-    let direct = Held::direct(engine, nic, plan, Side::Local, deadline)?;
+    let direct = Held::direct(engine, nic, plan, Side::Local);
     let held = direct.map_or_else(|| Held::staging(engine, nic, plan.len(), Side::Local), Ok)?;
     let reads = pair_up(from, &held.runs, pair.max_scatter());
     let mut busy = Busy { pair, in_flight: 0 };

@@ -10,10 +10,10 @@ use super::{
     verbs::QueuePair,
 };
 use crate::{
-    Memory, Place, Segment, TransferError,
+    Memory, Owner, Place, Segment, TransferError,
     codec::malformed,
     net::{BoxStream, within},
-    tcp::{self, Owner, Piece, REQUEST_TIMEOUT, STALL_TIMEOUT, frames},
+    tcp::{self, Piece, REQUEST_TIMEOUT, STALL_TIMEOUT, frames},
 };
 
 /// How long a reader has for what was gathered for it.
@@ -77,8 +77,9 @@ async fn converse(
     let Some((nic, regions)) = exposed.0.get(usize::from(nic)).filter(|_| owner.is_incarnation(node)) else {
         return Ok(());
     };
-    let mut served = Served { pair: QueuePair::new(nic).map_err(fabric)?, gathered: None };
-    served.pair.connect(nic, &endpoint).map_err(fabric)?;
+    let mut served =
+        Served { pair: QueuePair::new(nic.device.clone(), nic).map_err(fabric)?, gathered: None };
+    served.pair.connect(nic, nic.traffic_class, &endpoint).map_err(fabric)?;
     let mut answer = Answer::Welcome(served.pair.endpoint(), regions.clone());
     loop {
         within(STALL_TIMEOUT, frames::send(stream, &answer)).await?;
@@ -105,8 +106,10 @@ async fn converse(
                 let buffer = unsafe {
                     Memory::from_raw(held.runs.first().ok_or_else(unexpected)?.address, len, Place::Host)
                 };
-                let valid = match (owner.segment().shelf(), &held.staging) {
-                    (Some(shelf), _) => tcp::gather_from_disk(owner, shelf, &pieces, &buffer).await?,
+                let valid = match (owner.segment().disk_store(), &held.staging) {
+                    (Some(disk_store), _) => {
+                        tcp::gather_from_disk(owner, disk_store, &pieces, &buffer).await?
+                    }
                     (None, staging) => {
                         let plan = tcp::plan::<crate::ReadOnly>(owner.segment(), &pieces)?.packed();
                         staging

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use rdma_sys::*;
 use tokio::io::{Interest, unix::AsyncFd};
 
-use super::{Endpoint, Nic, Read, pull::MAX_READS_IN_FLIGHT};
+use super::{BATCH_READS, BATCHES_IN_FLIGHT, Endpoint, Read, port::Port};
 
 /// A lost packet is sent again after 4.096 µs times 2 to this power, which is 268 ms.
 const RETRY_EXPONENT: u8 = 16;
@@ -271,8 +271,9 @@ pub(super) struct QueuePair {
 }
 
 impl QueuePair {
-    pub fn new(nic: &Nic) -> io::Result<Self> {
-        let (verbs, device, depth) = (verbs()?, nic.device.clone(), MAX_READS_IN_FLIGHT as u32);
+    pub fn new(device: Arc<Device>, nic: &Port) -> io::Result<Self> {
+        let verbs = verbs()?;
+        let depth = (BATCH_READS * BATCHES_IN_FLIGHT) as u32;
         let context = device.context.get();
         // SAFETY: each handle is made from ones that the result ends later, and all attributes may be zero. The old
         // form of the port's attributes is the start of the new. The channel's descriptor is open while it is copied.
@@ -318,7 +319,7 @@ impl QueuePair {
         self.device.max_scatter as usize
     }
 
-    pub fn connect(&mut self, nic: &Nic, theirs: &Endpoint) -> io::Result<()> {
+    pub fn connect(&mut self, nic: &Port, traffic_class: u8, theirs: &Endpoint) -> io::Result<()> {
         use ibv_qp_attr_mask as Mask;
         // SAFETY: all attributes may be zero.
         let (mut wish, ours): (ibv_qp_attr, _) = (unsafe { zeroed() }, self.endpoint);
@@ -330,7 +331,7 @@ impl QueuePair {
         let path = &mut wish.ah_attr;
         (path.port_num, path.dlid, path.is_global) = (nic.port, theirs.lid, u8::from(nic.is_ethernet));
         (path.grh.dgid, path.grh.sgid_index) = (ibv_gid { raw: theirs.gid }, nic.gid_index);
-        (path.grh.hop_limit, path.grh.traffic_class) = (u8::MAX, nic.traffic_class);
+        (path.grh.hop_limit, path.grh.traffic_class) = (u8::MAX, traffic_class);
 
         let steps = [
             (

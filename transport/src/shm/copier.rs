@@ -12,7 +12,7 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use shardwell_tensor::StridedCopy;
 
 use super::runs::{self, Stores};
-use crate::{Access, TransferError, engine::copy_threads, plan::Copies};
+use crate::{Access, TransferError, plan::Copies, threads::copy_threads};
 
 /// The payload that a thread takes at a time.
 const SHARE: u64 = 512 << 10;

@@ -115,7 +115,7 @@ impl Connections {
             let reused = pooled.is_some();
             let mut stream = match pooled.take() {
                 Some(stream) => stream,
-                None => net::dial(&*self.network, &self.address, Service::Data).await?,
+                None => net::dial(&*self.network, &self.address, Service::Data).await?.0,
             };
             let mut valid = vec![0; request.pieces.len()];
             let (outgoing, incoming) = A::by_direction(&request.plan);

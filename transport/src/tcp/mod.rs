@@ -13,7 +13,7 @@ use std::{borrow::Cow, time::Duration};
 
 pub use client::{Connections, Request, requests};
 use serde::{Deserialize, Serialize};
-pub use server::{Owner, serve};
+pub use server::serve;
 pub(crate) use server::{REQUEST_TIMEOUT, Writing, check_limits, gather_from_disk, plan};
 use shardwell_store::{AllocationId, NodeId};
 use shardwell_tensor::StridedCopy;
@@ -25,7 +25,7 @@ const MAX_SPANS: usize = 8192;
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, Serialize, Deserialize)]
-struct Header<'a> {
+pub(crate) struct Header<'a> {
     node: NodeId,
     write: bool,
     pieces: Cow<'a, [Piece]>,

@@ -9,34 +9,14 @@ use tokio::{
 
 use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, STALL_TIMEOUT, frames, payload};
 use crate::{
-    Engine, Plan, Segment, Source, Target, TransferError,
+    Owner, Plan, Segment, Source, Target, TransferError,
     codec::malformed,
-    disk::{self, Shelf},
+    disk::{self, DiskStore},
     net::{self, BoxStream, within},
 };
 
 /// Bounds how long a slow sender can keep extents from being freed.
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// The node whose segment is served.
-pub trait Owner: Send + Sync {
-    fn segment(&self) -> &Segment;
-
-    fn engine(&self) -> &Engine;
-
-    fn is_incarnation(&self, node: NodeId) -> bool;
-
-    /// Holds all of these uncommitted extents in place and returns their ranges, or holds none.
-    fn begin_writes(&self, ids: &[AllocationId]) -> Option<Vec<Range<u64>>>;
-
-    fn end_writes(&self, ids: &[AllocationId]);
-
-    /// Where an extent lies, while it is allocated.
-    fn extent(&self, id: AllocationId) -> Option<Range<u64>>;
-
-    /// Hears that an extent did not read back from the disk. It may have been freed meanwhile.
-    fn damaged(&self, id: AllocationId);
-}
 
 /// Answers one stream's requests until it closes or sends something malformed.
 pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> {
@@ -46,8 +26,8 @@ pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> 
         let answered = async {
             let answer = match header.write {
                 true => write(&mut stream, owner, &header, payload_len, deadline).await,
-                false => match owner.segment().shelf() {
-                    Some(shelf) => read_disk(&mut stream, owner, shelf, &header, payload_len).await,
+                false => match owner.segment().disk_store() {
+                    Some(disk_store) => read_disk(&mut stream, owner, disk_store, &header, payload_len).await,
                     None => read(&mut stream, owner, &header, deadline).await,
                 },
             };
@@ -96,16 +76,16 @@ async fn read(
 async fn read_disk(
     stream: &mut BoxStream,
     owner: &impl Owner,
-    shelf: &Shelf,
+    disk_store: &DiskStore,
     header: &Header<'_>,
     payload_len: u64,
 ) -> Result<(), TransferError> {
     // By then the client has given up.
     let deadline = Instant::now() + STALL_TIMEOUT;
-    let room = timeout_at(deadline, shelf.answers.acquire_many(payload_len as u32)).await;
+    let room = timeout_at(deadline, disk_store.answers.acquire_many(payload_len as u32)).await;
     let _room = room.map_err(|_| TransferError::Deadline)?;
     let mut answer = owner.engine().buffer(payload_len)?;
-    let valid = gather_from_disk(owner, shelf, &header.pieces, &Target::from(&mut *answer)).await?;
+    let valid = gather_from_disk(owner, disk_store, &header.pieces, &Target::from(&mut *answer)).await?;
     let valid = valid.into_iter().map(|valid| u8::from(valid && owner.is_incarnation(header.node))).collect();
     let mut plan = Plan::default();
     plan.push_pieces(&[Source::from(&*answer)], 0..payload_len)?;
@@ -115,7 +95,7 @@ async fn read_disk(
 /// Fills `memory` with the pieces' payload, and says of each whether it is valid.
 pub(crate) async fn gather_from_disk(
     owner: &impl Owner,
-    shelf: &Shelf,
+    disk_store: &DiskStore,
     pieces: &[Piece],
     memory: &Target<'_>,
 ) -> Result<Vec<bool>, TransferError> {
@@ -136,7 +116,7 @@ pub(crate) async fn gather_from_disk(
         plans.push((piece.id, plan));
     }
     let transfers: Vec<_> = plans.iter().map(|(id, plan)| (*id, plan)).collect();
-    disk::read(shelf, owner, &transfers, Instant::now() + STALL_TIMEOUT).await
+    disk::read(disk_store, owner, &transfers, Instant::now() + STALL_TIMEOUT).await
 }
 
 async fn write(

@@ -1,5 +1,6 @@
 //! Buffers that are registered with a communicator, pooled for as long as it lives.
 
+mod error;
 mod registry;
 
 use std::{
@@ -15,24 +16,12 @@ pub use registry::Window;
 use registry::{Backend, Block, Registry};
 use shardwell_store::{limits::MAX_OBJECT_BYTES, size::format_size};
 
+pub use self::error::WindowError;
 pub use crate::cuda::nccl::{UNIQUE_ID_BYTES, unique_id};
 use crate::{
-    TransferError,
     cuda::nccl::Communicator,
     pool::{Pool, Pooled},
 };
-
-#[derive(Debug, thiserror::Error)]
-pub enum WindowError {
-    #[error("{0}")]
-    Invalid(String),
-    #[error("{0}")]
-    Full(String),
-    #[error("the communicator is closed")]
-    Closed,
-    #[error(transparent)]
-    Transfer(#[from] TransferError),
-}
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Limits {

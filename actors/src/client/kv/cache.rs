@@ -1,11 +1,12 @@
 //! An engine's paged KV tensors, and the keys of their chunks.
 
-use shardwell_store::{Key, limits::MAX_BATCH};
+use shardwell_store::Key;
 use shardwell_tensor::{
     Layout,
     kv::{EngineGroup, KvFormat, KvLayout, Stack},
 };
 
+use super::names::{KvNames, add};
 use crate::{Result, TensorView, error::invalid};
 
 /// It is part of every key. A change to what a chunk stores needs another.
@@ -39,9 +40,11 @@ impl Default for KvOptions {
 #[derive(Debug)]
 pub struct KvCache {
     pub(super) layout: KvLayout,
-    pub(super) stacks: Vec<Stack>,
+    pub(in crate::client) stacks: Vec<Stack>,
     tensors: Vec<Layout>,
+    /// Token ids are hashed on from this state.
     identity: blake3::Hasher,
+    pub(crate) names: KvNames,
 }
 
 /// The tokens of one request.
@@ -90,7 +93,9 @@ impl KvCache {
             add(&mut identity, stack.shard.dtype.name().as_bytes());
             add(&mut identity, &numbers.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
         }
-        Ok(Self { layout, stacks, tensors: items.concat(), identity })
+        let windows = stacks.iter().map(|stack| layout.object_groups[stack.object_group].window_chunks);
+        let names = KvNames::new(identity.finalize(), windows.collect());
+        Ok(Self { layout, stacks, tensors: items.concat(), identity, names })
     }
 
     /// Tokens that are saved and found together.
@@ -103,16 +108,15 @@ impl KvCache {
         self.layout.layers.len()
     }
 
-    pub(super) fn identity(&self) -> blake3::Hash {
-        self.identity.finalize()
+    /// Bytes that this rank has of a chunk.
+    pub(crate) fn chunk_bytes(&self) -> u64 {
+        self.stacks.iter().map(|stack| stack.shard.data_len()).sum()
     }
 
     /// A key for each stack of each whole chunk. A chunk's hash covers the one before it.
-    pub(super) fn keys(&self, prompt: Prompt<'_>) -> Result<Vec<Key>> {
+    pub(in crate::client) fn keys(&self, prompt: Prompt<'_>) -> Result<Vec<Key>> {
         let chunks = prompt.tokens.chunks_exact(self.chunk_tokens());
-        if chunks.len().saturating_mul(self.stacks.len()) > MAX_BATCH {
-            return Err(invalid!("the prompt would need more than {MAX_BATCH} keys"));
-        }
+        self.names.check_len(chunks.len())?;
         let (mut root, mut keys, mut bytes) = (self.identity.clone(), Vec::new(), Vec::new());
         add(&mut root, prompt.salt);
         let mut hash = root.finalize();
@@ -120,35 +124,20 @@ impl KvCache {
             bytes.clear();
             bytes.extend(chunk.iter().flat_map(|token| token.to_le_bytes()));
             hash = blake3::keyed_hash(hash.as_bytes(), &bytes);
-            let name = hash.to_hex();
-            keys.extend((0..self.stacks.len()).map(|stack| Key::from(format!("kv/{}/{stack}", &name[..40]))));
+            keys.extend(self.names.keys_of(hash));
         }
         Ok(keys)
     }
 
-    /// Whether a prefix of `chunks` chunks needs this one of a stack.
-    pub(super) fn needs(&self, stack: &Stack, chunk: usize, chunks: usize) -> bool {
-        let window = self.layout.object_groups[stack.object_group].window_chunks;
-        chunk < chunks && window.is_none_or(|window| (chunks - chunk) as u64 <= window)
-    }
-
-    /// The most chunks for which all that is needed is there. `stored` has an entry for each key.
-    pub(super) fn longest_prefix(&self, stored: &[bool]) -> usize {
-        let (mut last_gaps, mut longest) = (vec![None; self.stacks.len()], 0);
-        for (chunk, stored) in stored.chunks(self.stacks.len()).enumerate() {
-            for (gap, _) in last_gaps.iter_mut().zip(stored).filter(|(_, stored)| !**stored) {
-                *gap = Some(chunk);
-            }
-            let mut gaps = self.stacks.iter().zip(&last_gaps);
-            if !gaps.any(|(stack, gap)| gap.is_some_and(|gap| self.needs(stack, gap, chunk + 1))) {
-                longest = chunk + 1;
-            }
-        }
-        longest
+    /// Whether checked tables name any block of a chunk.
+    pub(crate) fn has_blocks(&self, tables: &[&[i64]], chunk: usize) -> bool {
+        self.stacks
+            .iter()
+            .any(|stack| stack.blocks(tables[stack.table], chunk).iter().any(|block| *block >= 0))
     }
 
     /// Checks a call's tensors, and the block tables as far as `chunks` chunks.
-    pub(super) fn check<A>(
+    pub(crate) fn check<A>(
         &self,
         tensors: &[TensorView<'_, A>],
         tables: &[&[i64]],
@@ -170,9 +159,24 @@ impl KvCache {
         }
         Ok(())
     }
-}
 
-/// With its length, so that two fields cannot pass for two others.
-fn add(hasher: &mut blake3::Hasher, field: &[u8]) {
-    hasher.update(&(field.len() as u64).to_le_bytes()).update(field);
+    /// Like `check`, for a load of a prefix of `chunks` chunks.
+    pub(super) fn check_targets<A>(
+        &self,
+        tensors: &[TensorView<'_, A>],
+        tables: &[&[i64]],
+        chunks: usize,
+    ) -> Result<()> {
+        self.check(tensors, tables, chunks)?;
+        for (number, stack) in self.stacks.iter().enumerate() {
+            let mut filled = vec![false; stack.page.shape()[0] as usize];
+            let needed = (0..chunks).filter(|chunk| self.names.needs(number, *chunk, chunks));
+            let mut blocks = needed.flat_map(|chunk| stack.blocks(tables[stack.table], chunk));
+            let again = |block: &&i64| **block >= 0 && std::mem::replace(&mut filled[**block as usize], true);
+            if let Some(twice) = blocks.find(again) {
+                return Err(invalid!("block {twice} would be filled twice; give -1 for blocks to leave out"));
+            }
+        }
+        Ok(())
+    }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use shardwell_tensor::{TensorMeta, kv::Stack};
-use shardwell_transport::{Comb, Plan, TransferError};
+use shardwell_transport::{Alias, Comb, Plan, TransferError};
 
 use crate::{Result, TensorView, error::invalid};
 
@@ -39,15 +39,19 @@ impl<'a, A> Planes<'a, A> {
         }
         Ok(Self { stack, combs })
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.combs.is_empty()
-    }
 }
 
 impl<'a, A> Pages<'a, A> {
     pub fn shard(&self) -> &'a TensorMeta {
         &self.planes.stack.shard
+    }
+
+    /// The bytes of the blocks that are not left out.
+    pub fn bytes(&self) -> u64 {
+        let Planes { stack, combs } = self.planes;
+        let planes: u64 = combs.iter().map(|(positions, _)| positions.end - positions.start).sum();
+        let blocks = self.blocks.iter().filter(|block| **block >= 0).count() as u64;
+        planes * blocks * (stack.page.data_len() / stack.page.shape()[0])
     }
 
     /// The copies to or from a stored shard, for the heads that it shares with this rank.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use shardwell_store::{Found, Key, Object, limits::MAX_REPLICAS, models};
 use shardwell_tensor::{DType, GeometryError, Origin, check_tiling};
 
-use crate::{Client, Error, Result, client::keys::short_answer, error::invalid, masters::ask};
+use crate::{Error, Result, client::call::ClientCore, error::invalid};
 
 /// One tensor of a version.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -34,14 +34,15 @@ pub(super) struct Manifest {
 }
 
 impl Manifest {
-    pub async fn fetch(client: &Client, id: u64) -> Result<Self> {
+    pub async fn fetch(client: &ClientCore, id: u64) -> Result<Self> {
         let (mut by_name, mut shards, mut after) = (BTreeMap::<String, Vec<Object>>::new(), 0, None::<Key>);
         loop {
-            let page = ask!(client.links.masters, client.begin(0)?, shards(id, after.clone()))?;
+            let call = client.begin(0)?;
+            let page = call.catalog.shards(id, after, call.deadline).await?;
             for (key, object) in page.shards {
                 let (_, name) = models::parse_key(key.as_bytes())
                     .filter(|_| object.is_well_formed())
-                    .ok_or_else(short_answer)?;
+                    .ok_or_else(Error::mismatched_answer)?;
                 by_name.entry(String::from_utf8_lossy(name).into()).or_default().push(object);
                 shards += 1;
             }
@@ -50,14 +51,10 @@ impl Manifest {
                 break;
             }
         }
-        let peers = client.shared.cluster.peers();
-        if !by_name
-            .values()
-            .flatten()
-            .flat_map(|object| &object.extents)
-            .all(|extent| peers.contains_key(&extent.node))
-        {
-            client.refresh_map(client.begin(0)?).await?;
+        let call = client.begin(0)?;
+        let nodes = by_name.values().flatten().flat_map(|object| &object.extents).map(|extent| extent.node);
+        if call.view.peers_with(nodes).is_none() {
+            call.refresh_map(call.deadline).await?;
         }
         let tensor = |(name, objects): (String, _)| match join(id, objects) {
             Ok(tensor) => Ok((name, tensor)),

@@ -4,13 +4,17 @@ use std::{sync::Arc, time::Duration};
 
 use shardwell_store::{
     Pin,
-    models::{self, Change, State, Summary, Terms},
+    models::{self, Change, Failure, State, Summary, Terms},
 };
 use tokio::time::Instant;
 
-use super::{WAVE_BYTES, manifest::Manifest, waves};
+use super::{WAVE_BYTES, manifest::Manifest, versions, waves};
 use crate::{
-    Client, Error, Put, PutOptions, Result, client::tickets::OpenTicket, env::deadline_after, error::invalid,
+    Error, Put, PutOptions, Result,
+    client::{call::ClientCore, write::write},
+    cluster::OpenTicket,
+    deadline::deadline_after,
+    error::invalid,
 };
 
 /// How often a rank starts again because another has. More would mean that two trainers share a name.
@@ -49,7 +53,7 @@ impl Default for PublishOptions {
 
 /// A version that is being published. If any rank drops its draft or dies, nothing of it is left.
 pub struct Draft {
-    client: Client,
+    client: ClientCore,
     ticket: Arc<OpenTicket>,
     id: u64,
     terms: Terms,
@@ -57,82 +61,75 @@ pub struct Draft {
     shards: u32,
     /// Set while shards may be missing, so that a failed or cancelled `add` cannot be published.
     torn: bool,
-    superseded: bool,
-    /// Whether a rank has reported a failure, which it does only after all have begun.
-    failed_at_work: bool,
+    /// As this rank last heard.
+    last_state: State,
 }
 
-impl Client {
-    /// Publishes this rank's tensors and shards, each a [`Put`] under the tensor's name, as part of one step of
-    /// a model. It returns when all ranks have done so and the version is visible, whole.
-    pub async fn publish(
-        &self,
-        model: &str,
-        step: u64,
-        tensors: &[Put<'_>],
-        options: &PublishOptions,
-    ) -> Result<()> {
-        let mut restarts = 0..MAX_RESTARTS;
-        loop {
-            let mut draft = self.draft(model, step, options).await?;
-            let published = async {
-                draft.add(tensors).await?;
-                draft.conclude().await
-            };
-            let result = published.await;
-            if !draft.superseded || restarts.next().is_none() {
-                return result;
-            }
+pub(in crate::client) async fn publish(
+    client: &ClientCore,
+    model: &str,
+    step: u64,
+    tensors: &[Put<'_>],
+    options: &PublishOptions,
+) -> Result<()> {
+    let mut restarts = 0..MAX_RESTARTS;
+    loop {
+        let mut draft = draft(client, model, step, options).await?;
+        let published = async {
+            draft.add(tensors).await?;
+            draft.conclude().await
+        };
+        let result = published.await;
+        if draft.last_state != State::Superseded || restarts.next().is_none() {
+            return result;
         }
     }
+}
 
-    /// Like [`publish`](Self::publish), for tensors that come bit by bit. It returns when all ranks have begun.
-    pub async fn draft(&self, model: &str, step: u64, options: &PublishOptions) -> Result<Draft> {
-        let terms = Terms {
-            model: self.namespace.enclose_model(model),
-            step,
-            ranks: options.ranks,
-            keep: options.keep,
+pub(in crate::client) async fn draft(
+    client: &ClientCore,
+    model: &str,
+    step: u64,
+    options: &PublishOptions,
+) -> Result<Draft> {
+    let terms = Terms {
+        model: client.connection.catalog.namespace().add_to_model(model),
+        step,
+        ranks: options.ranks,
+        keep: options.keep,
+    };
+    terms.check(options.rank).map_err(Error::InvalidArgument)?;
+    let (deadline, mut restarts) = (deadline_after(options.wait), 0..MAX_RESTARTS);
+    loop {
+        let (ticket, options) = (client.connection.catalog.tickets().open(), options.clone());
+        let enlist = Change::Enlist { terms: terms.clone(), rank: options.rank, holder: ticket.ticket };
+        let summary = match versions::change(client, enlist).await {
+            Err(Error::Conflict(cause)) => return Err(Error::Conflict(describe(&terms, &cause))),
+            other => other?.ok_or_else(|| aborted(&terms, "it vanished"))?,
         };
-        terms.check(options.rank).map_err(Error::InvalidArgument)?;
-        let (deadline, mut restarts) = (deadline_after(options.wait), 0..MAX_RESTARTS);
-        loop {
-            let (ticket, options) = (self.shared.session.tickets.open(), options.clone());
-            let enlist = Change::Enlist { terms: terms.clone(), rank: options.rank, holder: ticket.ticket };
-            let summary = match self.change_model(enlist).await {
-                Err(Error::Conflict(cause)) => return Err(Error::Conflict(describe(&terms, &cause))),
-                other => other?.ok_or_else(|| aborted(&terms, "it vanished"))?,
-            };
-            let (client, terms) = (self.clone(), terms.clone());
-            let mut draft = Draft {
-                client,
-                ticket,
-                id: summary.id,
-                terms,
-                options,
-                shards: 0,
-                torn: false,
-                superseded: false,
-                failed_at_work: false,
-            };
-            match draft.wait(summary, deadline, |summary| summary.enlisted == summary.terms.ranks).await {
-                Err(error) if draft.failed_at_work => return Err(error),
-                // The draft may have been left by ranks that are gone, and nothing is written yet.
-                Err(Error::Aborted(_)) if Instant::now() < deadline && restarts.next().is_some() => {}
-                gathered => return gathered.map(|()| draft),
-            }
+        let (client, terms) = (client.clone(), terms.clone());
+        let mut draft = Draft {
+            client,
+            ticket,
+            id: summary.id,
+            terms,
+            options,
+            shards: 0,
+            torn: false,
+            last_state: State::Draft,
+        };
+        match draft.wait(summary, deadline, |summary| summary.enlisted == summary.terms.ranks).await {
+            // A rank reports a failure only after all have begun, so this draft is no leftover.
+            Err(error) if matches!(draft.last_state, State::Reported(_)) => return Err(error),
+            // The draft may have been left by ranks that are gone, and nothing is written yet.
+            Err(Error::Aborted(_)) if Instant::now() < deadline && restarts.next().is_some() => {}
+            gathered => return gathered.map(|()| draft),
         }
     }
 }
 
 fn describe(terms: &Terms, cause: &str) -> String {
     format!("cannot publish step {} of model {:?}: {cause}", terms.step, terms.name())
-}
-
-/// Whether `Draft::fail` wrote this cause, rather than a death or a deadline.
-fn is_report(cause: &str) -> bool {
-    let reporter = cause.strip_prefix("rank ").and_then(|rest| rest.split_once(": "));
-    reporter.is_some_and(|(rank, _)| rank.parse::<u32>().is_ok())
 }
 
 fn aborted(terms: &Terms, cause: &str) -> Error {
@@ -177,15 +174,17 @@ impl Draft {
                 self.id,
                 self.options.rank,
                 self.shards,
-                &self.client.namespace,
+                self.client.connection.catalog.namespace(),
                 put.key.as_bytes(),
             )));
             self.shards += 1;
         }
-        self.client.write(&puts, options).await.into_iter().try_for_each(|result| match result {
-            // A version that lacks it is never published, so nothing is left unknown.
-            Err(Error::OutcomeUnknown(cause)) => Err(Error::Unavailable(cause)),
-            other => other.map(drop),
+        write(self.client.begin(puts.len())?, &puts, options).await.into_iter().try_for_each(|result| {
+            match result {
+                // A version that lacks it is never published, so nothing is left unknown.
+                Err(Error::OutcomeUnknown(cause)) => Err(Error::Unavailable(cause)),
+                other => other.map(drop),
+            }
         })
     }
 
@@ -207,8 +206,8 @@ impl Draft {
 
     /// Once this rank has finished, another may publish the version without it hearing.
     async fn change(&self, change: Change) -> Result<Summary> {
-        match self.client.change_model(change).await {
-            Err(Error::Unavailable(cause)) => Err(self.unknown(&cause)),
+        match versions::change(&self.client, change).await {
+            Err(Error::Unavailable(cause) | Error::OutcomeUnknown(cause)) => Err(self.unknown(&cause)),
             other => other?.ok_or_else(|| self.unknown("this rank was silent for too long")),
         }
     }
@@ -235,12 +234,15 @@ impl Draft {
 
     /// Ends the draft for all ranks. Returns `error`, or the earlier cause that it follows from.
     async fn fail(&mut self, error: Error) -> Error {
-        let cause = format!("rank {}: {error}", self.options.rank);
-        match self.client.change_model(Change::Fail { id: self.id, cause: cause.clone() }).await {
-            Ok(Some(Summary { state: State::Failed(first), .. })) if cause.starts_with(&first) => error,
-            Ok(Some(summary)) => {
-                self.outcome(&summary).and_then(Result::err).unwrap_or_else(|| self.unknown(&cause))
-            }
+        let failure = Failure { rank: self.options.rank, cause: error.to_string() };
+        // The catalog shortens a long cause.
+        let is_own = |first: &Failure| first.rank == failure.rank && failure.cause.starts_with(&first.cause);
+        match versions::change(&self.client, Change::Report { id: self.id, failure: failure.clone() }).await {
+            Ok(Some(Summary { state: State::Reported(first), .. })) if is_own(&first) => error,
+            Ok(Some(summary)) => self
+                .outcome(&summary)
+                .and_then(Result::err)
+                .unwrap_or_else(|| self.unknown(&failure.to_string())),
             Ok(None) => aborted(&self.terms, "this rank was silent for too long"),
             Err(_) => error,
         }
@@ -248,8 +250,7 @@ impl Draft {
 
     /// `None` while it is still a draft.
     fn outcome(&mut self, summary: &Summary) -> Option<Result<()>> {
-        self.superseded = summary.state == State::Superseded;
-        self.failed_at_work = matches!(&summary.state, State::Failed(cause) if is_report(cause));
+        self.last_state = summary.state.clone();
         Some(match &summary.state {
             State::Draft => return None,
             State::Published { .. } | State::Retired => Ok(()),
@@ -257,6 +258,7 @@ impl Draft {
                 Err(aborted(&self.terms, "another rank began it again, or with other `ranks` or `keep`"))
             }
             State::Failed(cause) => Err(aborted(&self.terms, cause)),
+            State::Reported(failure) => Err(aborted(&self.terms, &failure.to_string())),
         })
     }
 
@@ -276,7 +278,7 @@ impl Draft {
                 summary = newer;
                 settled(&summary).then_some(true)
             };
-            match self.client.watch(self.terms.name(), deadline, ready).await? {
+            match versions::watch(&self.client, self.terms.name(), deadline, ready).await? {
                 Some(true) => {}
                 Some(false) => return Err(self.unknown("this rank was silent for too long")),
                 None => {
@@ -288,7 +290,7 @@ impl Draft {
         }
         let outcome = self.outcome(&summary).unwrap_or(Ok(()));
         if outcome.is_err() {
-            self.client.release_ticket(&self.ticket).await;
+            versions::release_ticket(&self.client, &self.ticket).await;
         }
         outcome
     }

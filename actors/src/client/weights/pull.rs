@@ -11,13 +11,18 @@ use std::{
 
 use shardwell_store::models::{self, Change, Which};
 use shardwell_tensor::{Converter, Layout, Region, Selection, ViewOp, Window, converter};
-use shardwell_transport::{Plan, Target};
+use shardwell_transport::{Alias, Plan, Target};
 
-use super::{TensorSpec, VersionInfo, WAVE_BYTES, manifest::Manifest, waves};
+use super::{TensorSpec, VersionInfo, WAVE_BYTES, manifest::Manifest, versions, waves};
 use crate::{
-    Client, Error, Get, Got, Result, Tensor, TensorTarget,
-    client::{keys::short_answer, tickets::OpenTicket},
-    env::deadline_after,
+    Error, Get, Got, Result, Tensor, TensorTarget,
+    client::{
+        call::ClientCore,
+        read::{Locations, read},
+        targets::TargetClaim,
+    },
+    cluster::OpenTicket,
+    deadline::deadline_after,
     error::invalid,
 };
 
@@ -34,7 +39,7 @@ pub struct Version {
     released: AtomicBool,
 }
 
-/// One item of [`Client::pull`]: a part of a named tensor, and where it goes.
+/// One item of [`Client::pull`](crate::Client::pull): a part of a named tensor, and where it goes.
 #[derive(Debug)]
 pub struct Pull<'a> {
     name: String,
@@ -120,7 +125,7 @@ impl Version {
         })
     }
 
-    async fn manifest(client: &Client, id: u64, info: &VersionInfo) -> Result<Manifest> {
+    async fn manifest(client: &ClientCore, id: u64, info: &VersionInfo) -> Result<Manifest> {
         let lost = |cause: &str| {
             Error::Incomplete(format!(
                 "step {} of model {:?} has lost shards: {cause}",
@@ -176,112 +181,124 @@ impl<'p> Piece<'p> {
     }
 }
 
-impl Client {
-    /// Opens a version of a model. If there is none yet, it waits for at most `wait` until one is published.
-    pub async fn open_version(&self, model: &str, which: Which, wait: Duration) -> Result<Version> {
-        let (ticket, deadline) = (self.shared.session.tickets.open(), deadline_after(wait));
-        let summary = loop {
-            if let Some(summary) = self
-                .change_model(Change::Open {
-                    model: self.namespace.enclose_model(model),
-                    which,
-                    holder: ticket.ticket,
-                })
-                .await?
-            {
-                break summary;
-            }
-            let is_there = |summaries: Vec<models::Summary>| {
-                models::choose(
-                    summaries.iter().map(|summary| (summary.id, &summary.terms, &summary.state)),
-                    which,
-                )
-            };
-            if wait.is_zero() || self.watch(model, deadline, is_there).await?.is_none() {
-                return Err(Error::NoVersion(match which {
-                    Which::Step(step) => format!("model {model:?} has no step {step}"),
-                    Which::After(step) => format!("model {model:?} has no step after {step}"),
-                    _ => format!("model {model:?} has no version"),
-                }));
-            }
+pub(in crate::client) async fn open_version(
+    client: &ClientCore,
+    model: &str,
+    which: Which,
+    wait: Duration,
+) -> Result<Version> {
+    let (ticket, deadline) = (client.connection.catalog.tickets().open(), deadline_after(wait));
+    let summary = loop {
+        if let Some(summary) = versions::change(
+            client,
+            Change::Open {
+                model: client.connection.catalog.namespace().add_to_model(model),
+                which,
+                holder: ticket.ticket,
+            },
+        )
+        .await?
+        {
+            break summary;
+        }
+        let is_there = |summaries: Vec<models::Summary>| {
+            models::choose(
+                summaries.iter().map(|summary| (summary.id, &summary.terms, &summary.state)),
+                which,
+            )
         };
-        let (_, info) = VersionInfo::of(&summary).ok_or_else(short_answer)?;
-        let manifest = Version::manifest(self, summary.id, &info).await?;
-        Ok(Version { info, id: summary.id, manifest, ticket, released: AtomicBool::new(false) })
-    }
-
-    /// Fills every target, and moves only the bytes that they need. All items are checked before any byte
-    /// moves; after any later failure the targets' contents are undefined.
-    pub async fn pull(&self, version: &Version, pulls: &[Pull<'_>]) -> Result<()> {
-        let (mut direct, mut converted, mut newer) = (Vec::with_capacity(pulls.len()), Vec::new(), None);
-        for pull in pulls {
-            match version.resolve(pull)? {
-                Piece { stored_bytes: 0, .. } => {}
-                piece if piece.converter.is_some() => piece.cut(&mut converted)?,
-                piece => direct.push(piece),
-            }
+        if wait.is_zero() || versions::watch(client, model, deadline, is_there).await?.is_none() {
+            return Err(Error::NoVersion(match which {
+                Which::Step(step) => format!("model {model:?} has no step {step}"),
+                Which::After(step) => format!("model {model:?} has no step after {step}"),
+                _ => format!("model {model:?} has no version"),
+            }));
         }
-        // Readers of one version begin at different tensors, and so on different nodes.
-        let turn = self.shared.env.random() as usize % direct.len().max(1);
-        direct.rotate_left(turn);
+    };
+    let (_, info) = VersionInfo::of(&summary).ok_or_else(Error::mismatched_answer)?;
+    let manifest = Version::manifest(client, summary.id, &info).await?;
+    Ok(Version { info, id: summary.id, manifest, ticket, released: AtomicBool::new(false) })
+}
 
-        let size = |piece: &Piece<'_>| piece.stored_bytes;
-        for wave in [waves(&direct, WAVE_BYTES, size), waves(&converted, CONVERSION_BYTES, size)].concat() {
-            let gots = self
-                .read_shards(version, &mut newer, || wave.iter().map(|piece| piece.get()).collect())
+pub(in crate::client) async fn pull(
+    client: &ClientCore,
+    version: &Version,
+    pulls: &[Pull<'_>],
+) -> Result<()> {
+    let (mut direct, mut converted, mut newer) = (Vec::with_capacity(pulls.len()), Vec::new(), None);
+    for pull in pulls {
+        match version.resolve(pull)? {
+            Piece { stored_bytes: 0, .. } => {}
+            piece if piece.converter.is_some() => piece.cut(&mut converted)?,
+            piece => direct.push(piece),
+        }
+    }
+    let _claim =
+        TargetClaim::on(pulls.iter().map(|pull| &pull.target)).wait(client.begin(0)?.deadline).await?;
+    // Readers of one version begin at different tensors, and so on different nodes.
+    let turn = client.connection.env.random() as usize % direct.len().max(1);
+    direct.rotate_left(turn);
+
+    let size = |piece: &Piece<'_>| piece.stored_bytes;
+    for wave in [waves(&direct, WAVE_BYTES, size), waves(&converted, CONVERSION_BYTES, size)].concat() {
+        let gots =
+            read_shards(client, version, &mut newer, || wave.iter().map(|piece| piece.get()).collect())
                 .await?;
-            for (piece, got) in wave.iter().zip(gots) {
-                if let (Some(converter), Some(buffer)) = (piece.converter, got.buffer) {
-                    let mut plan = Plan::default();
-                    plan.push(piece.memory, piece.layout.plan_whole(0, piece.first))?;
-                    self.shared.engine.convert(&buffer, converter, &plan, self.begin(0)?)?;
-                }
+        for (piece, got) in wave.iter().zip(gots) {
+            if let (Some(converter), Some(buffer)) = (piece.converter, got.buffer) {
+                let mut plan = Plan::default();
+                plan.push(piece.memory, piece.layout.plan_whole(0, piece.first))?;
+                let call = client.begin(0)?;
+                call.mover.engine().convert(&buffer, converter, &plan, call.deadline)?;
             }
         }
-        Ok(())
     }
+    Ok(())
+}
 
-    /// Reads part or all of one of a version's tensors into new memory.
-    pub async fn pull_tensor(&self, version: &Version, name: &str, selection: Selection) -> Result<Tensor> {
-        version.spec(name)?;
-        let mut gots =
-            self.read_shards(version, &mut None, || vec![Get::tensor(name, selection.clone())]).await?;
-        gots.pop().and_then(Got::into_tensor).ok_or_else(short_answer)
+pub(in crate::client) async fn pull_tensor(
+    client: &ClientCore,
+    version: &Version,
+    name: &str,
+    selection: Selection,
+) -> Result<Tensor> {
+    version.spec(name)?;
+    let mut gots =
+        read_shards(client, version, &mut None, || vec![Get::tensor(name, selection.clone())]).await?;
+    gots.pop().and_then(Got::into_tensor).ok_or_else(Error::mismatched_answer)
+}
+
+pub(in crate::client) async fn release_version(client: &ClientCore, version: &Version) {
+    if !version.released.swap(true, Relaxed) {
+        versions::release_ticket(client, &version.ticket).await;
     }
+}
 
-    /// Lets a version go now. Dropping it does the same, a moment later.
-    pub async fn release_version(&self, version: &Version) {
-        if !version.released.swap(true, Relaxed) {
-            self.release_ticket(&version.ticket).await;
-        }
-    }
-
-    /// Reads by the version's manifest. If shards have moved since, it goes on with a `newer` one.
-    async fn read_shards<'g>(
-        &self,
-        version: &Version,
-        newer: &mut Option<Manifest>,
-        gets: impl Fn() -> Vec<Get<'g>>,
-    ) -> Result<Vec<Got>> {
-        let mut retries = 0..1;
-        loop {
-            let tensors = &newer.as_ref().unwrap_or(&version.manifest).tensors;
-            let shards = |name: &[u8]| {
-                tensors.get(str::from_utf8(name).ok()?).map(|(_, found)| std::slice::from_ref(found))
-            };
-            let locate = |get: Get<'g>| {
-                let found = shards(get.keys[0].as_bytes()).unwrap_or_default();
-                get.located(found)
-            };
-            let mut gets: Vec<_> = gets().into_iter().map(locate).collect();
-            let gots = self.read(&mut gets).await.into_iter().collect();
-            drop(gets);
-            match gots {
-                Err(Error::Unavailable(_)) if retries.next().is_some() => {
-                    *newer = Some(Version::manifest(self, version.id, &version.info).await?);
-                }
-                gots => return gots,
+/// Reads by the version's manifest. If shards have moved since, it goes on with a `newer` one.
+async fn read_shards<'g>(
+    client: &ClientCore,
+    version: &Version,
+    newer: &mut Option<Manifest>,
+    gets: impl Fn() -> Vec<Get<'g>>,
+) -> Result<Vec<Got>> {
+    let mut retries = 0..1;
+    loop {
+        let tensors = &newer.as_ref().unwrap_or(&version.manifest).tensors;
+        let shards = |name: &[u8]| {
+            tensors.get(str::from_utf8(name).ok()?).map(|(_, found)| std::slice::from_ref(found))
+        };
+        let locate = |get: Get<'g>| {
+            let found = shards(get.keys[0].as_bytes()).unwrap_or_default();
+            get.at(Locations::Fixed(found))
+        };
+        let gets: Vec<_> = gets().into_iter().map(locate).collect();
+        let gots = read(client.begin(gets.len())?, &gets).await.into_iter().collect();
+        drop(gets);
+        match gots {
+            Err(Error::Unavailable(_)) if retries.next().is_some() => {
+                *newer = Some(Version::manifest(client, version.id, &version.info).await?);
             }
+            gots => return gots,
         }
     }
 }

@@ -46,10 +46,12 @@ fn asset(kind: &'static str, text: &'static str) -> MethodRouter<Arc<Context>> {
 
 async fn overview(State(context): Shared, Query(asked): Query<Parameters>) -> Answer<impl IntoResponse> {
     let client = context.client().await?.in_namespace(&asked.namespace)?;
-    let (status, history, versions) =
-        futures::try_join!(context.admin.status(), context.admin.history(), client.versions(None))?;
+    let admin = &context.admin;
+    let (status, history, engines, versions) =
+        futures::try_join!(admin.status(), admin.history(), admin.models(), client.versions(None))?;
+    let release = env!("CARGO_PKG_VERSION");
     Ok(Json(
-        json!({"release": env!("CARGO_PKG_VERSION"), "status": status, "history": history, "versions": versions}),
+        json!({"release": release, "status": status, "history": history, "engines": engines, "versions": versions}),
     ))
 }
 

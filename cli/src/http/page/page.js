@@ -89,13 +89,34 @@ function drawMembers({ masters, nodes, away_disks, namespaces, objects }) {
   for (const { name } of namespaces) if (!offered.has(name)) byId("namespace").add(new Option(name, name));
 }
 
+function drawEngines(models) {
+  const rows = models.map(({ model, counts }) => {
+    const of = (name) => counts[name] ?? 0;
+    const number = (name) => of(name).toLocaleString("en");
+    const asked = of("hit_tokens") + of("missed_tokens");
+    const mean = (call) => (of(`${call}s`) ? `${(of(`${call}_microseconds`) / of(`${call}s`) / 1000).toFixed(1)} ms` : "");
+    const failures = of("failed_lookups") + of("failed_loads") + of("failed_saves");
+    return [
+      model, number("engines"), number("hit_tokens"), number("missed_tokens"),
+      asked ? `${Math.round((100 * of("hit_tokens")) / asked)}%` : "",
+      size(of("loaded_bytes")), size(of("saved_bytes")), mean("lookup"), mean("load"), mean("save"),
+      failures.toLocaleString("en"),
+    ];
+  });
+  const heading = [
+    "Model", "Engines", "Tokens hit", "Tokens missed", "Hit ratio", "Loaded", "Saved", "Lookup", "Load", "Save", "Failures",
+  ];
+  table("engines", heading, rows, rows.length ? "Totals of the running engines, and mean times." : "No engine is connected.");
+}
+
 async function refresh() {
   const namespace = byId("namespace").value;
   try {
-    const { release, status, history, versions } = await ask("overview", { namespace });
+    const { release, status, history, engines, versions } = await ask("overview", { namespace });
     byId("release").textContent = release;
     byId("trouble").hidden = true;
     drawMembers(status);
+    drawEngines(engines);
     const ratio = (good, bad) => (grown) => grown(good) / (grown(good) + grown(bad));
     const percent = (value) => `${Math.round(100 * value)}%`;
     chart("hits", history, [["get", ratio("hits", "misses")], ["exists", ratio("found", "absent")]], percent, 1);

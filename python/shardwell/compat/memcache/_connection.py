@@ -7,7 +7,7 @@ import weakref
 
 from ... import _native
 from ...errors import ClosedError, ShardwellError
-from .._results import attempt, log, rdma_choice, warn_once
+from .._results import attempt, log, namespace_for, rdma_choice, warn_once
 from ._codes import INVALID, statuses
 from ._config import LocalConfig, addresses, load, tidy
 
@@ -71,6 +71,7 @@ class Connection:
             config.client_timeout_seconds,
             None,
             rdma_devices=rdma_choice(config.protocol not in _PROTOCOLS[:2]),
+            namespace=namespace_for(),
         )
         self._connected, self._disconnect = client, weakref.finalize(self, client.close)
 

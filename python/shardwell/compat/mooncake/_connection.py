@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import ipaddress
 import os
 import random
 import socket
@@ -14,7 +15,7 @@ from typing import Any, overload
 
 from ... import _native
 from ...errors import ClosedError, InvalidArgumentError, ShardwellError
-from .._results import log, rdma_choice
+from .._results import log, namespace_for, rdma_choice
 from ._codes import INTERNAL, INVALID, UNSUPPORTED, code_of, status
 from ._memory import MooncakeHostMemAllocator
 from .mooncake_config import setup_arguments
@@ -148,7 +149,7 @@ class Connection:
                     *arguments,
                     through_node=through_node,
                     rdma_devices=devices,
-                    namespace=tenant,
+                    namespace=namespace_for(tenant),
                     disk=disk,
                     disk_size=size,
                 )
@@ -247,7 +248,16 @@ def _split_hostname(hostname: str) -> tuple[str, str | None]:
     host, _, port = hostname.rpartition(":")
     if port.isdigit() and host and (":" not in host or host.endswith("]")):
         return host, hostname
+    if port.isdigit() and _is_ipv6(host) and not _is_ipv6(hostname):
+        return f"[{host}]", hostname
     return f"[{hostname}]" if ":" in hostname and not hostname.startswith("[") else hostname, None
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        return ipaddress.ip_address(text).version == 6
+    except ValueError:
+        return False
 
 
 def _claim_name(host: str, cleanup: contextlib.ExitStack) -> str:

@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import os
+import re
 import warnings
 from collections.abc import Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,8 @@ _DEFAULTS = {
 }
 _TRUTH = dict.fromkeys(["true", "1", "yes", "on", "enable"], True)
 _TRUTH |= dict.fromkeys(["false", "0", "no", "off", "disable"], False)
+# Mooncake gives a size's number to `float`, which also takes `1e9`, `1_000` and `+1`.
+_PYTHON_NUMBER = re.compile(r"^(?=[\d.]*[e_+])\+?[\d._]+(e[+-]?\d+)?", re.IGNORECASE)
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -122,12 +126,16 @@ def _build(settings: Mapping[str, Any]) -> MooncakeConfig:
     return MooncakeConfig(**values)
 
 
+def _in_plain_digits(number: re.Match[str]) -> str:
+    return f"{Decimal(str(float(number[0]))):f}"
+
+
 def _convert(field: dataclasses.Field[Any], given: Any) -> Any:
     text = str(given).strip()
     if isinstance(given, list | dict):
         raise ValueError(f"expected one value, not {text}")
     if field.name.endswith("_size"):
-        return _native.parse_size(text)
+        return _native.parse_size(_PYTHON_NUMBER.sub(_in_plain_digits, text))
     if field.type is bool:
         if text.lower() not in _TRUTH:
             raise ValueError(f"{text!r} is neither true nor false")

@@ -1,0 +1,145 @@
+//! A client's lifetime, and the admission of its calls.
+
+use std::{
+    ops::Deref,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use shardwell_store::{Key, limits::MAX_BATCH};
+use tokio::time::Instant;
+
+use super::Config;
+use crate::{
+    Error, Result, Transport,
+    cluster::{LeaderClient, masters_of_node},
+    data::{Connection, Heartbeat},
+    deadline::deadline_after,
+    embedded::Embedded,
+    error::invalid,
+};
+
+/// What a [`Client`](crate::Client) is behind its methods. The last clone stops the background work.
+#[derive(Clone)]
+pub(super) struct ClientCore {
+    pub connection: Arc<Connection>,
+    /// The limit for each call.
+    pub timeout: Duration,
+    lifetime: Arc<Lifetime>,
+}
+
+struct Lifetime {
+    is_closed: AtomicBool,
+    /// Whether the last write found one of its keys stored already.
+    last_write_repeated: AtomicBool,
+    background: Mutex<Option<(Heartbeat, Embedded)>>,
+}
+
+/// One public call. Everything that is done for it ends by its one deadline.
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'c> {
+    connection: &'c Connection,
+    pub deadline: Instant,
+    /// What the deadline was made from.
+    pub timeout: Duration,
+    pub last_write_repeated: &'c AtomicBool,
+}
+
+impl Deref for Call<'_> {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        self.connection
+    }
+}
+
+impl ClientCore {
+    /// Boxed, so that this is compiled here, and not again in each crate that starts a client.
+    #[inline(never)]
+    pub fn start(config: Config) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::connect(config))
+    }
+
+    async fn connect(config: Config) -> Result<Self> {
+        let chosen = config.transport.or(config.masters.is_none().then_some(Transport::Auto));
+        let devices = if config.masters.is_some() { config.rdma_devices.as_deref() } else { Some("none") };
+        let (transport, nics) = config.env.paths(chosen, devices)?;
+        config.check()?;
+        let namespace =
+            config.namespace.as_deref().unwrap_or_default().parse().map_err(Error::InvalidArgument)?;
+
+        let mut embedded = Embedded::default();
+        let (env, mut masters) = match &config.masters {
+            Some(masters) => (config.env.clone().secured(&config.access)?, masters.clone()),
+            None => embedded.start_master(config.env.random()).await?,
+        };
+        let deadline = deadline_after(config.timeout);
+        if config.through_node {
+            masters = masters_of_node(env.network.clone(), &masters, deadline).await?;
+        }
+        // The session comes first: it fails fast on a wrong address, before any memory is set aside.
+        let leader = LeaderClient::new(env.network.clone(), &masters)?;
+        let (connection, heartbeat) =
+            Connection::open(leader, namespace, (transport, nics), env.clone(), deadline).await?;
+        if config.memory > 0 {
+            connection.view.adopt(embedded.start_node(&config, &masters, transport, env).await?);
+        }
+        connection.refresh_map(deadline_after(config.timeout)).await?;
+        let lifetime = Lifetime {
+            is_closed: false.into(),
+            last_write_repeated: false.into(),
+            background: Mutex::new(Some((heartbeat, embedded))),
+        };
+        Ok(Self { connection: Arc::new(connection), timeout: config.timeout, lifetime: Arc::new(lifetime) })
+    }
+
+    pub async fn close(&self) {
+        self.lifetime.is_closed.store(true, Relaxed);
+        let background = self.lifetime.background.lock().take();
+        let Some((heartbeat, mut embedded)) = background else { return };
+        futures::join!(self.connection.close(heartbeat), embedded.withdraw_node(self.timeout));
+        embedded.stop_master().await;
+    }
+
+    /// The same client over another view of its session.
+    pub fn over(&self, connection: Connection) -> Self {
+        Self { connection: Arc::new(connection), ..self.clone() }
+    }
+
+    /// Admits a call of `items` items.
+    pub fn begin(&self, items: usize) -> Result<Call<'_>> {
+        self.begin_within(items, self.timeout)
+    }
+
+    pub fn begin_within(&self, items: usize, timeout: Duration) -> Result<Call<'_>> {
+        let Lifetime { is_closed, last_write_repeated, .. } = &*self.lifetime;
+        if is_closed.load(Relaxed) {
+            return Err(Error::Closed);
+        }
+        if items > MAX_BATCH {
+            return Err(invalid!("a batch has {items} items; the limit is {MAX_BATCH}"));
+        }
+        Ok(Call {
+            connection: &self.connection,
+            deadline: deadline_after(timeout),
+            timeout,
+            last_write_repeated,
+        })
+    }
+
+    /// Admits a call that one bad key fails as a whole.
+    pub fn begin_with_keys(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<Key>>,
+    ) -> Result<(Call<'_>, Vec<Key>)> {
+        let keys: Vec<Key> = keys.into_iter().map(Into::into).collect();
+        let call = self.begin(keys.len())?;
+        keys.iter().try_for_each(Key::check).map_err(Error::InvalidArgument)?;
+        Ok((call, keys))
+    }
+}

@@ -1,0 +1,229 @@
+use std::collections::VecDeque;
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use shardwell_store::{DISK_PAGE, Found, Medium, Object, Touch};
+
+use super::{
+    Get, Got, Locations,
+    promote::{Promotion, is_on_disk, plan_promotion, promote},
+};
+use crate::{
+    Error, Result,
+    batch::cut,
+    client::{Call, Lease},
+    cluster::Peers,
+    data::{Fault, Fetch, fetch, rank_replicas},
+    deadline::Backoff,
+    statistics::{CallKind, Counter},
+};
+
+/// Tries at replicas that the catalog keeps naming, before the read gives up on them.
+const TRIES_PER_VERSION: u32 = 3;
+/// Reads that wait for disks go on in groups of about this size.
+const WAVE_BYTES: u64 = 8 << 20;
+const WAVES_AT_ONCE: usize = 8;
+
+/// A read that has no result yet.
+struct Unfinished {
+    position: usize,
+    /// The versions that its last tries failed on, and how many tries that was.
+    versions: Vec<u64>,
+    tries: u32,
+    /// A read asks once for what it finds on disks to be brought into memory, and waits for these promotions.
+    may_promote: bool,
+    promotions: Vec<Promotion>,
+    /// The slowest tier in which the read has found its bytes.
+    tier: Medium,
+    fault: Fault,
+}
+
+pub(in crate::client) async fn read(call: Call<'_>, gets: &[Get<'_>]) -> Vec<Result<Got>> {
+    let _timed = call.counters.time(CallKind::Read);
+    let mut results: Vec<Option<Result<Got>>> = gets.iter().map(|get| get.check().err().map(Err)).collect();
+    let fresh = |position| Unfinished {
+        position,
+        versions: Vec::new(),
+        tries: 0,
+        may_promote: true,
+        promotions: Vec::new(),
+        tier: Medium::Dram,
+        fault: Fault::Stale,
+    };
+    let mut unfinished: Vec<_> =
+        (0..gets.len()).filter(|position| results[*position].is_none()).map(fresh).collect();
+    let (mut backoff, mut waves, mut promoting) = (Backoff::until(call.deadline), VecDeque::new(), None);
+    while !unfinished.is_empty() && backoff.pause().await {
+        if let Err(error) = attempt(call, gets, &mut unfinished, &mut results).await {
+            unfinished.iter_mut().for_each(|read| read.fault = Fault::Fatal(error.clone()));
+            break;
+        }
+        unfinished.retain(|read| results[read.position].is_none());
+        let on_disks = unfinished.extract_if(.., |read| !read.promotions.is_empty());
+        let size =
+            |read: &Unfinished| read.promotions.iter().map(|(_, job)| job.source.size.max(DISK_PAGE)).sum();
+        waves.extend(cut(on_disks, WAVE_BYTES, usize::MAX, size));
+        if unfinished.is_empty() && (!waves.is_empty() || promoting.is_some()) {
+            // The disks go on with later waves while one is copied.
+            let promoting = promoting.get_or_insert_with(FuturesUnordered::new);
+            let due = waves.len().min(WAVES_AT_ONCE - promoting.len());
+            promoting.extend(waves.drain(..due).map(|wave| promote_wave(call, wave)));
+            unfinished = promoting.next().await.unwrap_or_default();
+            backoff.reset();
+        }
+    }
+    let cause =
+        unfinished.iter().find(|read| matches!(read.fault, Fault::Fatal(_))).map(|read| read.fault.clone());
+    for read in unfinished {
+        results[read.position] = Some(Err(give_up(&gets[read.position], read.fault)));
+    }
+    for (get, result) in gets.iter().zip(&mut results).filter(|(_, result)| result.is_none()) {
+        let late = || Fault::Node("it did not come from its disk in time".into());
+        *result = Some(Err(give_up(get, cause.clone().unwrap_or_else(late))));
+    }
+    let missed = |result: &&Result<Got>| matches!(result, Err(Error::NotFound(_) | Error::Incomplete(_)));
+    call.counters.add(Counter::Misses, results.iter().flatten().filter(missed).count() as u64);
+    results.into_iter().flatten().collect()
+}
+
+async fn promote_wave(call: Call<'_>, mut wave: Vec<Unfinished>) -> Vec<Unfinished> {
+    let mut promotions = Vec::new();
+    for read in &mut wave {
+        read.may_promote = false;
+        promotions.append(&mut read.promotions);
+    }
+    promote(call, promotions).await;
+    wave
+}
+
+/// Tries each unfinished read once, and gives a result to those that need no other try.
+async fn attempt(
+    call: Call<'_>,
+    gets: &[Get<'_>],
+    unfinished: &mut [Unfinished],
+    results: &mut [Option<Result<Got>>],
+) -> Result<()> {
+    // The map may be why the same replicas keep failing.
+    if unfinished.iter().any(|read| read.tries + 1 == TRIES_PER_VERSION) {
+        call.refresh_map(call.deadline).await?;
+    }
+    // An earlier lookup will do, unless the replicas have moved since or are about to.
+    let disks = call.view.has_disks().then(|| call.view.peers());
+    let will_do = |earlier: &[Option<Found>]| {
+        let mut parts = earlier.iter().flatten().flat_map(|found| &found.parts);
+        disks.as_ref().is_none_or(|peers| !parts.any(|part| is_on_disk(part, peers)))
+    };
+    let wanted = |read: &Unfinished| match gets[read.position].locations {
+        Locations::Fixed(_) => &[],
+        locations if read.tries == 0 && locations.earlier().is_some_and(will_do) => &[],
+        _ => &gets[read.position].keys[..],
+    };
+    let keys = unfinished.iter().flat_map(wanted).cloned().collect();
+    let (found, peers) = call.locate(keys, Touch::Read(call.catalog.writer()), call.deadline).await?;
+    let mut rest = &found[..];
+    let source = |read: &Unfinished| {
+        let newer = rest.split_off(..wanted(read).len())?;
+        Some(
+            gets[read.position]
+                .locations
+                .earlier()
+                .filter(|earlier| !same_values(earlier, newer))
+                .unwrap_or(newer),
+        )
+    };
+    let found: Vec<&[Option<Found>]> = unfinished.iter().filter_map(source).collect();
+
+    let mut gots: Vec<_> = unfinished.iter().map(|_| Got { size: 0, buffer: None, tensor: None }).collect();
+    let (mut faults, mut fetches) = (vec![None; unfinished.len()], Vec::with_capacity(unfinished.len()));
+    for (number, (read, got)) in unfinished.iter_mut().zip(&mut gots).enumerate() {
+        let get = &gets[read.position];
+        match get.plan(found[number], call.mover.engine(), got) {
+            Ok(mut planned) => {
+                planned.retain(|(_, plan)| !plan.is_empty());
+                if read.may_promote && call.view.has_disks() {
+                    let promotions = planned
+                        .iter()
+                        .filter_map(|(object, _)| promotion_for(call, get, found[number], object, &peers));
+                    read.promotions.extend(promotions);
+                }
+                let first = fetches.len();
+                let fetch = |(object, plan)| Fetch {
+                    read: number,
+                    plan,
+                    untried: rank_replicas(object, &peers, &call.env),
+                };
+                fetches.extend(planned.into_iter().filter(|_| read.promotions.is_empty()).map(fetch));
+                read.note_tier(&fetches[first..], &peers);
+            }
+            Err(error) => faults[number] = Some(Fault::Fatal(error)),
+        }
+    }
+    fetch(&call.mover, fetches, &peers, &mut faults, call.deadline).await;
+
+    for (((read, got), fault), found) in unfinished.iter_mut().zip(gots).zip(faults).zip(found) {
+        let get = &gets[read.position];
+        results[read.position] = match fault {
+            _ if !read.promotions.is_empty() => None,
+            Some(fault) => {
+                read.note_fault(fault, found, &peers).then(|| Err(give_up(get, read.fault.clone())))
+            }
+            None => {
+                call.counters.add(Counter::Hits(read.tier), get.is_counted.into());
+                Some(get.locations.lease().map_or(Ok(()), Lease::check).map(|()| got))
+            }
+        };
+    }
+    Ok(())
+}
+
+fn promotion_for(
+    call: Call<'_>,
+    get: &Get<'_>,
+    found: &[Option<Found>],
+    object: &Object,
+    peers: &Peers,
+) -> Option<Promotion> {
+    let holds = |found: &Found| found.parts.iter().any(|part| std::ptr::eq(part, object));
+    let (key, _) = get.keys.iter().zip(found).find(|(_, found)| found.as_ref().is_some_and(holds))?;
+    plan_promotion(call, key, object, peers)
+}
+
+impl Unfinished {
+    fn note_tier(&mut self, fetches: &[Fetch<'_, '_>], peers: &Peers) {
+        let holders = fetches.iter().filter_map(|fetch| peers.get(&fetch.untried.last()?.first()?.node));
+        let tiers = holders.map(|peer| peer.info.medium).chain((!self.may_promote).then_some(Medium::Disk));
+        self.tier =
+            tiers.max_by_key(|tier| (*tier == Medium::Disk, *tier == Medium::Dram)).unwrap_or(Medium::Dram);
+    }
+
+    /// Returns whether the read should give up.
+    fn note_fault(&mut self, fault: Fault, found: &[Option<Found>], peers: &Peers) -> bool {
+        let versions: Vec<_> = found.iter().flatten().map(|found| found.version).collect();
+        self.tries = if versions == self.versions { self.tries + 1 } else { 1 };
+        let mut holders =
+            found.iter().flatten().flat_map(Found::extents).filter_map(|extent| peers.get(&extent.node));
+        let is_hopeless = match fault {
+            Fault::Stale => false,
+            Fault::Node(_) => holders.all(|peer| peer.is_silent()),
+            Fault::Fatal(_) => true,
+        };
+        (self.versions, self.fault) = (versions, fault);
+        is_hopeless || self.tries >= TRIES_PER_VERSION
+    }
+}
+
+fn same_values(earlier: &[Option<Found>], newer: &[Option<Found>]) -> bool {
+    let value = |found: &Option<Found>| found.as_ref().map(|found| (found.version, found.parts.len()));
+    earlier.iter().map(value).eq(newer.iter().map(value))
+}
+
+fn give_up(get: &Get<'_>, fault: Fault) -> Error {
+    let key = &get.keys[0];
+    match fault {
+        Fault::Stale if get.locations.lease().is_some() => Error::LeaseExpired(key.clone()),
+        Fault::Fatal(error) => error,
+        Fault::Node(cause) => Error::Unavailable(format!("cannot read key {key:?}: {cause}")),
+        Fault::Stale => Error::Unavailable(format!(
+            "cannot read key {key:?}: its bytes were gone each time they were read"
+        )),
+    }
+}

@@ -1,0 +1,145 @@
+//! Puts, whose bytes are all at hand: each round allocates, copies and commits.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use shardwell_store::{Found, Touch, catalog::Outcome};
+
+use super::{
+    Put, PutOptions,
+    outcome::{commit_result, copy_error},
+    request::Content,
+    rounds::{Rounds, State},
+};
+use crate::{
+    Error, Result,
+    client::Call,
+    cluster::Peer,
+    data::{Fault, NewObject, PendingWrite},
+    statistics::CallKind,
+};
+
+/// From this size on, asking which keys exist costs much less than copying them for nothing.
+const WORTH_ASKING_FIRST: u64 = 4 << 20;
+
+struct Batch<'a> {
+    call: Call<'a>,
+    puts: &'a [Put<'a>],
+    /// Empty for a put that was refused at once.
+    contents: Vec<Content<'a>>,
+    options: &'a PutOptions,
+}
+
+/// Says of each put whether it was stored.
+pub(in crate::client) async fn write(
+    call: Call<'_>,
+    puts: &[Put<'_>],
+    options: &PutOptions,
+) -> Vec<Result<bool>> {
+    let _timed = call.counters.time(CallKind::Write);
+    if let Err(error) = options.check(puts.len()) {
+        return vec![Err(error); puts.len()];
+    }
+    let check = |put| match Put::content(put) {
+        Ok(content) => (content, State::Unfinished(None)),
+        Err(error) => (Content::default(), State::Finished(Err(error))),
+    };
+    let (contents, states) = puts.iter().map(check).unzip();
+    let batch = Batch { call, puts, contents, options };
+    let (mut rounds, mut ask_first) = (Rounds::new(call, states, call.deadline), batch.may_be_wasted());
+    while rounds.next().await {
+        if std::mem::replace(&mut ask_first, true) && !options.replace {
+            Box::pin(batch.skip_existing(&mut rounds)).await;
+        }
+        batch.try_once(&mut rounds).await;
+    }
+    let results = rounds.into_results();
+    call.last_write_repeated.store(results.contains(&Ok(false)), Relaxed);
+    call.counters.add_refusals(&results);
+    results
+}
+
+impl Batch<'_> {
+    /// Engines usually ask which keys exist before they write, so asking again pays only for a caller that has just repeated
+    /// a key, or where the write would evict something.
+    fn may_be_wasted(&self) -> bool {
+        let bytes = self.contents.iter().map(|content| content.size).fold(0, u64::saturating_add);
+        let has_room = |peer: &&Arc<Peer>| peer.takes_writes() && peer.candidate().free >= bytes;
+        let would_evict =
+            || self.call.view.peers().values().filter(has_room).count() < self.options.replicas.into();
+        bytes >= WORTH_ASKING_FIRST && (self.call.last_write_repeated.load(Relaxed) || would_evict())
+    }
+
+    /// Finishes the puts whose key or shard is already there.
+    async fn skip_existing(&self, rounds: &mut Rounds<'_, bool>) {
+        let open = rounds.open().to_vec();
+        let keys = open.iter().map(|position| self.puts[*position].key.clone()).collect();
+        let found = self.call.catalog.lookup(keys, Touch::Peek, self.call.deadline).await;
+        for (number, position) in open.into_iter().enumerate() {
+            match found.as_ref().map(|found| &found[number]) {
+                Ok(Some(found)) if self.is_in(position, found) => {
+                    rounds.set(position, State::Finished(Ok(false)))
+                }
+                Ok(_) => {}
+                Err(error) => rounds.set(position, State::Finished(Err(error.clone()))),
+            }
+        }
+    }
+
+    async fn try_once(&self, rounds: &mut Rounds<'_, bool>) {
+        let (write, placed) = rounds.allocate(|position| self.contents[position].size, self.options).await;
+        let rooms: Vec<_> = placed
+            .iter()
+            .filter_map(|(position, number)| Some((*position, write.room(*number).ok()?)))
+            .collect();
+        let copies: Vec<_> =
+            rooms.iter().map(|(position, room)| (*room, &self.contents[*position].plan)).collect();
+        let faults = PendingWrite::copy(&self.call, &copies, self.call.deadline).await;
+
+        let (mut copied, mut objects) = (Vec::with_capacity(rooms.len()), Vec::with_capacity(rooms.len()));
+        for ((position, room), fault) in rooms.into_iter().zip(faults) {
+            match fault {
+                None => {
+                    copied.push(position);
+                    objects.push((room, self.object(position)));
+                }
+                Some(Fault::Fatal(error)) => rounds.set(position, State::Finished(Err(error))),
+                Some(fault) => {
+                    rounds.set(position, State::Unfinished(Some(copy_error(&self.puts[position].key, fault))))
+                }
+            }
+        }
+        let outcomes = PendingWrite::commit(&self.call, objects, self.call.deadline).await;
+        for (position, outcome) in copied.into_iter().zip(outcomes) {
+            rounds.set(position, self.after_commit(position, outcome));
+        }
+    }
+
+    fn is_in(&self, position: usize, found: &Found) -> bool {
+        let Some(shard) = self.contents[position].tensor.as_deref().filter(|_| self.puts[position].joins)
+        else {
+            return !found.is_staged();
+        };
+        let mut stored = found.parts.iter().filter_map(|part| part.tensor.as_deref());
+        found.is_sharded() && stored.any(|stored| stored.same_layout(shard) && stored.same_shard(shard))
+    }
+
+    fn object(&self, position: usize) -> NewObject {
+        let (put, content) = (&self.puts[position], &self.contents[position]);
+        NewObject {
+            key: put.key.clone(),
+            size: content.size,
+            policy: self.options.policy(position, put.joins, self.call.catalog.namespace()),
+            tensor: content.tensor.clone(),
+            mode: self.options.mode(),
+        }
+    }
+
+    fn after_commit(&self, position: usize, outcome: Result<Outcome>) -> State<bool> {
+        let is_stale = outcome == Ok(Outcome::StaleExtent);
+        match outcome.and_then(|outcome| commit_result(&self.puts[position].key, outcome)) {
+            Err(error) if is_stale => State::Unfinished(Some(error)),
+            Err(error @ (Error::OverQuota(_) | Error::NoSpace(_))) => State::Refused(error),
+            result => State::Finished(result),
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Puts and staged writes. Both find room in [`rounds`], and then copy and commit through a `PendingWrite`.
+//!
+//! Each item succeeds or fails alone, and becomes visible only when all its replicas are in place. An item that meets a fault
+//! starts over with new room until the deadline. A commit that gets no answer ends its item with `OutcomeUnknown`; after any
+//! other error the key is unchanged.
+
+mod batch;
+mod outcome;
+mod request;
+mod rounds;
+pub(super) mod staged;
+
+pub(super) use batch::write;
+pub(super) use outcome::commit_result;
+pub use request::{Put, PutOptions, Shard, Tier};
+pub use staged::{Fill, Staged};

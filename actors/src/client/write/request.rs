@@ -1,0 +1,299 @@
+//! What a write is given, and how that becomes a copy plan.
+
+use std::{num::NonZero, sync::Arc, time::Duration};
+
+use shardwell_store::{
+    GroupId, Key, Namespace, Pin, Policy,
+    catalog::Mode,
+    limits::{MAX_OBJECT_BYTES, MAX_REPLICAS, MAX_TTL},
+};
+use shardwell_tensor::{Axis, Origin, TensorMeta};
+use shardwell_transport::{Alias, Plan, ReadOnly, Source};
+
+use crate::{
+    Error, Result,
+    client::{TensorSource, kv::Pages},
+    data::Placement,
+    error::invalid,
+};
+
+/// A kind of memory that nodes lend.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tier {
+    /// Host memory.
+    #[default]
+    Dram,
+    /// GPU memory.
+    Gpu,
+}
+
+/// How the items of a write are stored.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// Whether to replace what a key holds. A shard replaces the same shard, and any that it cannot join.
+    pub replace: bool,
+    /// Copies to keep, each on a node of its own.
+    pub replicas: u8,
+    /// The fewest copies to settle for. `None` means all of them.
+    pub min_replicas: Option<u8>,
+    /// Names of nodes to try first, in order. Unknown names are ignored.
+    pub preferred_nodes: Vec<String>,
+    /// Where to put them, unless no node of that kind can take them.
+    pub tier: Tier,
+    /// How firmly to resist eviction.
+    pub pin: Pin,
+    /// How long a soft pin outlasts the key's last use. `None` leaves it to the master.
+    pub soft_pin_ttl: Option<Duration>,
+    /// The name of a group for all items, or one for each; an empty name is none. The keys of a group share
+    /// their leases and pins, and are evicted together.
+    pub groups: Vec<Key>,
+    /// Whether a key that is being staged counts as existing.
+    #[doc(hidden)]
+    pub defer_to_staged: bool,
+    /// Whether a replaced value's pin stays, if it is firmer.
+    #[doc(hidden)]
+    pub keep_pin: bool,
+    /// Whether nodes on this host are no better than others.
+    #[doc(hidden)]
+    pub spread: bool,
+}
+
+impl Default for PutOptions {
+    fn default() -> Self {
+        Self {
+            replace: false,
+            replicas: 1,
+            min_replicas: None,
+            preferred_nodes: Vec::new(),
+            tier: Tier::Dram,
+            pin: Pin::None,
+            soft_pin_ttl: None,
+            groups: Vec::new(),
+            defer_to_staged: false,
+            keep_pin: false,
+            spread: false,
+        }
+    }
+}
+
+impl PutOptions {
+    /// The defaults, but replacing.
+    pub fn upsert() -> Self {
+        Self { replace: true, ..Self::default() }
+    }
+
+    pub(crate) fn check(&self, items: usize) -> Result<()> {
+        if self.groups.len() > 1 && self.groups.len() != items {
+            return Err(invalid!("{items} keys were given with {} groups", self.groups.len()));
+        }
+        if self.soft_pin_ttl.is_some_and(|ttl| ttl > MAX_TTL || self.pin == Pin::None) {
+            return Err(invalid!("a soft pin's time needs a pin, and is limited to 24 hours"));
+        }
+        if !(1..=MAX_REPLICAS).contains(&self.replicas)
+            || !(1..=self.replicas.into()).contains(&self.fewest_replicas())
+        {
+            return Err(invalid!(
+                "replicas must be from 1 to {MAX_REPLICAS}, and no fewer than their minimum"
+            ));
+        }
+        Ok(())
+    }
+
+    pub(in crate::client) fn mode(&self) -> Mode {
+        match self.replace {
+            true if self.keep_pin => Mode::Update,
+            true => Mode::Replace,
+            false if self.defer_to_staged => Mode::Defer,
+            false => Mode::Create,
+        }
+    }
+
+    pub(in crate::client) fn policy(&self, position: usize, shard: bool, namespace: &Namespace) -> Policy {
+        let group = self.groups.get(position).or(self.groups.first());
+        Policy {
+            replicas: self.replicas,
+            pin: self.pin,
+            shard,
+            soft_pin_ttl: self.soft_pin_ttl.and_then(|ttl| NonZero::new((ttl.as_millis() as u32).max(1))),
+            group: group
+                .filter(|name| !name.as_bytes().is_empty())
+                .and_then(|name| GroupId::named(namespace.add_namespace(name.clone()).as_bytes())),
+        }
+    }
+
+    pub(super) fn placement(&self) -> Placement<'_> {
+        Placement {
+            replicas: self.replicas.into(),
+            fewest: self.fewest_replicas(),
+            preferred: &self.preferred_nodes,
+            on_gpu: self.tier == Tier::Gpu,
+            spread: self.spread,
+        }
+    }
+
+    fn fewest_replicas(&self) -> usize {
+        self.min_replicas.unwrap_or(self.replicas).into()
+    }
+}
+
+/// Where one rank's tensor belongs in the whole.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shard {
+    /// The rank's place in its parallel layout.
+    pub axes: Vec<Axis>,
+    /// The shape of the whole. It is needed when the split is uneven.
+    pub full_shape: Option<Vec<u64>>,
+    /// The index of the shard's first element. It is needed when the split does not follow [`Axis`].
+    pub offset: Option<Vec<u64>>,
+}
+
+impl Shard {
+    /// One of equal shards.
+    pub fn new(axes: &[Axis]) -> Self {
+        Self { axes: axes.to_vec(), ..Self::default() }
+    }
+}
+
+/// One item of [`Client::write`](crate::Client::write).
+#[derive(Debug)]
+pub struct Put<'a> {
+    pub(in crate::client) key: Key,
+    pieces: Vec<Source<'a>>,
+    /// Follows the pieces.
+    elements: Option<TensorSource<'a>>,
+    /// Takes the place of both.
+    pages: Option<Pages<'a, ReadOnly>>,
+    /// Present if the elements are stored as a tensor.
+    shard: Option<Shard>,
+    origin: Origin,
+    /// Whether it joins other shards under the key.
+    pub(in crate::client) joins: bool,
+}
+
+/// A checked [`Put`].
+#[derive(Default)]
+pub(in crate::client) struct Content<'a> {
+    pub size: u64,
+    pub tensor: Option<Arc<TensorMeta>>,
+    pub plan: Plan<'a, ReadOnly>,
+}
+
+impl<'a> Put<'a> {
+    /// Bytes in host memory.
+    pub fn bytes(key: impl Into<Key>, bytes: &'a [u8]) -> Self {
+        Self::pieces(key, vec![bytes.into()])
+    }
+
+    /// The concatenation of pieces of host or GPU memory.
+    pub fn pieces(key: impl Into<Key>, pieces: Vec<Source<'a>>) -> Self {
+        Self {
+            key: key.into(),
+            pieces,
+            elements: None,
+            pages: None,
+            shard: None,
+            origin: Origin::Other,
+            joins: false,
+        }
+    }
+
+    /// A tensor's elements in row-major order, as plain bytes.
+    pub fn elements(key: impl Into<Key>, tensor: TensorSource<'a>) -> Self {
+        Self { elements: Some(tensor), ..Self::pieces(key, Vec::new()) }
+    }
+
+    /// A whole tensor.
+    pub fn tensor(key: impl Into<Key>, tensor: TensorSource<'a>) -> Self {
+        Self { joins: false, ..Self::shard(key, tensor, Shard::default()) }
+    }
+
+    /// One shard of the tensor under a key. Other ranks add theirs under the same key.
+    pub fn shard(key: impl Into<Key>, tensor: TensorSource<'a>, shard: Shard) -> Self {
+        Self { shard: Some(shard), joins: true, ..Self::elements(key, tensor) }
+    }
+
+    pub(in crate::client) fn pages(key: Key, pages: Pages<'a, ReadOnly>) -> Self {
+        Self { pages: Some(pages), joins: true, ..Self::pieces(key, Vec::new()) }
+    }
+
+    /// Records which library a tensor comes from.
+    pub fn origin(self, origin: Origin) -> Self {
+        Self { origin, ..self }
+    }
+
+    /// Stores `header` in front of a tensor's elements, for formats that keep one there.
+    #[doc(hidden)]
+    pub fn header(mut self, header: &'a [u8]) -> Self {
+        self.pieces.insert(0, header.into());
+        self
+    }
+
+    /// Makes a shard an ordinary object, for formats that give each shard a key of its own.
+    #[doc(hidden)]
+    pub fn standalone(self) -> Self {
+        Self { joins: false, ..self }
+    }
+
+    pub(in crate::client) fn element_bytes(&self) -> u64 {
+        self.elements.as_ref().map_or(0, |view| view.layout.data_len())
+    }
+
+    /// The same content as an ordinary object under another key.
+    pub(in crate::client) fn standalone_as(&self, key: Key) -> Put<'_> {
+        let elements = self.elements.as_ref().map(|view| TensorSource {
+            memory: view.memory.reborrow(),
+            first: view.first,
+            layout: view.layout.clone(),
+        });
+        let pieces = self.pieces.iter().map(Alias::reborrow).collect();
+        Put {
+            key,
+            pieces,
+            elements,
+            pages: None,
+            shard: self.shard.clone(),
+            origin: self.origin,
+            joins: false,
+        }
+    }
+
+    pub(in crate::client) fn content(&self) -> Result<Content<'a>> {
+        self.key.check().map_err(Error::InvalidArgument)?;
+        if let Some(pages) = &self.pages {
+            let (shard, size) = (pages.shard(), pages.shard().data_len());
+            check_size(size)?;
+            return Ok(Content { size, tensor: Some(Arc::new(shard.clone())), plan: pages.plan(shard)? });
+        }
+        let mut plan = Plan::default();
+        plan.push_pieces(&self.pieces, 0..u64::MAX)?;
+        let data_offset = plan.len();
+        let size = data_offset.saturating_add(self.element_bytes());
+        check_size(size)?;
+        let mut content = Content { size, tensor: None, plan };
+        let Some(view) = &self.elements else { return Ok(content) };
+        content.plan.push(&view.memory, view.layout.plan_whole(data_offset, view.first))?;
+        if let Some(shard) = &self.shard {
+            let (full_shape, offset) = (shard.full_shape.as_deref(), shard.offset.as_deref());
+            let mut meta = TensorMeta::describe(
+                view.layout.dtype(),
+                view.layout.shape(),
+                &shard.axes,
+                full_shape,
+                offset,
+            )?;
+            (meta.data_offset, meta.origin) = (data_offset, self.origin);
+            content.tensor = Some(Arc::new(meta));
+        }
+        Ok(content)
+    }
+}
+
+pub(in crate::client) fn check_size(size: u64) -> Result<()> {
+    match size {
+        ..=MAX_OBJECT_BYTES => Ok(()),
+        _ => Err(invalid!("an object has {size} bytes; the limit is {MAX_OBJECT_BYTES}")),
+    }
+}

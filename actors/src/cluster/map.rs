@@ -1,0 +1,199 @@
+//! The nodes that this process knows, their health, and the route to each.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::{Mutex, RwLock};
+use shardwell_store::{Medium, NodeId, WriterId};
+use shardwell_transport::{net::Token, shm::Sharing};
+use tokio::time::Instant;
+
+use super::{LocalNode, Peer, Peers, Route};
+use crate::{
+    Env, Transport,
+    protocol::{ClusterMap, NodeReport},
+};
+
+/// A map lasts this long for each node in it, or the leader's load would grow with clients times nodes. A
+/// failure or an unknown node fetches one at once.
+const FRESH_PER_NODE: Duration = Duration::from_millis(10);
+/// The pause before a node's memory is mapped again after a failure. It doubles, since some causes never pass.
+const FIRST_REMAP: Duration = Duration::from_secs(1);
+const MAX_REMAP_DOUBLINGS: u32 = 8;
+
+pub(crate) struct ClusterView {
+    peers: RwLock<Peers>,
+    next_serial: AtomicU64,
+    fresh_until: Mutex<Instant>,
+    has_disks: AtomicBool,
+    /// The memory that this process lends, and for a replicator the disk behind it.
+    own: Mutex<Vec<Arc<dyn LocalNode>>>,
+    sharing: Option<Arc<dyn Sharing>>,
+    token: Option<Token>,
+    transport: Transport,
+    writer: WriterId,
+    lease_ttl: AtomicU64,
+    closed: AtomicBool,
+    /// Set if memory on this host is to be mapped ahead of use, with the GPU to pin it for.
+    preparation: Mutex<Option<Option<u32>>>,
+}
+
+impl ClusterView {
+    pub fn new(env: &Env, transport: Transport, writer: WriterId) -> Self {
+        Self {
+            peers: RwLock::default(),
+            next_serial: AtomicU64::new(0),
+            fresh_until: Mutex::new(Instant::now()),
+            has_disks: AtomicBool::new(false),
+            own: Mutex::default(),
+            sharing: env.sharing.clone(),
+            token: env.network.credentials().token.clone(),
+            transport,
+            writer,
+            lease_ttl: AtomicU64::new(0),
+            closed: AtomicBool::new(false),
+            preparation: Mutex::default(),
+        }
+    }
+
+    pub fn peers(&self) -> Peers {
+        self.peers.read().clone()
+    }
+
+    /// Whether a heartbeat should bring a new map.
+    pub fn is_due(&self) -> bool {
+        *self.fresh_until.lock() <= Instant::now()
+    }
+
+    pub fn has_disks(&self) -> bool {
+        self.has_disks.load(Relaxed)
+    }
+
+    pub fn lease_ttl(&self) -> Duration {
+        Duration::from_millis(self.lease_ttl.load(Relaxed))
+    }
+
+    /// Reaches a node in this process directly from now on.
+    pub fn adopt(&self, node: Arc<dyn LocalNode>) {
+        node.mapped(self.writer);
+        self.own.lock().push(node);
+    }
+
+    pub fn own_name(&self) -> Option<String> {
+        let node = self.own.lock().first()?.incarnation()?;
+        Some(self.peers.read().get(&node)?.info.name.clone())
+    }
+
+    /// Lets go of all memory, for good.
+    pub fn clear(&self) {
+        self.closed.store(true, Relaxed);
+        *self.peers.write() = Peers::default();
+        self.own.lock().clear();
+    }
+
+    /// The peers, unless they lack any of `nodes`.
+    pub fn peers_with(&self, mut nodes: impl Iterator<Item = NodeId>) -> Option<Peers> {
+        Some(self.peers()).filter(|peers| nodes.all(|node| peers.contains_key(&node)))
+    }
+
+    pub fn update(&self, map: &ClusterMap) {
+        *self.fresh_until.lock() = Instant::now() + FRESH_PER_NODE * map.nodes.len() as u32;
+        self.lease_ttl.store(map.lease_ttl, Relaxed);
+        self.has_disks.store(map.nodes.iter().any(|node| node.info.medium == Medium::Disk), Relaxed);
+        let mut peers = self.peers.write();
+        let refreshed = map.nodes.iter().filter(|_| !self.closed.load(Relaxed)).map(|report| {
+            // A disk keeps its id when it moves to another process.
+            let peer = match peers.get(&report.id).filter(|peer| peer.info.process == report.info.process) {
+                Some(known) if known.is_due_for_remapping() => {
+                    self.new_peer(report, known.mapping_failures + 1)
+                }
+                Some(known) => known.clone(),
+                None => self.new_peer(report, 0),
+            };
+            peer.update(report);
+            (report.id, peer)
+        });
+        let refreshed: BTreeMap<_, _> = refreshed.collect();
+        if !refreshed.values().map(Arc::as_ptr).eq(peers.values().map(Arc::as_ptr)) {
+            let departed = std::mem::replace(&mut *peers, Arc::new(refreshed));
+            // Unmapping a segment takes a while, so it happens outside the lock.
+            drop(peers);
+            drop(departed);
+        }
+    }
+
+    pub fn prepare_for(&self, gpu: Option<u32>) {
+        let mut preparation = self.preparation.lock();
+        *preparation = Some(gpu.or(preparation.flatten()));
+    }
+
+    /// Maps and pins memory on this host, if that was asked for. It does nothing twice, and waits for nothing.
+    pub fn prepare_near_nodes(self: &Arc<Self>) {
+        let Some(gpu) = *self.preparation.lock() else { return };
+        let pin =
+            move |route: &Route| route.segment().zip(gpu).map(|(segment, gpu)| segment.prepare_for_gpu(gpu));
+        let peers = self.peers();
+        for peer in peers.values().filter(|peer| peer.is_near() && peer.info.medium == Medium::Dram) {
+            if let Some(route) = peer.route.get() {
+                pin(route);
+            } else if !peer.is_suspect() && !peer.is_being_prepared.swap(true, Relaxed) {
+                let (view, peer) = (self.clone(), peer.clone());
+                tokio::spawn(async move {
+                    view.route(&peer).await.ok().and_then(pin);
+                    peer.is_being_prepared.store(false, Relaxed);
+                });
+            }
+        }
+    }
+
+    /// The route to a peer, which is chosen once. A writer must have it before it allocates there.
+    pub async fn route<'p>(&self, peer: &'p Peer) -> io::Result<&'p Route> {
+        peer.route.get_or_try_init(|| Box::pin(self.choose_route(peer))).await
+    }
+
+    async fn choose_route(&self, peer: &Peer) -> io::Result<Route> {
+        let is_direct = self.transport == Transport::Auto || peer.info.medium == Medium::Disk;
+        if let Some(node) = self.own_node(peer.id).filter(|_| is_direct) {
+            return Ok(Route::Own(node));
+        }
+        let Some((sharing, socket)) =
+            self.sharing.as_ref().zip(peer.info.socket.as_ref()).filter(|_| peer.is_near())
+        else {
+            return Ok(Route::Network { remap_at: None });
+        };
+        match sharing.attach(socket, self.writer, self.token.as_ref()).await {
+            Ok(attachment) => Ok(Route::Mapped(attachment)),
+            // The node is dead or frozen, which says nothing about the route.
+            Err(error)
+                if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused) =>
+            {
+                Err(error)
+            }
+            Err(error) => {
+                if peer.mapping_failures == 0 {
+                    tracing::warn!(node = peer.info.name, %error, "using the network for a node on this host: cannot map its memory");
+                }
+                let pause = FIRST_REMAP * (1 << peer.mapping_failures.min(MAX_REMAP_DOUBLINGS));
+                Ok(Route::Network { remap_at: Some(Instant::now() + pause) })
+            }
+        }
+    }
+
+    fn new_peer(&self, report: &NodeReport, mapping_failures: u32) -> Arc<Peer> {
+        let same_host = report.info.socket.is_some()
+            && self.sharing.as_ref().is_some_and(|sharing| sharing.host() == report.info.host);
+        let is_near = self.transport == Transport::Auto && (same_host || self.own_node(report.id).is_some());
+        Arc::new(Peer::new(report, self.next_serial.fetch_add(1, Relaxed), is_near, mapping_failures))
+    }
+
+    fn own_node(&self, id: NodeId) -> Option<Arc<dyn LocalNode>> {
+        self.own.lock().iter().find(|node| node.incarnation() == Some(id)).cloned()
+    }
+}

@@ -1,0 +1,100 @@
+//! The actor that keeps a connection's session alive and its cluster map fresh, and reports its counts.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::allocator::SpaceAllocator;
+use crate::{
+    Result,
+    cluster::{CatalogClient, ClusterView},
+    protocol::Report,
+    statistics::{Counters, Tally},
+    supervise::{Mailbox, Role, Supervised},
+};
+
+const BEAT_INTERVAL: Duration = Duration::from_millis(500);
+const BEAT_TIMEOUT: Duration = Duration::from_secs(3);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Asks for a heartbeat before the next one is due.
+pub(super) struct BeatNow;
+
+/// A running heartbeat. If it is dropped, the session expires.
+pub(crate) struct Heartbeat {
+    beater: Beater,
+    actor: Supervised,
+}
+
+#[derive(Clone)]
+struct Beater {
+    catalog: CatalogClient,
+    view: Arc<ClusterView>,
+    allocator: SpaceAllocator,
+    counters: Arc<Counters>,
+    /// How many reports the leader has acknowledged, and the counts as of the last.
+    reported: Arc<Mutex<(u64, Tally)>>,
+}
+
+impl Heartbeat {
+    /// Returns after the first beat. The leader takes an unknown writer for a dead one, so no write may come before.
+    pub(super) async fn start(
+        mailbox: &Mailbox<BeatNow>,
+        catalog: CatalogClient,
+        view: Arc<ClusterView>,
+        allocator: SpaceAllocator,
+        counters: Arc<Counters>,
+        deadline: Instant,
+    ) -> Result<Self> {
+        let beater = Beater { catalog, view, allocator, counters, reported: Arc::default() };
+        beater.beat(deadline).await?;
+        let fresh = beater.clone();
+        Ok(Self { actor: mailbox.supervise(move || fresh.clone()).await?, beater })
+    }
+
+    /// Sends the last report, and ends the session.
+    pub(super) async fn close(self, catalog: &CatalogClient) {
+        let Self { beater, actor } = self;
+        drop(actor);
+        let report = beater.report(&beater.counters.read());
+        if let Err(error) = catalog.close(report, Instant::now() + CLOSE_TIMEOUT).await {
+            tracing::debug!("left the session to expire: {error}");
+        }
+    }
+}
+
+impl Beater {
+    fn report(&self, counts: &Tally) -> Report {
+        let (round, reported) = &*self.reported.lock();
+        Report { round: *round, growth: counts.since(reported).collect() }
+    }
+
+    async fn beat(&self, deadline: Instant) -> Result<()> {
+        let counts = self.counters.read();
+        if let Some(map) = self.catalog.heartbeat(self.report(&counts), self.view.is_due(), deadline).await? {
+            self.view.update(&map);
+        }
+        let reported = &mut *self.reported.lock();
+        *reported = (reported.0 + 1, counts);
+        Ok(())
+    }
+}
+
+impl Role for Beater {
+    type Message = BeatNow;
+    const NAME: &'static str = "client's heartbeat";
+
+    async fn handle(&mut self, _: BeatNow) {
+        if let Err(error) = self.beat(Instant::now() + BEAT_TIMEOUT).await {
+            tracing::debug!("missed a heartbeat: {error}");
+        }
+        self.view.prepare_near_nodes();
+    }
+
+    async fn tick(&mut self) -> Option<Duration> {
+        self.allocator.expire_spares();
+        self.handle(BeatNow).await;
+        Some(BEAT_INTERVAL)
+    }
+}

@@ -1,0 +1,193 @@
+//! The requests of a transfer that cross the network, by RDMA or TCP.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use futures::future::join_all;
+use shardwell_transport::{
+    Access, Engine, TransferError,
+    net::Network,
+    rdma::{self, Nics},
+    tcp,
+};
+use tokio::time::{Instant, timeout_at};
+
+use super::transfers::{Fault, Faults, Transfer};
+use crate::{
+    Error, Transport,
+    cluster::{ClusterView, Peer, PerNode},
+    runtimes::RuntimePool,
+    statistics::{Counter, Counters, Path},
+};
+
+/// Small enough to share a transfer among streams, large enough to hide the round trip.
+const REQUEST_BYTES: u64 = 8 << 20;
+/// Two streams to a node keep it busy while one is between requests.
+const STREAMS_PER_NODE: usize = 2;
+const MAX_STREAMS_PER_THREAD: usize = 32;
+
+/// One request, and the replica that each of its pieces belongs to.
+pub(super) struct RemoteRequest<'p, 'a, A> {
+    peer: &'p Peer,
+    data: tcp::Request<'a, A>,
+    replicas: Vec<usize>,
+    /// Its place among its node's requests.
+    turn: usize,
+    by_rdma: bool,
+}
+
+/// One runtime's data connections.
+pub(super) struct RemoteSender {
+    network: Arc<dyn Network>,
+    is_bound_to_rdma: bool,
+    nics: Arc<Nics>,
+    engine: Arc<Engine>,
+    counters: Arc<Counters>,
+    links: PerNode<DataLinks>,
+}
+
+struct DataLinks {
+    tcp: tcp::Connections,
+    rdma: rdma::Connections,
+}
+
+impl RemoteSender {
+    pub fn new(
+        network: Arc<dyn Network>,
+        transport: Transport,
+        nics: Nics,
+        view: Arc<ClusterView>,
+        engine: Arc<Engine>,
+        counters: Arc<Counters>,
+    ) -> Self {
+        let is_bound_to_rdma = transport == Transport::Rdma;
+        Self { network, is_bound_to_rdma, nics: Arc::new(nics), engine, counters, links: PerNode::new(view) }
+    }
+
+    pub fn reconnected(&self) -> Self {
+        Self {
+            network: self.network.clone(),
+            is_bound_to_rdma: self.is_bound_to_rdma,
+            nics: self.nics.clone(),
+            engine: self.engine.clone(),
+            counters: self.counters.clone(),
+            links: self.links.reconnected(),
+        }
+    }
+
+    pub fn requests<'p, 'a, A>(
+        &self,
+        peer: &'p Peer,
+        transfers: &[Transfer<'_, 'a, A>],
+    ) -> Vec<RemoteRequest<'p, 'a, A>> {
+        let by_rdma = self.is_bound_to_rdma || (peer.info.nics > 0 && !self.nics.usable.is_empty());
+        let bytes = if by_rdma { rdma::REQUEST_BYTES } else { REQUEST_BYTES };
+        let requests = tcp::requests(transfers.iter().map(|transfer| (transfer.id, &transfer.plan)), bytes);
+        let request = |(turn, data): (usize, tcp::Request<'a, A>)| {
+            let replicas = data.transfers.iter().map(|position| transfers[*position].replica).collect();
+            RemoteRequest { peer, data, replicas, turn, by_rdma }
+        };
+        requests.into_iter().enumerate().map(request).collect()
+    }
+
+    pub async fn send_all<A: Access>(
+        &self,
+        mut requests: Vec<RemoteRequest<'_, '_, A>>,
+        helpers: Option<&RuntimePool<Self>>,
+        faults: &Faults,
+        deadline: Instant,
+    ) {
+        requests.sort_by_key(|request| request.turn);
+        let (next, began) = (AtomicUsize::new(0), Instant::now());
+        let firsts = requests.iter().take_while(|request| request.turn == 0);
+        // Each NIC counts as a node of its own.
+        let nodes: usize =
+            firsts.map(|request| if request.by_rdma { self.nics.usable.len().max(1) } else { 1 }).sum();
+        let work = async |sender: &Self, streams: usize| {
+            let stream = async || {
+                while let Some(request) = requests.get(next.fetch_add(1, Relaxed)) {
+                    sender.send(request, faults, began, deadline).await;
+                }
+            };
+            join_all((0..streams.min(requests.len()).min(MAX_STREAMS_PER_THREAD)).map(|_| stream())).await;
+        };
+        // One thread cannot keep up with a fast network, so a large transfer takes several.
+        if let Some(helpers) = helpers.filter(|_| requests.len() > nodes) {
+            helpers.share(
+                requests.len(),
+                || self.reconnected(),
+                |runtime, threads| {
+                    runtime.run(async |sender| work(sender, nodes.div_ceil(threads)).await, || false);
+                },
+            );
+        }
+        work(self, nodes * STREAMS_PER_NODE).await;
+    }
+
+    async fn send<A: Access>(
+        &self,
+        request: &RemoteRequest<'_, '_, A>,
+        faults: &Faults,
+        began: Instant,
+        deadline: Instant,
+    ) {
+        let RemoteRequest { peer, replicas, .. } = request;
+        // Each request to a silent node would wait out a timeout of its own.
+        let fault = if request.turn > 0 && peer.failed_since(began) {
+            Fault::Node(format!("node {:?} failed during the transfer", peer.info.name))
+        } else {
+            match timeout_at(deadline, self.exchange(request, deadline)).await {
+                Ok(Ok(valid)) => {
+                    let stale = replicas.iter().zip(valid).filter(|(_, valid)| !valid);
+                    return stale.for_each(|(replica, _)| faults.record(*replica, &Fault::Stale));
+                }
+                Ok(Err(TransferError::Io(error))) => Fault::Node(peer.fail(error)),
+                Ok(Err(TransferError::Fabric(cause))) => {
+                    Fault::Node(peer.fail(format_args!("RDMA: {cause}")))
+                }
+                Ok(Err(error)) => Fault::Fatal(error.into()),
+                Err(_) => Fault::Fatal(Error::Unavailable(format!(
+                    "node {:?} did not finish in time",
+                    peer.info.name
+                ))),
+            }
+        };
+        replicas.iter().for_each(|replica| faults.record(*replica, &fault));
+    }
+
+    async fn exchange<A: Access>(
+        &self,
+        request: &RemoteRequest<'_, '_, A>,
+        deadline: Instant,
+    ) -> Result<Vec<bool>, TransferError> {
+        let RemoteRequest { peer, data, .. } = request;
+        let links = self.links.get(peer, || DataLinks {
+            tcp: tcp::Connections::new(self.network.clone(), peer.id, peer.info.address.clone()),
+            rdma: rdma::Connections::new(
+                self.network.clone(),
+                peer.id,
+                peer.info.address.clone(),
+                peer.info.nics,
+            ),
+        });
+        let count =
+            |path| self.counters.add(Counter::Bytes { path, read: A::FILLS_MEMORY }, data.payload_len());
+        if request.by_rdma && (self.is_bound_to_rdma || !peer.rails.is_given_up()) {
+            match Box::pin(links.rdma.exchange(&self.engine, &self.nics, &peer.rails, data, deadline)).await {
+                Err(TransferError::Fabric(cause)) if !self.is_bound_to_rdma => {
+                    if peer.rails.give_up() {
+                        tracing::warn!(
+                            "using TCP for node {:?} for a while: RDMA failed {cause}",
+                            peer.info.name
+                        );
+                    }
+                }
+                exchanged => return exchanged.inspect(|_| count(Path::Rdma)),
+            }
+        }
+        self.counters.add(Counter::RdmaFallbacks, request.by_rdma.into());
+        links.tcp.exchange(&self.engine, data, deadline).await.inspect(|_| count(Path::Tcp))
+    }
+}

@@ -1,0 +1,46 @@
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use shardwell_raft::Replica;
+use shardwell_store::{
+    Millis,
+    catalog::{Catalog, EvictionInFlight},
+    leases::LeaseTable,
+};
+
+use crate::{
+    master::{
+        activity::Activity, admission::Admission, clock::Clock, engines::Engines, evictor::EvictorHandle,
+        leader::LeaderHandle, proposer::Proposer,
+    },
+    protocol::Answer,
+};
+
+/// The parts of a master that its services call.
+pub(in crate::master) struct Backend {
+    pub address: String,
+    pub replica: Replica,
+    pub proposer: Arc<Proposer>,
+    pub leader: LeaderHandle,
+    pub evictor: EvictorHandle,
+    pub admission: Admission,
+    /// Locked after the catalog, where both are needed.
+    pub leases: Arc<Mutex<LeaseTable>>,
+    pub activity: Arc<Mutex<Activity>>,
+    pub engines: Mutex<Engines>,
+    pub clock: Clock,
+    pub lease_ttl: Millis,
+}
+
+impl Backend {
+    /// Reads linearizably.
+    pub async fn read<T>(&self, query: impl Fn(&Catalog) -> Result<T, EvictionInFlight>) -> Answer<T> {
+        loop {
+            self.replica.barrier().await?;
+            if let Ok(answer) = query(&self.replica.catalog()) {
+                return Ok(answer);
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+}

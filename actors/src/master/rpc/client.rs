@@ -1,0 +1,245 @@
+use std::sync::Arc;
+
+use shardwell_store::{
+    Found, Key, Millis, Object, SessionId, Ticket, Touch, WriterId,
+    catalog::{Command, Copied, Mode, NodeState, Outcome, Put, Removal, RequestId, Reserved},
+    limits::{MAX_HELD_EXTENTS, MAX_KEY_BYTES, MAX_REQUEST_KEYS, MAX_TTL, REQUEST_BYTES_TARGET},
+    models,
+};
+use shardwell_transport::codec;
+use tarpc::context::Context;
+
+use super::{
+    Backend,
+    limits::{check_keys, check_request},
+};
+use crate::{
+    batch::Batch,
+    monitor::ModelActivity,
+    protocol::{
+        Answer, Applied, BEAT_HOLD, ClientBeat, ClientRpc, ClusterMap, MasterError, Page, ShardPage, Spared,
+        Whereabouts, v1::types::recognise_report,
+    },
+};
+
+#[derive(Clone)]
+pub(super) struct ClientService(pub Arc<Backend>);
+
+impl ClientService {
+    async fn map(&self) -> Answer<ClusterMap> {
+        let nodes = self.0.leader.nodes().await?;
+        let (masters, catalog) = (self.0.replica.masters(), self.0.replica.catalog());
+        let away = catalog.nodes().filter(|(.., state)| *state == NodeState::Away);
+        Ok(ClusterMap {
+            leader: self.0.address.clone(),
+            masters,
+            nodes,
+            away: away.map(|(id, info, _)| (id, info.clone())).collect(),
+            keys: catalog.key_count(),
+            lease_ttl: self.0.lease_ttl,
+        })
+    }
+
+    async fn hear_client(&self, beat: ClientBeat) -> Answer<()> {
+        let (writer, report) = (beat.writer, beat.report.clone());
+        self.0.leader.hear_client(beat).await?;
+        self.0.replica.check_lease().await?;
+        self.0.activity.lock().hear(writer, &report, self.0.clock.now());
+        Ok(())
+    }
+}
+
+impl ClientRpc for ClientService {
+    async fn locate(self, _: Context) -> Whereabouts {
+        let (term, leader) = self.0.replica.leader().unzip();
+        let masters = self.0.replica.master_addresses();
+        Whereabouts {
+            term: term.unwrap_or(0),
+            leader,
+            here: self.0.replica.leading_term().is_some(),
+            masters,
+        }
+    }
+
+    async fn cluster_map(self, _: Context) -> Answer<ClusterMap> {
+        self.0.replica.barrier().await?;
+        self.map().await
+    }
+
+    async fn open_session(self, _: Context, nonce: u32) -> Answer<SessionId> {
+        self.0.proposer.open_session(nonce).await
+    }
+
+    async fn heartbeat(self, _: Context, beat: ClientBeat, wants_map: bool) -> Answer<Option<ClusterMap>> {
+        self.hear_client(beat).await?;
+        if wants_map { self.map().await.map(Some) } else { Ok(None) }
+    }
+
+    async fn close_session(self, _: Context, beat: ClientBeat) -> Answer<()> {
+        let command = Command::CloseSessions(vec![beat.session]);
+        self.hear_client(beat).await?;
+        self.0.proposer.commit(command).await
+    }
+
+    async fn report_engine(self, _: Context, reporter: WriterId, activity: ModelActivity) -> Answer<()> {
+        self.0.replica.leading_term().ok_or(MasterError::NotLeader)?;
+        self.0.engines.lock().hear(reporter, activity, self.0.clock.now())
+    }
+
+    async fn lookup(self, _: Context, keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>> {
+        check_keys(&keys)?;
+        let hold = match touch {
+            Touch::Hold(..) if self.0.leases.lock().is_full() => {
+                return Err(MasterError::LimitReached(format!(
+                    "leases hold {MAX_HELD_EXTENTS} extents, which is the limit"
+                )));
+            }
+            Touch::Hold(ticket, ttl) => Some((ticket, ttl.min(MAX_TTL.as_millis() as Millis))),
+            _ => None,
+        };
+        self.0
+            .read(|catalog| {
+                let (mut answers, mut bytes, now) = (Vec::with_capacity(keys.len()), 0, self.0.clock.now());
+                // The table is locked throughout, so that the evictor sees a key either held or not yet looked up.
+                let mut hold = hold.map(|(ticket, ttl)| (self.0.leases.lock(), ticket, now + ttl));
+                for found in catalog.lookup(&keys, touch, now, self.0.lease_ttl) {
+                    let found = found?;
+                    if let (Some((leases, ticket, until)), Some(found)) = (&mut hold, &found) {
+                        leases.hold(*ticket, found, *until);
+                    }
+                    bytes += found
+                        .iter()
+                        .flat_map(|found| &found.parts)
+                        .map(|part| part.encoded_len())
+                        .sum::<usize>();
+                    answers.push(found);
+                    if bytes >= REQUEST_BYTES_TARGET {
+                        break;
+                    }
+                }
+                Ok(answers)
+            })
+            .await
+    }
+
+    async fn exists(self, _: Context, keys: Batch<Key>, touch: Touch) -> Answer<Vec<bool>> {
+        check_keys(&keys)?;
+        self.0.read(|catalog| catalog.exists(&keys, touch, self.0.clock.now(), self.0.lease_ttl)).await
+    }
+
+    async fn list(self, _: Context, prefix: Key, after: Option<Key>) -> Answer<Page> {
+        if shardwell_store::namespace::split(prefix.as_bytes()).1.len() > MAX_KEY_BYTES {
+            return Err(MasterError::Invalid(format!("a prefix is limited to {MAX_KEY_BYTES} bytes")));
+        }
+        self.0
+            .read(|catalog| {
+                let (mut keys, mut bytes) = (Vec::new(), 0);
+                for (visited, (key, shown)) in (1..).zip(catalog.list(prefix.as_bytes(), after.as_ref())) {
+                    keys.extend(shown.then(|| key.into()));
+                    bytes += key.len();
+                    if visited == MAX_REQUEST_KEYS || bytes >= REQUEST_BYTES_TARGET {
+                        return Ok(Page { keys, after: Some(key.into()) });
+                    }
+                }
+                Ok(Page { keys, after: None })
+            })
+            .await
+    }
+
+    async fn release(self, _: Context, leases: Batch<(Ticket, u64)>) -> Answer<()> {
+        self.0.leader.release(leases.into_vec()).await
+    }
+
+    async fn put(self, _: Context, request: RequestId, puts: Batch<Put>) -> Answer<Applied> {
+        check_request(puts.iter().map(Put::encoded_len))?;
+        if !puts.iter().all(|put| put.object.is_well_formed()) {
+            return Err(MasterError::Invalid("an object's extents or tensor do not match its size".into()));
+        }
+        let _admitted = self.0.admission.admit(&puts).await;
+        self.0.proposer.put(request, puts.into_vec(), self.0.admission.max_keys).await
+    }
+
+    async fn remove(
+        self,
+        _: Context,
+        request: RequestId,
+        keys: Batch<Key>,
+        spared: Spared,
+    ) -> Answer<Applied> {
+        check_keys(&keys)?;
+        let removals = {
+            let catalog = self.0.replica.catalog();
+            let leased = if spared.leased {
+                catalog.watched(&keys, self.0.clock.now())
+            } else {
+                vec![false; keys.len()]
+            };
+            let removal = |(key, leased): (&Key, bool)| Removal {
+                key: key.clone(),
+                spare: leased || (spared.foreign && !catalog.is_by(key, request.session)),
+                only_on: spared.outside,
+            };
+            keys.iter().zip(leased).map(removal).collect()
+        };
+        self.0.proposer.remove(request, removals).await
+    }
+
+    async fn reserve(
+        self,
+        _: Context,
+        holder: Ticket,
+        keys: Batch<(Key, u64)>,
+        mode: Mode,
+    ) -> Answer<Vec<Reserved>> {
+        check_request(keys.iter().map(|(key, _)| key.as_bytes().len()))?;
+        self.0.proposer.reserve(holder, keys.into_vec(), mode).await
+    }
+
+    async fn unreserve(self, _: Context, keys: Batch<(Ticket, Option<Key>)>) -> Answer<()> {
+        check_request(keys.iter().map(|(_, key)| key.as_ref().map_or(0, |key| key.as_bytes().len())))?;
+        self.0.proposer.commit(Command::Release(keys.into_vec())).await
+    }
+
+    async fn add_replicas(self, _: Context, copies: Batch<Copied>) -> Answer<Vec<Outcome>> {
+        check_request(copies.iter().map(|copy| copy.key.as_bytes().len() + size_of_val(&copy.extents[..])))?;
+        self.0.proposer.add_replicas(copies.into_vec()).await
+    }
+
+    async fn change_model(self, _: Context, change: models::Change) -> Answer<models::Answer> {
+        check_request([codec::encode(&change).map_or(usize::MAX, |bytes| bytes.len())].into_iter())?;
+        Ok(self.0.proposer.change_model(change).await?.map(|summary| summary.map(recognise_report)))
+    }
+
+    async fn versions(
+        self,
+        _: Context,
+        model: Option<String>,
+        seen: Option<u64>,
+    ) -> Answer<(u64, Vec<models::Summary>)> {
+        let mut changes = self.0.proposer.watch_models();
+        if seen == Some(self.0.replica.catalog().models().revision()) {
+            tokio::time::timeout(BEAT_HOLD, changes.changed()).await.ok();
+        }
+        let (revision, summaries) = self
+            .0
+            .read(|catalog| Ok((catalog.models().revision(), catalog.models().summaries(model.as_deref()))))
+            .await?;
+        Ok((revision, summaries.into_iter().map(recognise_report).collect()))
+    }
+
+    async fn shards(self, _: Context, version: u64, after: Option<Key>) -> Answer<ShardPage> {
+        self.0
+            .read(|catalog| {
+                let (mut shards, mut bytes) = (Vec::new(), 0);
+                for (visited, (key, object)) in (1..).zip(catalog.shards(version, after.as_ref())) {
+                    bytes += key.len() + object.as_ref().map_or(0, Object::encoded_len);
+                    shards.extend(object.map(|object| (key.into(), object)));
+                    if visited == MAX_REQUEST_KEYS || bytes >= REQUEST_BYTES_TARGET {
+                        return Ok(ShardPage { shards, after: Some(key.into()) });
+                    }
+                }
+                Ok(ShardPage { shards, after: None })
+            })
+            .await
+    }
+}

@@ -1,0 +1,51 @@
+use std::{sync::Arc, time::Duration};
+
+use shardwell_raft::disk::MemoryDisk;
+use shardwell_store::{
+    AllocationId, Extent, Found, NodeId, Object, Policy, Ticket, WriterId, limits::MAX_HELD_EXTENTS,
+};
+use shardwell_transport::net::InProcess;
+
+use super::{Master, MasterConfig};
+use crate::{
+    Client, Config, Env, Error,
+    server::{Node, NodeConfig},
+};
+
+const ADDRESS: &str = "master:1";
+
+async fn start() -> (Master, Env) {
+    let env = Env::new(Arc::new(InProcess::default()), None, 0);
+    let config = MasterConfig { env: env.clone(), ..MasterConfig::new(ADDRESS) };
+    (Master::start_on(config, Arc::new(MemoryDisk::default())).await.unwrap(), env)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_node_expires_on_time_while_frees_are_being_lost() {
+    let (master, env) = start().await;
+    let node = Node::start(NodeConfig { env, ..NodeConfig::new(ADDRESS, 1 << 16) })
+        .await
+        .unwrap()
+        .incarnation()
+        .unwrap();
+    for _ in 0..MasterConfig::new(ADDRESS).node_ttl.as_secs() + 1 {
+        // More than the actor's mailbox holds.
+        (0..5000).for_each(|_| master.backend.leader.free(Vec::new()));
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    assert!(!master.replica().catalog().is_member(node));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_lease_table_is_a_lack_of_room_and_not_a_wrong_argument() {
+    let (master, env) = start().await;
+    let client = Client::start(Config { env, ..Config::cluster(ADDRESS) }).await.unwrap();
+    let extent = |id| Extent { node: NodeId(1), id: AllocationId(id), offset: 0, len: 1 };
+    let extents = (0..MAX_HELD_EXTENTS as u64).map(extent).collect();
+    let found = Found {
+        version: 1,
+        parts: [Object { size: 1, policy: Policy::default(), tensor: None, extents }].into(),
+    };
+    master.backend.leases.lock().hold(Ticket { writer: WriterId(1), number: 0 }, &found, u64::MAX);
+    assert!(matches!(client.lease(["key"], None).await, Err(Error::NoSpace(_))));
+}

@@ -1,0 +1,299 @@
+use std::{sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use shardwell_store::{DISK_PAGE, Medium, NodeInfo, allocator::ALIGNMENT, repair::Drain};
+use shardwell_transport::{
+    Segment,
+    disk::{DiskStore, Files, Volume},
+    net::{self, Listener, Service},
+    rdma::Exposed,
+    shm::Guests,
+};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    DiskConfig, NodeConfig, NodeMonitor, REQUEST_TIMEOUT,
+    auditor::Auditor,
+    heartbeat::{self, Heartbeat},
+    promotion::Promotions,
+    reclaimer::Reclaimer,
+    repairer::Repairer,
+    replicator::Replicator,
+    service,
+    state::NodeState,
+    storage::NodeStorage,
+};
+use crate::{
+    Error, Result,
+    address::{advertised, host_of, is_wildcard},
+    cluster::{LeaderClient, LocalNode},
+    deadline::deadline_after,
+    error::invalid,
+    protocol::request,
+    supervise::{Mailbox, Supervised},
+};
+
+/// A new disk tier's size, in multiples of the memory.
+const DISK_PER_MEMORY: u64 = 8;
+
+/// A running node. If it is dropped, the cluster notices by its silence.
+pub struct Node {
+    state: Arc<NodeState>,
+    disk: Option<Box<Node>>,
+    actors: Vec<Supervised>,
+    _tasks: JoinSet<()>,
+}
+
+impl Node {
+    /// Sets the memory aside, starts serving, and then joins the cluster.
+    pub async fn start(config: NodeConfig) -> Result<Self> {
+        Self::start_boxed(config).await
+    }
+
+    /// So that a node is compiled here, and not again in each crate that starts one.
+    #[inline(never)]
+    fn start_boxed(config: NodeConfig) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::start_with_disk(config))
+    }
+
+    async fn start_with_disk(mut config: NodeConfig) -> Result<Self> {
+        (config.env, config.listen) = (config.env.secured(&config.access)?, config.listen.trim().into());
+        let public = advertised(&config.listen, config.advertise.as_deref())?;
+        let host = host_of(&public)?;
+        if is_wildcard(host) {
+            return Err(invalid!("clients cannot reach a node at {host}; give it an address to advertise"));
+        }
+        if config.any_user && config.env.network.credentials().token.is_none() {
+            return Err(invalid!("sharing memory with other users needs a token"));
+        }
+        if config.repair_rate == 0 {
+            return Err(invalid!("the repair rate must be above zero"));
+        }
+        crate::parse_addresses(&config.masters)?;
+        let (listener, address) = config.env.listen(&config.listen, config.advertise.as_deref()).await?;
+        let name = config.name.clone().unwrap_or_else(|| address.clone());
+        let info = NodeInfo {
+            name,
+            address,
+            host: config.env.sharing.as_ref().map(|sharing| sharing.host().into()).unwrap_or_default(),
+            domain: config.domain.clone().unwrap_or_else(|| host.into()),
+            socket: None,
+            nics: 0,
+            capacity: usable(config.memory)?,
+            medium: Medium::Dram,
+            process: config.env.random(),
+        };
+        info.check().map_err(Error::InvalidArgument)?;
+        let open = |disk: &DiskConfig| {
+            let default_size = config.memory.saturating_mul(DISK_PER_MEMORY).next_multiple_of(DISK_PAGE);
+            Files::open(&disk.directory, disk.size, default_size)
+                .map(|files| Arc::new(files) as Arc<dyn Volume>)
+        };
+        let volume = config.disk.as_ref().map(open).transpose()?.or(config.volume.clone());
+        let (segment, mut disk) = (Segment::create(info.capacity, None)?, None);
+        // The disk joins first, so that its objects are back once the node is listed.
+        if let Some(volume) = volume {
+            let segment = Segment::on_disk(DiskStore::new(volume))?;
+            disk = Some(Box::new(Self::start_beside(&config, &info, "disk", Medium::Disk, segment).await?));
+        }
+        Self::launch(&config, info, listener, segment, disk).await
+    }
+
+    /// Starts another node, which lends the memory of a GPU. It is named after this one, as in `name/gpu0`, and
+    /// listens on a free port of the same host. The two never hold replicas of one object.
+    pub async fn lend_gpu(&self, ordinal: u32, memory: u64) -> Result<Self> {
+        let NodeState { info, leader, config, .. } = &*self.state;
+        let config = NodeConfig { masters: leader.addresses().join(","), ..config.clone() };
+        let segment = Segment::create(usable(memory)?, Some(ordinal))?;
+        Self::start_beside(&config, info, &format!("gpu{ordinal}"), Medium::Gpu, segment).await
+    }
+
+    async fn start_beside(
+        config: &NodeConfig,
+        dram: &NodeInfo,
+        suffix: &str,
+        medium: Medium,
+        segment: Segment,
+    ) -> Result<Self> {
+        let (bound, public) = (host_of(&config.listen)?, host_of(&dram.address)?);
+        if advertised(&config.listen, config.advertise.as_deref())?[public.len()..]
+            != config.listen[bound.len()..]
+        {
+            return Err(invalid!(
+                "a disk or GPU is served on a free port, so its node cannot advertise another port"
+            ));
+        }
+        let (listener, address) = config.env.listen(&format!("{bound}:0"), Some(public)).await?;
+        let name = format!("{}/{suffix}", dram.name);
+        let info = NodeInfo { name, address, capacity: segment.capacity(), medium, ..dram.clone() };
+        Self::launch(config, info, listener, segment, None).await
+    }
+
+    async fn launch(
+        config: &NodeConfig,
+        mut info: NodeInfo,
+        listener: Box<dyn Listener>,
+        segment: Segment,
+        disk: Option<Box<Node>>,
+    ) -> Result<Self> {
+        let (env, leader) =
+            (config.env.clone(), LeaderClient::new(config.env.network.clone(), &config.masters)?);
+        let mappable = env.sharing.is_some() && info.medium != Medium::Disk;
+        info.socket = mappable.then(|| format!("shardwell-{:016x}", env.random()));
+        let storage = Arc::new(NodeStorage::new(segment, info.medium));
+        let exposed =
+            Exposed::new(env.paths(config.transport, config.rdma_devices.as_deref())?.1, &storage.segment);
+        if let names @ [_, ..] = &exposed.names()[..] {
+            tracing::info!(node = info.name, ports = names.join(","), "serving RDMA");
+            info.nics = names.len() as u8;
+        }
+
+        let (mut tasks, credentials) = (JoinSet::new(), env.network.credentials().clone());
+        if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {
+            let guests = match credentials.token.clone() {
+                Some(token) if config.any_user => Guests::AnyUser(token),
+                token => Guests::SameUser(token),
+            };
+            tasks.spawn(sharing.offer(socket, storage.segment.clone(), storage.clone(), guests)?);
+        }
+        let state = Arc::new(NodeState {
+            info,
+            storage: storage.clone(),
+            disk: disk.as_ref().map(|disk| disk.state.clone()),
+            promotions: Promotions::default(),
+            replicator: Replicator::new(
+                config,
+                leader.reconnected(),
+                storage.clone(),
+                disk.as_ref().map(|disk| disk.state.storage.clone()),
+            ),
+            leader,
+            repairer: Mailbox::new(1),
+            exposed,
+            drain: watch::Sender::new(None),
+            last_beat: Mutex::new(Instant::now()),
+            config: NodeConfig { volume: None, ..config.clone() },
+        });
+        let served = state.clone();
+        tasks.spawn(net::serve(
+            listener,
+            credentials,
+            &[Service::Node, Service::Data, Service::Rdma],
+            move |agreement, stream| service::serve(served.clone(), agreement.service, stream),
+        ));
+        heartbeat::join(&state, deadline_after(config.join_timeout)).await?;
+        let [for_beat, for_audit, for_reclaim, for_repair] = [(); 4].map(|()| state.clone());
+        let actors = vec![
+            Mailbox::new(0).supervise(move || Heartbeat(for_beat.clone())).await?,
+            storage.auditor.supervise(move || Auditor::new(for_audit.clone())).await?,
+            storage.reclaimer.supervise(move || Reclaimer::new(for_reclaim.clone())).await?,
+            state.repairer.supervise(move || Repairer(for_repair.clone())).await?,
+        ];
+        Ok(Self { state, disk, actors, _tasks: tasks })
+    }
+
+    /// Where clients reach it, with the port that was really bound unless another is advertised.
+    pub fn address(&self) -> &str {
+        &self.state.info.address
+    }
+
+    /// Returns when an operator has drained this node and it has left the cluster.
+    pub async fn drained(&self) {
+        let is_over = |drain: &Option<Drain>| *drain == Some(Drain::Done);
+        self.state.drain.subscribe().wait_for(is_over).await.ok();
+        if let Some(disk) = self.state.disk.as_ref().filter(|disk| disk.drain.borrow().is_some()) {
+            disk.drain.subscribe().wait_for(is_over).await.ok();
+        }
+    }
+
+    /// Moves this node's objects to other nodes for at most `grace`, and leaves. It does not wait for those
+    /// that have nowhere to go. What is on its disk stays there, for when it starts again.
+    pub async fn leave(self, grace: Duration) {
+        self.withdraw(true, grace).await;
+    }
+
+    /// Without `cache`, only pinned and replicated objects are moved.
+    pub(crate) async fn withdraw(mut self, cache: bool, grace: Duration) {
+        self.drain(cache, grace).await;
+        let Some(mut disk) = self.disk.take() else { return };
+        disk.actors.clear();
+        let Some(node) = disk.incarnation() else { return };
+        if let Err(error) = disk
+            .state
+            .leader
+            .call(request!(Node::MarkDiskOffline { disk: node }), deadline_after(REQUEST_TIMEOUT))
+            .await
+        {
+            tracing::debug!("left the masters to notice that the disk is away: {error}");
+        }
+    }
+
+    async fn drain(&mut self, cache: bool, grace: Duration) {
+        let (state, deadline) = (self.state.clone(), deadline_after(grace));
+        let Some(node) = state.storage.incarnation() else { return };
+        // From here on the end of the incarnation is no reason to join again.
+        state.drain.send_modify(|drain| *drain = drain.or(Some(Drain::Running)));
+        let mut progress = state.drain.subscribe();
+        let asked =
+            state.leader.call(request!(Node::Drain { node, cache }), deadline_after(REQUEST_TIMEOUT)).await;
+        if asked.is_ok() {
+            timeout_at(deadline, progress.wait_for(|drain| *drain != Some(Drain::Running))).await.ok();
+        }
+        self.actors.clear();
+        if *progress.borrow() == Some(Drain::Done) {
+            return;
+        }
+        let told = match asked {
+            Ok(()) => {
+                state.leader.call(request!(Node::Leave { node }), deadline_after(REQUEST_TIMEOUT)).await
+            }
+            failed => failed,
+        };
+        match told {
+            Ok(()) => tracing::warn!("left with objects that could not be moved to another node"),
+            Err(error) => tracing::warn!("left without telling the masters: {error}"),
+        }
+    }
+
+    /// Bytes in extents, committed or not.
+    pub fn used_bytes(&self) -> u64 {
+        self.state.storage.ledger().used_bytes()
+    }
+
+    #[doc(hidden)]
+    pub fn incarnation(&self) -> Option<shardwell_store::NodeId> {
+        self.state.storage.incarnation()
+    }
+
+    #[doc(hidden)]
+    pub fn disk(&self) -> Option<&Node> {
+        self.disk.as_deref()
+    }
+
+    #[doc(hidden)]
+    pub fn monitor(&self) -> NodeMonitor {
+        NodeMonitor(Arc::downgrade(&self.state))
+    }
+
+    /// Whether the extent is allocated.
+    #[doc(hidden)]
+    pub fn holds(&self, id: shardwell_store::AllocationId) -> bool {
+        self.state.storage.ledger().range(id).is_some()
+    }
+
+    pub(crate) fn as_local(&self) -> Arc<dyn LocalNode> {
+        self.state.storage.clone()
+    }
+}
+
+fn usable(memory: u64) -> Result<u64> {
+    match memory / ALIGNMENT * ALIGNMENT {
+        0 => Err(invalid!("a node needs at least {ALIGNMENT} bytes of memory")),
+        capacity => Ok(capacity),
+    }
+}

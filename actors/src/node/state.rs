@@ -1,0 +1,28 @@
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use shardwell_store::{NodeInfo, repair::Drain};
+use shardwell_transport::rdma::Exposed;
+use tokio::{sync::watch, time::Instant};
+
+use super::{
+    NodeConfig, messages::RepairNow, promotion::Promotions, replicator::Replicator, storage::NodeStorage,
+};
+use crate::{cluster::LeaderClient, supervise::Mailbox};
+
+/// What a node's actors and its service share.
+pub(super) struct NodeState {
+    pub info: NodeInfo,
+    pub storage: Arc<NodeStorage>,
+    /// The node that has the disk behind this memory.
+    pub disk: Option<Arc<NodeState>>,
+    pub leader: LeaderClient,
+    pub replicator: Replicator,
+    pub promotions: Promotions,
+    pub repairer: Mailbox<RepairNow>,
+    pub exposed: Exposed,
+    /// Present once the node drains. `Done` means that it has left.
+    pub drain: watch::Sender<Option<Drain>>,
+    pub last_beat: Mutex<Instant>,
+    pub config: NodeConfig,
+}

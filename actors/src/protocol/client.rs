@@ -1,0 +1,131 @@
+//! What a client asks of the leader. A node's replicator is such a client too.
+
+use serde::{Deserialize, Serialize};
+use shardwell_raft::MasterInfo;
+use shardwell_store::{
+    Found, Key, Millis, NodeId, NodeInfo, Object, SessionId, Ticket, Touch, WriterId,
+    catalog::{Copied, Mode, Outcome, Put, RequestId, Reserved},
+    liveness::Progress,
+    models,
+    repair::Drain,
+};
+
+use super::Answer;
+use crate::{batch::Batch, monitor::ModelActivity};
+
+#[tarpc::service(derive = [Clone, Serialize, Deserialize])]
+pub(crate) trait ClientRpc {
+    /// The only call that a follower answers.
+    async fn locate() -> Whereabouts;
+    async fn cluster_map() -> Answer<ClusterMap>;
+
+    async fn open_session(nonce: u32) -> Answer<SessionId>;
+    async fn heartbeat(beat: ClientBeat, wants_map: bool) -> Answer<Option<ClusterMap>>;
+    async fn close_session(beat: ClientBeat) -> Answer<()>;
+    /// An engine's process reports its totals so far.
+    async fn report_engine(reporter: WriterId, activity: ModelActivity) -> Answer<()>;
+
+    /// Answers for as many of the first keys as fit in one reply.
+    async fn lookup(keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>>;
+    async fn exists(keys: Batch<Key>, touch: Touch) -> Answer<Vec<bool>>;
+    async fn list(prefix: Key, after: Option<Key>) -> Answer<Page>;
+    /// Ends the leases that these tickets have on these versions.
+    async fn release(leases: Batch<(Ticket, u64)>) -> Answer<()>;
+
+    async fn put(request: RequestId, puts: Batch<Put>) -> Answer<Applied>;
+    async fn remove(request: RequestId, keys: Batch<Key>, spared: Spared) -> Answer<Applied>;
+    async fn reserve(holder: Ticket, keys: Batch<(Key, u64)>, mode: Mode) -> Answer<Vec<Reserved>>;
+    async fn unreserve(keys: Batch<(Ticket, Option<Key>)>) -> Answer<()>;
+    async fn add_replicas(copies: Batch<Copied>) -> Answer<Vec<Outcome>>;
+
+    async fn change_model(change: models::Change) -> Answer<models::Answer>;
+    /// With the revision. If that is the one `seen`, the answer waits a moment for the next.
+    async fn versions(model: Option<String>, seen: Option<u64>) -> Answer<(u64, Vec<models::Summary>)>;
+    async fn shards(version: u64, after: Option<Key>) -> Answer<ShardPage>;
+}
+
+/// What became of a change that takes effect at most once.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Applied {
+    /// One for each key.
+    Outcomes(Vec<Outcome>),
+    /// The session has ended. This attempt changed nothing.
+    UnknownSession,
+    /// The request's slot has a later request, so nobody waits for this answer.
+    Superseded,
+}
+
+/// What a removal leaves alone.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Spared {
+    pub leased: bool,
+    /// Keys that another session wrote.
+    pub foreign: bool,
+    /// Replicas on any node but this one.
+    pub outside: Option<NodeId>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Whereabouts {
+    pub term: u64,
+    pub leader: Option<String>,
+    /// Whether the leader is the master that answered.
+    pub here: bool,
+    pub masters: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ClusterMap {
+    pub leader: String,
+    pub masters: Vec<MasterInfo>,
+    pub nodes: Vec<NodeReport>,
+    /// Disks whose process is down.
+    pub away: Vec<(NodeId, NodeInfo)>,
+    pub keys: u64,
+    pub lease_ttl: Millis,
+}
+
+impl ClusterMap {
+    pub fn master_addresses(&self) -> Vec<String> {
+        self.masters.iter().map(|master| master.address.clone()).collect()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct NodeReport {
+    pub id: NodeId,
+    pub info: NodeInfo,
+    pub used: u64,
+    pub suspect: bool,
+    pub drain: Option<Drain>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ClientBeat {
+    pub session: SessionId,
+    pub writer: WriterId,
+    pub progress: Progress,
+    pub report: Report,
+}
+
+/// What a client has counted since the last report that was acknowledged.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// How many were acknowledged before.
+    pub round: u64,
+    pub growth: Batch<(u8, u64)>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Page {
+    pub keys: Vec<Key>,
+    /// Where the next page begins, unless this is the last.
+    pub after: Option<Key>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ShardPage {
+    pub shards: Vec<(Key, Object)>,
+    /// Where the next page begins, unless this is the last.
+    pub after: Option<Key>,
+}

@@ -1,0 +1,62 @@
+//! What a node asks of the leader. An operator may ask for a drain or a departure on a node's behalf.
+
+use serde::{Deserialize, Serialize};
+use shardwell_store::{
+    AllocationId, Extent, NodeId, NodeInfo,
+    catalog::Outcome,
+    eviction::Need,
+    frees::{Cursor, Frees},
+    ledger::{Claim, Verdict},
+    repair::{Drain, Job},
+};
+
+use super::Answer;
+use crate::batch::Batch;
+
+#[tarpc::service(derive = [Clone, Serialize, Deserialize])]
+pub(crate) trait NodeControlRpc {
+    async fn join(nonce: u32, info: NodeInfo) -> Answer<NodeId>;
+    /// `None` if the incarnation has ended.
+    async fn heartbeat(beat: NodeBeat) -> Answer<Option<Orders>>;
+    async fn audit_extents(node: NodeId, claims: Batch<Claim>) -> Answer<Vec<Verdict>>;
+    /// With what the node should copy to its disk, so that it can be evicted.
+    async fn make_room(beat: NodeBeat, need: Need) -> Answer<(Room<Frees>, Vec<Job>)>;
+    async fn take_repairs(node: NodeId) -> Answer<Vec<Job>>;
+    async fn drain(node: NodeId, cache: bool) -> Answer<()>;
+    async fn leave(node: NodeId) -> Answer<()>;
+
+    /// `None` if there is no such disk to resume.
+    async fn floor(disk: NodeId) -> Answer<Option<u32>>;
+    async fn resume(disk: NodeId, floor: u32, info: NodeInfo) -> Answer<Outcome>;
+    /// From a slot on, and with the slot to go on from.
+    async fn extents(disk: NodeId, from: u32) -> Answer<(Vec<Extent>, Option<u32>)>;
+    async fn report_damage(disk: NodeId, ids: Batch<AllocationId>) -> Answer<()>;
+    async fn mark_disk_offline(disk: NodeId) -> Answer<()>;
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct NodeBeat {
+    pub node: NodeId,
+    pub used: u64,
+    pub freed: Cursor,
+}
+
+/// The answer to a node's heartbeat.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Orders {
+    pub frees: Frees,
+    /// Whether the node should ask for repair jobs.
+    pub repairs: bool,
+    pub drain: Option<Drain>,
+    pub masters: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Room<T> {
+    Made(T),
+    Later,
+    /// Evicting all that can be evicted would free only this many bytes.
+    Impossible {
+        evictable: u64,
+    },
+}

@@ -1,0 +1,183 @@
+//! The calls behind engines' connectors.
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Mutex, PoisonError},
+};
+
+use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
+use shardwell::{
+    Config, DiskConfig, Error, Token,
+    offload::{self, HashedPrompt, OffloadConfig, Save},
+};
+use shardwell_transport::codec;
+
+use crate::{
+    arguments::{PyOptions, bounded, duration},
+    errors::{exception, invalid},
+    kv::{Fence, KvCache, KvJob},
+};
+
+/// `(scope, a hash for each chunk)`
+type PyPrompt = (PyBackedBytes, Vec<PyBackedBytes>);
+
+fn to_prompt((scope, hashes): PyPrompt) -> HashedPrompt {
+    HashedPrompt { scope: scope.to_vec(), hashes: hashes.iter().map(|hash| hash.to_vec()).collect() }
+}
+
+#[pyclass(frozen, module = "shardwell._native")]
+struct EmbeddedStore {
+    address: String,
+    store: Mutex<Option<Box<offload::EmbeddedStore>>>,
+}
+
+#[pymethods]
+impl EmbeddedStore {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        memory: i128,
+        disk: Option<PathBuf>,
+        disk_size: Option<i128>,
+        token: &str,
+    ) -> PyResult<Self> {
+        shardwell_cli::start_library_logging();
+        let mut config = Config::embedded(bounded(py, "memory", memory)?);
+        config.disk = disk.map(DiskConfig::new);
+        if let Some(disk) = &mut config.disk {
+            disk.size = disk_size.map(|size| bounded(py, "disk_size", size)).transpose()?;
+        }
+        let store = py.detach(|| offload::EmbeddedStore::start(&config, token));
+        let store = store.map_err(|error| exception(py, &error))?;
+        Ok(Self { address: store.address().into(), store: Mutex::new(Some(Box::new(store))) })
+    }
+
+    fn address(&self) -> &str {
+        &self.address
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| drop(self.store.lock().unwrap_or_else(PoisonError::into_inner).take()));
+    }
+}
+
+#[pyclass(frozen, module = "shardwell._native")]
+struct Offload(offload::Offload);
+
+#[pyclass(frozen, module = "shardwell._native")]
+struct Lookup(Mutex<offload::Lookup>);
+
+#[pymethods]
+impl Offload {
+    /// With a `token` the store is an embedded one, to which the environment's TLS settings do not apply.
+    #[new]
+    #[pyo3(signature = (masters, model, gpu, timeout, options, *, namespace = None, transport = None, token = None))]
+    #[expect(clippy::too_many_arguments)]
+    fn new(
+        py: Python<'_>,
+        masters: &str,
+        model: String,
+        gpu: Option<u32>,
+        timeout: f64,
+        options: PyOptions,
+        namespace: Option<String>,
+        transport: Option<&str>,
+        token: Option<&str>,
+    ) -> PyResult<Self> {
+        shardwell_cli::start_library_logging();
+        let mut client = Config::cluster(masters);
+        client.namespace = namespace;
+        client.transport =
+            transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
+        if let Some(token) = token {
+            client.access.token = Some(Token::new(token).map_err(|cause| invalid(py, cause))?);
+            (client.access.tls, client.rdma_devices) = (Some(false), Some("none".into()));
+        }
+        let config =
+            OffloadConfig { client, model, gpu, timeout: duration(py, "timeout", timeout)?, put: options.0 };
+        py.detach(|| offload::Offload::start(config)).map(Self).map_err(|error| exception(py, &error))
+    }
+
+    /// `stages` are results of `kv_names`.
+    fn lookup(&self, stages: Vec<PyBackedBytes>, prompt: PyPrompt) -> PyResult<Lookup> {
+        let stages = stages.iter().map(|names| codec::decode(names)).collect::<Result<_, _>>()?;
+        Ok(Lookup(Mutex::new(self.0.lookup(stages, to_prompt(prompt)))))
+    }
+
+    fn load(&self, cache: &KvCache, prompt: PyPrompt, tables: Vec<Vec<i64>>) -> KvJob {
+        KvJob(self.0.load(cache.shared.clone(), to_prompt(prompt), tables))
+    }
+
+    fn save(
+        &self,
+        cache: &KvCache,
+        prompt: PyPrompt,
+        tables: Vec<Vec<i64>>,
+        overwrite: bool,
+        after: Option<&Fence>,
+    ) -> KvJob {
+        let save =
+            Save { prompt: to_prompt(prompt), tables, overwrite, after: after.map(|fence| fence.0.clone()) };
+        KvJob(self.0.save(cache.shared.clone(), save))
+    }
+
+    fn reset(&self) {
+        self.0.reset();
+    }
+
+    /// One process of each engine calls it.
+    fn count_engine(&self) {
+        self.0.count("engines", 1);
+    }
+
+    fn count_request(&self, hit_tokens: u64, missed_tokens: u64) {
+        self.0.count("hit_tokens", hit_tokens);
+        self.0.count("missed_tokens", missed_tokens);
+    }
+
+    fn take_counts(&self) -> BTreeMap<&'static str, u64> {
+        self.0.take_counts()
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
+
+#[pymethods]
+impl Lookup {
+    /// `(chunks, whether some were too old)`, or `None` while there is no answer.
+    fn poll(&self, py: Python<'_>, patience: f64) -> PyResult<Option<(usize, bool)>> {
+        let patience = duration(py, "patience", patience)?;
+        let poll = || self.0.lock().unwrap_or_else(PoisonError::into_inner).poll(patience);
+        let hit = if patience.is_zero() { poll() } else { py.detach(poll) };
+        Ok(hit.map(|hit| (hit.chunks, hit.saw_old)))
+    }
+}
+
+/// What a scheduler needs to look up the chunks of a worker's cache.
+#[pyfunction]
+fn kv_names<'py>(py: Python<'py>, cache: &KvCache) -> PyResult<Bound<'py, PyBytes>> {
+    Ok(PyBytes::new(py, &codec::encode(cache.shared.names())?))
+}
+
+#[pyfunction]
+fn prepare_gpu(py: Python<'_>, gpu: u32) -> PyResult<()> {
+    shardwell_cli::start_library_logging();
+    py.detach(|| shardwell_transport::prepare_gpu(gpu)).map_err(|error| exception(py, &error.into()))
+}
+
+#[pyfunction]
+fn available_memory() -> Option<u64> {
+    shardwell_transport::host::available_memory()
+}
+
+pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(kv_names, module)?)?;
+    module.add_function(wrap_pyfunction!(prepare_gpu, module)?)?;
+    module.add_function(wrap_pyfunction!(available_memory, module)?)?;
+    crate::classes::add_class::<EmbeddedStore>(module)?;
+    crate::classes::add_class::<Offload>(module)?;
+    crate::classes::add_class::<Lookup>(module)
+}

@@ -1,0 +1,2 @@
+/// Why a run failed.
+pub type Failure = Box<dyn std::error::Error>;

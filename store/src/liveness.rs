@@ -1,0 +1,139 @@
+//! Which nodes and clients the leader has heard from, and which writes are still running. It is not replicated.
+//!
+//! A new leader knows nothing, so it counts every silence from the start of its term.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Medium, Millis, NodeId, SessionId, Ticket, WriterId,
+    catalog::{Catalog, Command, NodeState},
+    models::Change,
+};
+
+/// Tickets that one tick releases.
+const MAX_RELEASES: usize = 1024;
+/// A gap between ticks that shows the leader itself was stalled.
+const STALL: Millis = 1000;
+
+/// How long a silence may last.
+#[derive(Debug, Clone, Copy)]
+pub struct Patience {
+    /// Until a node is avoided.
+    pub suspect: Millis,
+    /// Until a node's incarnation ends.
+    pub node: Millis,
+    /// Until a disk that is away is given up.
+    pub disk: Millis,
+    /// Until a client's session ends and its unfinished writes are abandoned.
+    pub client: Millis,
+}
+
+/// Which of a writer's tickets are finished: all below `next`, except those in `open`. Finished is for ever.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub next: u64,
+    /// Ascending.
+    pub open: Vec<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WriteState {
+    Running,
+    Finished,
+    /// Its writer has not been heard from.
+    Silent,
+}
+
+#[derive(Debug)]
+struct NodeWatch {
+    heard: Millis,
+    used: u64,
+}
+
+#[derive(Debug)]
+pub struct Liveness {
+    patience: Patience,
+    /// Silence before this moment counts for nothing.
+    since: Millis,
+    last_tick: Millis,
+    nodes: BTreeMap<NodeId, NodeWatch>,
+    sessions: BTreeMap<SessionId, Millis>,
+    writers: BTreeMap<WriterId, (Millis, Progress)>,
+}
+
+impl Liveness {
+    pub fn new(patience: Patience, now: Millis) -> Self {
+        let (nodes, sessions, writers) = Default::default();
+        Self { patience, since: now, last_tick: now, nodes, sessions, writers }
+    }
+
+    pub fn heard_node(&mut self, node: NodeId, used: u64, now: Millis) {
+        self.nodes.insert(node, NodeWatch { heard: now, used });
+    }
+
+    pub fn heard_client(&mut self, session: SessionId, writer: WriterId, progress: Progress, now: Millis) {
+        self.sessions.insert(session, now);
+        self.writers.insert(writer, (now, progress));
+    }
+
+    /// The bytes that a node last reported in use, and whether it is suspect.
+    pub fn node_health(&self, node: NodeId, now: Millis) -> (u64, bool) {
+        let health = |watch: &NodeWatch| (watch.used, self.silence(watch.heard, now) > self.patience.suspect);
+        self.nodes.get(&node).map_or((0, false), health)
+    }
+
+    pub fn write_state(&self, ticket: Ticket, now: Millis) -> WriteState {
+        let known = self.writers.get(&ticket.writer);
+        let finished =
+            |done: &Progress| ticket.number < done.next && done.open.binary_search(&ticket.number).is_err();
+        if known.is_some_and(|(_, progress)| finished(progress)) {
+            WriteState::Finished
+        } else if self.silence(known.map_or(0, |(heard, _)| *heard), now) > self.patience.client {
+            WriteState::Silent
+        } else {
+            WriteState::Running
+        }
+    }
+
+    /// The commands that end whoever has been silent for too long, and what was left unfinished. Call it several times a second.
+    pub fn tick(&mut self, catalog: &Catalog, now: Millis) -> Vec<Command> {
+        if now.saturating_sub(self.last_tick) > STALL {
+            self.since = now;
+        }
+        self.last_tick = now;
+        self.nodes.retain(|node, _| catalog.is_member(*node) || catalog.floor(*node).is_some());
+        self.sessions.retain(|session, _| catalog.has_session(*session));
+        let horizon = now.saturating_sub(2 * self.patience.client);
+        self.writers.retain(|_, (heard, _)| self.since.max(*heard) >= horizon);
+
+        let mut commands = Vec::new();
+        for (node, info, state) in catalog.nodes() {
+            let (patience, end) = match state {
+                NodeState::Expired { .. } => continue,
+                NodeState::Away => (self.patience.disk, Command::Expire(node)),
+                _ if info.medium == Medium::Disk => (self.patience.node, Command::Park(node)),
+                _ => (self.patience.node, Command::Expire(node)),
+            };
+            let heard = self.nodes.entry(node).or_insert(NodeWatch { heard: now, used: 0 }).heard;
+            commands.extend((self.silence(heard, now) > patience).then_some(end));
+        }
+        let mut silent: Vec<_> = catalog.sessions().collect();
+        silent.retain(|session| {
+            let heard = *self.sessions.entry(*session).or_insert(now);
+            self.silence(heard, now) > self.patience.client
+        });
+        commands.extend((!silent.is_empty()).then_some(Command::CloseSessions(silent)));
+        let over = catalog.holders().filter(|ticket| self.write_state(*ticket, now) != WriteState::Running);
+        let releases: Vec<_> = over.take(MAX_RELEASES).map(|ticket| (ticket, None)).collect();
+        commands.extend((!releases.is_empty()).then_some(Command::Release(releases)));
+        commands.extend(catalog.is_untidy().then_some(Command::Model(Change::Tidy)));
+        commands
+    }
+
+    fn silence(&self, heard: Millis, now: Millis) -> Millis {
+        // Until the next tick notices a stall, the time since the last one is the leader's own silence.
+        now.min(self.last_tick).saturating_sub(heard.max(self.since))
+    }
+}

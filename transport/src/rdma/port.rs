@@ -1,0 +1,18 @@
+use std::fmt;
+
+/// A device's port, and its address.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Port {
+    pub(super) name: String,
+    pub(super) port: u8,
+    pub(super) gid_index: u8,
+    pub(super) gid: [u8; 16],
+    pub(super) is_ethernet: bool,
+    pub(super) numa_node: Option<u32>,
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{}", self.name, self.port, self.gid_index)
+    }
+}
