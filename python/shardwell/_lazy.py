@@ -32,9 +32,12 @@ class Copy:
 
 @dataclass
 class Recorder:
-    refusal: type[Exception] = UnsupportedViewError
+    refusal: Callable[[str], Exception] = UnsupportedViewError
     copies: list[Copy] = field(default_factory=list)
     loader: str | None = None
+
+    def add(self, copy: Copy) -> None:
+        self.copies.append(copy)
 
 
 class LazyWeight(torch.Tensor):  # type: ignore[misc]
@@ -106,7 +109,8 @@ class LazyWeight(torch.Tensor):  # type: ignore[misc]
         return tuple(lazy(meta, ("__getitem__", (output,), ())) for output, meta in enumerate(result))
 
     def _copy_to(self, target: Any) -> Any:
-        self.recorder.copies.append(Copy(self.source, self.calls, target, self.recorder.loader))
+        # The loader may go on to reshape its view in place.
+        self.recorder.add(Copy(self.source, self.calls, target.detach(), self.recorder.loader))
         return target
 
 

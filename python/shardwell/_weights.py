@@ -87,6 +87,8 @@ class Version:
         else:
             items = [self._item(name, shard) for name, shard in _parts(targets, publishing=False)]
         self._opened.pull(self._client, items)
+        if isinstance(targets, LoadPlan):
+            targets._write_constants()
 
     def get(self, name: str, select: Selection = None, *, framework: Framework | None = None) -> Any:
         """Reads a tensor, or a selection of it, into new CPU memory, like `Store.get_tensor`."""
