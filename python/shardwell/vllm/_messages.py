@@ -1,0 +1,56 @@
+"""What the scheduler and the workers tell each other."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
+
+
+class Prompt(NamedTuple):
+    scope: bytes
+    """Covers what the hashes do not: the weights, the model's settings and an adapter's contents."""
+    hashes: list[bytes]
+    """vLLM's hash of the last block of each chunk, from the first chunk on."""
+
+
+class Load(NamedTuple):
+    request_id: str
+    prompt: Prompt
+    tables: list[list[int]]
+    """Each group's blocks for the whole prompt, with -1 for those to leave out."""
+
+
+class Save(NamedTuple):
+    number: int
+    prompt: Prompt
+    tables: list[list[int]]
+    overwrite: bool
+
+
+class Description(NamedTuple):
+    """A worker's KV cache."""
+
+    names: bytes | None
+    """What a lookup of its chunks takes, if it has any layers."""
+    size: int
+    host: str
+
+
+@dataclass
+class Orders(KVConnectorMetadata):  # type: ignore[misc]
+    loads: list[Load] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    is_idle: bool = False
+    """Whether the engine has nothing to run until a load ends, and waits for that in place of its sleep."""
+
+
+@dataclass
+class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    finished_saves: Counter[int]
+    """How many workers have finished each."""
+    were_weights_loaded: bool
+
+    def aggregate(self, other: Any) -> Self:
+        were_loaded = self.were_weights_loaded or other.were_weights_loaded
+        return type(self)(self.finished_saves + other.finished_saves, were_loaded)

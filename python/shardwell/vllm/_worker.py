@@ -1,0 +1,200 @@
+"""A worker's half: submits the scheduler's loads and saves, and polls them."""
+
+import atexit
+import socket
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import current_stream
+
+from .. import _native
+from .._fingerprint import Digest, digest_shards
+from ._engine import wrap
+from ._messages import Description, Load, Orders, Report
+from ._settings import Settings
+from ._support import Group
+from ._tensors import Tensors
+from ._weights import head_copies, hidden_layer, shards_of
+
+# vLLM would sleep for as long, so a new request waits no longer than it did.
+_IDLE_MILLISECONDS = 1
+
+
+class Worker:
+    current: "Worker"
+    """vLLM too keeps one for each process."""
+
+    def __init__(
+        self, config: Any, kv_cache_config: Any, settings: Settings, groups: list[Group], chunk: int
+    ) -> None:
+        self._config, self._kv_cache_config, self._settings = config, kv_cache_config, settings
+        self._groups, self._chunk = groups, chunk
+        self._gpu = _gpu()
+        self.store: _native.Offload | None = None
+        if settings.masters:
+            self.join(None)
+        self._by_name: dict[str, Any] = {}
+        self._copies = 0
+        self.tensors: Tensors | None = None
+        """None while the engine sleeps, and in a pipeline stage without KV."""
+        self._has_layers = any(group.specs for group in groups)
+        self._loads: list[tuple[Load, _native.KvJob | None]] = []
+        self._saves: dict[int, _native.KvJob | None] = {}
+        self._first_open_save = 0
+        self._bad_blocks: set[int] = set()
+        self.were_weights_loaded = False
+        """Whether the model has loaded weights that the scheduler's digest does not cover."""
+        Worker.current = self
+        atexit.register(self.close)
+
+    def join(self, embedded: tuple[str, str] | None) -> None:
+        self.store = self._settings.connect(self._config.model_config.served_model_name, self._gpu, embedded)
+
+    def register(self, by_name: dict[str, Any]) -> None:
+        self._by_name = by_name
+
+    def attach(self, model: Any) -> None:
+        """The engine has its final tensors, and has not run a step yet."""
+        # A trainer in this process can call the model directly.
+        if hasattr(model, "load_weights"):
+            wrap(model, "load_weights", self._on_load_weights)
+        layers = self._config.compilation_config.static_forward_context
+        copies = head_copies(model, [layers.get(name) for group in self._groups for name in group.specs])
+        self._copies = max(copies, self._kv_cache_config.kv_tp_replicas)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._has_layers and self._copies:
+            blocks = self._kv_cache_config.num_blocks
+            self.tensors = Tensors(
+                self._config, blocks, self._groups, self._chunk, self._by_name, self._copies
+            )
+
+    def sleep(self) -> None:
+        """Returns when nothing touches the tensors."""
+        jobs = [job for job in (*(job for _, job in self._loads), *self._saves.values()) if job]
+        for job in jobs:
+            job.cancel()
+        for job in jobs:
+            job.wait()
+        self.tensors = None
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self.sleep()
+        self._by_name = {}
+        if self.store:
+            self.store.close()
+
+    def start_loads(self, orders: Orders) -> None:
+        for load in orders.loads:
+            job = None
+            if self.store and self.tensors and not self.were_weights_loaded:
+                job = self.store.load(self.tensors.cache, load.prompt, self.tensors.tables(load.tables))
+            self._loads.append((load, job))
+        jobs = [job for _, job in self._loads if job]
+        if orders.is_idle and jobs and not any(job.is_done() for job in jobs):
+            jobs[0].linger(_IDLE_MILLISECONDS)
+
+    def start_saves(self, orders: Orders) -> None:
+        """The step's work is on the current stream."""
+        fence = None
+        if orders.saves and self._gpu is not None:
+            fence = _native.Fence(self._gpu, current_stream().cuda_stream)
+        for number, prompt, tables, overwrite in orders.saves:
+            self._saves[number] = None
+            if (
+                self.store
+                and self.tensors
+                and not self.were_weights_loaded
+                and number >= self._first_open_save
+            ):
+                tables = self.tensors.tables(self.tensors.own_share(tables, len(prompt.hashes)))
+                self._saves[number] = self.store.save(self.tensors.cache, prompt, tables, overwrite, fence)
+
+    def finish_saves(self, end: int) -> None:
+        """Returns when no save below this number will read its blocks."""
+        self._first_open_save = end
+        for job in filter(None, self._saves.values()):
+            job.wait()
+
+    def finished_loads(self) -> Any:
+        results = KVConnectorTransferResults()
+        running: list[tuple[Load, _native.KvJob | None]] = []
+        for load, job in self._loads:
+            if job and not job.is_done():
+                running.append((load, job))
+                continue
+            results.finished_recving.add(load.request_id)
+            failed = job.first_failure() if job else 0 if self._has_layers else None
+            if failed is None:
+                continue
+            # Only with plain attention can vLLM keep the chunks before the failure.
+            if len(self._groups) == 1 and self._groups[0].window is None:
+                first = failed * self._chunk // self._groups[0].block_tokens
+                self._bad_blocks.update(block for block in load.tables[0][first:] if block >= 0)
+            else:
+                results.failed_recving.add(load.request_id)
+        self._loads = running
+        return results
+
+    def take_bad_blocks(self) -> set[int]:
+        blocks, self._bad_blocks = self._bad_blocks, set()
+        return blocks
+
+    def report(self) -> Report | None:
+        finished = [number for number, job in self._saves.items() if job is None or job.is_done()]
+        for number in finished:
+            del self._saves[number]
+        return (
+            Report(Counter(finished), self.were_weights_loaded)
+            if finished or self.were_weights_loaded
+            else None
+        )
+
+    def _on_load_weights(self, load_weights: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.were_weights_loaded = True
+        return load_weights(*args, **kwargs)
+
+
+def _gpu() -> int | None:
+    return int(torch.cuda.current_device()) if current_platform.is_cuda() else None
+
+
+# The scheduler calls the rest, with vLLM's worker as their argument.
+
+
+def reserve_staging(_: Any) -> None:
+    if (gpu := _gpu()) is not None:
+        _native.prepare_gpu(gpu)
+
+
+def attach(engine_worker: Any) -> Description:
+    Worker.current.attach(engine_worker.get_model())
+    tensors = Worker.current.tensors
+    names, size = (_native.kv_names(tensors.cache), tensors.size) if tensors else (None, 0)
+    return Description(names, size, socket.gethostname())
+
+
+def find_hidden(engine_worker: Any) -> str | None:
+    return hidden_layer(engine_worker.get_model())
+
+
+def digest_weights(engine_worker: Any) -> list[Digest]:
+    Worker.current.were_weights_loaded = False
+    models = {"model": engine_worker.get_model(), "draft": engine_worker.get_draft_model()}
+    return digest_shards(
+        shard for name, model in models.items() if model is not None for shard in shards_of(model, name)
+    )
+
+
+def join_embedded(_: Any, place: tuple[str, str]) -> None:
+    Worker.current.join(place)
+
+
+def finish_saves(_: Any, end: int) -> None:
+    Worker.current.finish_saves(end)
