@@ -66,7 +66,9 @@ def test_the_units_and_their_config_file_are_understood(role):
     folder = ROOT / "deploy/systemd"
     [command] = re.findall(r"ExecStart=\S+ (.*)", (folder / f"shardwell-{role}.service").read_text())
     assert_understood(
-        command.replace("/etc/shardwell", str(folder)).replace("--token-file %d/token", "").split()
+        command.replace("/etc/shardwell", str(folder))
+        .replace("--token-file ${CREDENTIALS_DIRECTORY}/token", "")
+        .split()
     )
 
 
