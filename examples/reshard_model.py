@@ -91,15 +91,18 @@ def run_ranks(work: Callable[..., Timing], count: int, masters: str, files: list
             rank.add_done_callback(lambda done: done.exception() and together.abort())
         timings = [rank.result() for rank in ranks]
     size, seconds = sum(t.size for t in timings), max(t.end for t in timings) - min(t.start for t in timings)
-    each = ", ".join(f"{timing.size / 1e6:.1f}" for timing in timings)
-    return f"{each} MB in {seconds * 1000:.0f} ms, {size / seconds / 1e9:.2f} GB/s"
+    return f"{size / 1e6:.1f} MB in {seconds * 1000:.0f} ms, {size / seconds / 1e9:.2f} GB/s"
 
 
 def model_files(model: str) -> list[Path]:
     folder = Path(model)
     if not folder.is_dir():
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import logging, snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
 
+        print(f"Fetching {model}.")
+        disable_progress_bars()
+        logging.set_verbosity_error()
         folder = Path(snapshot_download(model, allow_patterns="model*.safetensors"))
     return sorted(folder.glob("*.safetensors"))
 
@@ -119,17 +122,17 @@ def main() -> None:
 
     with cluster(memory=sum(sizes) + (16 << 20)) as masters, shardwell.connect(list(masters)) as store:
         peers = ",".join(masters)
-        print(f"{WRITERS} writers put {run_ranks(write, WRITERS, peers, files)}")
+        print(f"Started {len(masters)} masters and 2 nodes on this host.")
+        written = run_ranks(write, WRITERS, peers, files)
+        print(f"{WRITERS} writers each put a quarter of every tensor's rows: {written}")
 
         leader, killed = store.status()["leader"], time.monotonic()
         masters[leader].kill()
         masters[leader].wait()
-        status = store.status()
-        print(
-            f"Killed the leader, {leader}. After {time.monotonic() - killed:.2f} s {status['leader']} leads."
-        )
+        store.status()
+        print(f"Killed the leading master. Another took over after {time.monotonic() - killed:.2f} s.")
 
-        print(f"{READERS} readers got {run_ranks(read, READERS, peers, files)}")
+        print(f"{READERS} readers each got a tensor-parallel half: {run_ranks(read, READERS, peers, files)}")
         print("Every byte matches the file.")
 
 

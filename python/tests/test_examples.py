@@ -22,6 +22,7 @@ def test_the_demo_reshards_a_folder(tmp_path):
         [sys.executable, ROOT / "examples/reshard_model.py", tmp_path], capture_output=True, text=True
     )
     assert result.stdout.endswith("Every byte matches the file.\n"), result.stderr
+    assert len((result.stdout + result.stderr).splitlines()) == 6, result.stderr
 
 
 def test_an_engine_follows_a_trainer(tmp_path, monkeypatch):
@@ -47,6 +48,6 @@ def test_the_manuals_python_runs(page):
 
 def test_every_planted_bug_still_has_its_place():
     bugs = runpy.run_path(ROOT / "sim-tests/plant_bugs.py")["BUGS"]
-    assert len(bugs) == 7
+    assert len(bugs) == 16
     for file, old, _ in (edit for edits in bugs.values() for edit in edits):
         assert (ROOT / file).read_text().count(old) == 1, (file, old)
