@@ -5,6 +5,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::SystemTime,
 };
 
 use parking_lot::Mutex;
@@ -32,6 +33,7 @@ pub struct Env {
     /// Whether it may listen beyond loopback. `None` until it has its credentials.
     may_expose: Option<bool>,
     random: Arc<Mutex<fastrand::Rng>>,
+    created: SystemTime,
 }
 
 impl Env {
@@ -43,6 +45,7 @@ impl Env {
             is_real: false,
             may_expose: None,
             random: Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))),
+            created: SystemTime::now(),
         }
     }
 
@@ -61,6 +64,12 @@ impl Env {
 
     pub(crate) fn random(&self) -> u64 {
         self.random.lock().u64(..)
+    }
+
+    /// When this process was started.
+    pub(crate) fn born(&self) -> SystemTime {
+        let real = || Some(SystemTime::now() - shardwell_transport::host::process_age()?);
+        if self.is_real { real().unwrap_or(SystemTime::UNIX_EPOCH) } else { self.created }
     }
 
     /// The transport and the NICs, from these settings or else from the environment's.
@@ -125,7 +134,7 @@ impl Env {
 impl Default for Env {
     fn default() -> Self {
         // A forked child inherits its parent's hash keys, so they alone would repeat the parent's ids.
-        let seed = RandomState::new().hash_one((std::process::id(), std::time::SystemTime::now()));
+        let seed = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
         Self { is_real: true, ..Self::new(Arc::new(OsNetwork), Some(Arc::new(OsSharing::default())), seed) }
     }
 }

@@ -17,6 +17,7 @@ pub struct MasterFigures {
     pub statistics: Statistics,
     /// Keys, by cause and by what became of them.
     pub evictions: Vec<([&'static str; 2], u64)>,
+    pub versions_lost: u64,
     pub keys_lacking_replicas: u64,
     pub sessions: u64,
     /// The newest version whose commands may be logged.

@@ -44,6 +44,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A disk's node is down. Its objects are given up after --disk-ttl.
+      - alert: ShardwellVersionLost
+        expr: sum by (job) (increase(shardwell_versions_lost_total[15m])) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: A published version was lost with a node. The leader's log names it.
       - alert: ShardwellRepairStuck
         expr: sum by (job) (shardwell_repair_backlog_keys) > 0
         for: 30m

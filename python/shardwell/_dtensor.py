@@ -37,15 +37,17 @@ def local_shard(name: str, tensor: Any) -> Shard | None:
     return Shard(local, full_shape=tuple(tensor.shape), offset=[span[0] for span in spans if span])
 
 
-def is_publisher(name: str, tensor: Any) -> bool:
-    """Of the ranks that hold the same part, one publishes it. The name picks it, to spread the work."""
+def has_turn(name: str, tensor: Any) -> bool | None:
+    """Whether this rank should write its part, or None if no other holds it. The name decides, to spread the work."""
     mesh, turn = tensor.device_mesh, zlib.crc32(name.encode(errors="replace"))
-    for axis, placement in enumerate(tensor.placements):
-        if placement.is_replicate():
-            turn, chosen = divmod(turn, mesh.size(axis))
-            if mesh.get_coordinate()[axis] != chosen:
-                return False
-    return True
+    axes = [
+        axis for axis, place in enumerate(tensor.placements) if place.is_replicate() and mesh.size(axis) > 1
+    ]
+    for axis in axes:
+        turn, chosen = divmod(turn, mesh.size(axis))
+        if mesh.get_coordinate()[axis] != chosen:
+            return False
+    return True if axes else None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -151,8 +151,8 @@ def publish(
     store: Client,
     model: str,
     step: int,
-    items: Sequence[tuple[str, View, _Shard | None]],
-    options: tuple[int, int, int, int, Sequence[str], float],
+    items: Callable[[], Sequence[tuple[str, View, _Shard | None, bool | None]]],
+    options: tuple[int, int, int, int, Sequence[str], float, str | None],
 ) -> None: ...
 def open_version(store: Client, model: str, step: int | None, after: int | None, wait: float) -> Version: ...
 def versions(store: Client, model: str | None) -> list[_Info]: ...

@@ -18,7 +18,8 @@ from ._reader import Reader
 from ._reports import Stat, Statistics, Traffic, VersionInfo, to_stat, to_statistics
 from ._staged import StagedWrite
 from ._views import bytes_of, view_of
-from ._weights import Targets, Version, place_in_world, to_publish
+from ._weights import Targets, Version, to_publish
+from ._world import place_in_world, run_of_world
 from .errors import InvalidArgumentError, ShardwellError
 
 
@@ -216,6 +217,7 @@ class Store(Reader):
         replicas: int = 1,
         prefer: str | Sequence[str] | None = None,
         wait: float = 600.0,
+        run: str | None = None,
     ) -> None:
         """Publishes this rank's part of one training step. It returns once the whole version is visible.
 
@@ -227,16 +229,19 @@ class Store(Reader):
             replicas: Copies of each shard, on different nodes.
             prefer: Nodes to try first. Without any, shards are spread over all nodes.
             wait: Seconds to wait for the other ranks: to begin, and again to finish.
+            run: A name that all ranks share, and that is new each time the trainer starts. Ranks of different
+                runs never share a version. If the ranks are those of `torch.distributed`, they have one by default.
         """
-        items, preferred = to_publish(state), to_options(False, prefer=prefer).preferred
-        options = (*place_in_world(state, rank, ranks), keep, replicas, preferred, wait)
-        _native.publish(self._client, model, step, items, options)
+        place, preferred = place_in_world(state, rank, ranks), to_options(False, prefer=prefer).preferred
+        options = (*place, keep, replicas, preferred, wait, run_of_world(*place) if run is None else run)
+        _native.publish(self._client, model, step, lambda: to_publish(state), options)
 
     def version(
         self, model: str, step: int | None = None, *, after: int | None = None, wait: float | None = None
     ) -> Version:
         """Opens the latest version of a model, the one with `step`, or the latest once it is `after` a step.
 
+        A version that a trainer publishes after going back counts as after the steps that it went back from.
         If there is none, it waits for `wait` seconds, and then raises `NotFoundError`. The default is no
         wait, or with `after` ten minutes.
         """

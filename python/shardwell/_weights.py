@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 from . import _native
 from ._batches import only
 from ._capture import LoadPlan
-from ._dtensor import is_dtensor, is_publisher, local_shard
+from ._dtensor import has_turn, is_dtensor, local_shard
 from ._parallel import Selection, Shard, split_selection
 from ._reader import Framework, check_framework, to_tensor
 from ._reports import TensorSpec
@@ -19,7 +19,7 @@ Targets: TypeAlias = Mapping[str, Any] | LoadPlan
 _WHOLE = split_selection(None)
 
 
-def _parts(state: Mapping[str, Any], publishing: bool) -> Iterator[tuple[str, Shard]]:
+def _parts(state: Mapping[str, Any]) -> Iterator[tuple[str, Any, Shard]]:
     if not isinstance(state, Mapping):
         raise TypeError(f"expected a mapping from names to tensors, not {type(state).__name__}")
     for name, values in state.items():
@@ -27,9 +27,9 @@ def _parts(state: Mapping[str, Any], publishing: bool) -> Iterator[tuple[str, Sh
             raise TypeError(f"a tensor's name is a str, not {name!r}")
         for value in values if isinstance(values, list) else [values]:
             if not is_dtensor(value):
-                yield name, value if isinstance(value, Shard) else Shard(value)
-            elif (shard := local_shard(name, value)) and (not publishing or is_publisher(name, value)):
-                yield name, shard
+                yield name, value, value if isinstance(value, Shard) else Shard(value)
+            elif shard := local_shard(name, value):
+                yield name, value, shard
 
 
 def _view(name: str, tensor: Any, writable: bool) -> View:
@@ -40,20 +40,15 @@ def _view(name: str, tensor: Any, writable: bool) -> View:
 
 
 def to_publish(state: Mapping[str, Any]) -> list[Any]:
-    parts = _parts(state, publishing=True)
-    return [(name, _view(name, s.tensor, False), (s.axes, s.full_shape, s.offset)) for name, s in parts]
-
-
-def place_in_world(state: Mapping[str, Any], rank: int | None, ranks: int | None) -> tuple[int, int]:
-    if rank is not None and ranks is not None:
-        return rank, ranks
-    if rank is not None or ranks is not None:
-        raise InvalidArgumentError("give both rank and ranks, or neither")
-    if not any(map(is_dtensor, state.values())):
-        return 0, 1
-    import torch.distributed
-
-    return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return [
+        (
+            name,
+            _view(name, shard.tensor, False),
+            (shard.axes, shard.full_shape, shard.offset),
+            has_turn(name, value) if is_dtensor(value) else None,
+        )
+        for name, value, shard in _parts(state)
+    ]
 
 
 class Version:
@@ -76,7 +71,7 @@ class Version:
 
         `targets` is a `LoadPlan`, or maps names to what `Store.publish` takes: whole tensors, `Shard`s,
         DTensors, or lists of them. Between float32, bfloat16 and float16, elements are converted. All targets
-        are checked before any is touched.
+        are checked before any is touched. Of targets that share memory, the last counts.
         """
         items: list[Any]
         if isinstance(targets, LoadPlan):
@@ -85,7 +80,7 @@ class Version:
                 for name, chain, out in targets._targets(self.tensors)
             ]
         else:
-            items = [self._item(name, shard) for name, shard in _parts(targets, publishing=False)]
+            items = [self._item(name, shard) for name, _, shard in _parts(targets)]
         self._opened.pull(self._client, items)
         if isinstance(targets, LoadPlan):
             targets._write_constants()

@@ -14,8 +14,8 @@ use crate::{
 
 /// `(model, step, tensors, bytes)`
 type Info = (String, u64, u64, u64);
-/// `(rank, ranks, keep, replicas, preferred nodes, seconds to wait)`
-type Options = (i128, i128, i128, i128, Vec<String>, f64);
+/// `(rank, ranks, keep, replicas, preferred nodes, seconds to wait, run)`
+type Options = (i128, i128, i128, i128, Vec<String>, f64, Option<String>);
 
 fn info(info: &VersionInfo) -> Info {
     (info.model.clone(), info.step, info.tensors, info.bytes)
@@ -75,27 +75,40 @@ impl Version {
     }
 }
 
-/// Each item is `(name, view, shard or None)`.
+/// `items` gives a list of `(name, view, shard or None, whether it is this rank's turn or None)`. If that fails, or an item
+/// is wrong, the other ranks are told.
 #[pyfunction]
 fn publish(
     store: &Client,
     py: Python<'_>,
     model: &str,
     step: i128,
-    mut items: Vec<(String, View, Option<PyShard>)>,
+    items: &Bound<'_, PyAny>,
     options: Options,
 ) -> PyResult<()> {
-    let (rank, ranks, keep, replicas, preferred, wait) = options;
+    let (rank, ranks, keep, replicas, preferred, wait, run) = options;
     let (step, mut options) = (bounded(py, "a step", step)?, PublishOptions::default());
     (options.rank, options.ranks) = (bounded(py, "rank", rank)?, bounded(py, "ranks", ranks)?);
     (options.keep, options.replicas) = (bounded(py, "keep", keep)?, bounded(py, "replicas", replicas)?);
-    (options.preferred_nodes, options.wait) = (preferred, duration(py, "wait", wait)?);
+    (options.preferred_nodes, options.wait, options.run) = (preferred, duration(py, "wait", wait)?, run);
+    let decline = |error: &PyErr| {
+        let cause = error.to_string();
+        if options.ranks > 1 {
+            store.run(py, async |client| client.decline(model, step, &options, cause).await).ok();
+        }
+    };
+    let mut items: Vec<(String, View, Option<PyShard>, Option<bool>)> =
+        items.call0().and_then(|items| items.extract()).inspect_err(decline)?;
     let mut classifier = store.registry.classifier();
-    let puts = items.iter_mut().map(|(name, view, shard)| {
+    let puts = items.iter_mut().map(|(name, view, shard, has_turn)| {
         let shard = shard.take().map(|shard| to_shard(py, shard)).transpose()?.unwrap_or_default();
-        Ok(Put::shard(&*name, view.tensor(py, &mut classifier)?, shard).origin(view.origin()))
+        let put = Put::shard(&*name, view.tensor(py, &mut classifier)?, shard).origin(view.origin());
+        Ok(match has_turn {
+            Some(has_turn) => put.replicated(*has_turn),
+            None => put,
+        })
     });
-    let puts: Vec<_> = puts.collect::<PyResult<_>>()?;
+    let puts = puts.collect::<PyResult<Vec<_>>>().inspect_err(decline)?;
     store.run(py, async |client| client.publish(model, step, &puts, &options).await)
 }
 

@@ -121,8 +121,8 @@ def test_shards_spread_over_nodes_and_copies_are_read_once(make_cluster):
     assert together(store, [state, state]) == [None, None]
     wait_for(lambda: all(node["used"] > size / 3 for node in cluster.nodes()), "each node has a share")
     targets = {name: np.zeros_like(tensor) for name, tensor in state.items()}
-    store.pull("m", targets)
-    assert store.traffic().shm_read == size and all((targets[name] == state[name]).all() for name in state)
+    (reader := cluster.connect()).pull("m", targets)
+    assert reader.traffic().shm_read == size and all((targets[name] == state[name]).all() for name in state)
 
 
 def test_a_version_outlives_a_node_and_a_leader_or_says_what_it_lost(make_cluster):

@@ -25,7 +25,8 @@ impl Replica {
         }
     }
 
-    async fn raise_version(&self, network: &dyn Network) -> Option<()> {
+    /// Makes one attempt.
+    pub async fn raise_version(&self, network: &dyn Network) -> Option<()> {
         self.barrier().await.ok()?;
         let masters = self.masters();
         let others = masters.iter().filter(|master| master.id != self.id());

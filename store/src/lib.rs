@@ -5,6 +5,7 @@
 
 pub mod allocator;
 pub mod catalog;
+pub mod census;
 mod entry;
 pub mod eviction;
 pub mod frees;

@@ -9,13 +9,17 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Medium, Millis, NodeId, SessionId, Ticket, WriterId,
     catalog::{Catalog, Command, NodeState},
-    models::Change,
+    models::{Change, Failure},
 };
 
 /// Tickets that one tick releases.
 const MAX_RELEASES: usize = 1024;
 /// A gap between ticks that shows the leader itself was stalled.
 const STALL: Millis = 1000;
+/// Sessions are many, and none needs ending to the tick.
+const CLIENT_SWEEP: Millis = 500;
+/// The longest that a failed draft is kept for ranks yet to come.
+const FAILURE_KEPT: Millis = 3_600_000;
 
 /// How long a silence may last.
 #[derive(Debug, Clone, Copy)]
@@ -61,12 +65,15 @@ pub struct Liveness {
     nodes: BTreeMap<NodeId, NodeWatch>,
     sessions: BTreeMap<SessionId, Millis>,
     writers: BTreeMap<WriterId, (Millis, Progress)>,
+    clients_swept: Millis,
+    /// Since when each draft has lacked ranks.
+    gathering: BTreeMap<u64, Millis>,
 }
 
 impl Liveness {
     pub fn new(patience: Patience, now: Millis) -> Self {
-        let (nodes, sessions, writers) = Default::default();
-        Self { patience, since: now, last_tick: now, nodes, sessions, writers }
+        let (nodes, sessions, writers, gathering) = Default::default();
+        Self { patience, since: now, last_tick: now, nodes, sessions, writers, clients_swept: now, gathering }
     }
 
     pub fn heard_node(&mut self, node: NodeId, used: u64, now: Millis) {
@@ -90,7 +97,7 @@ impl Liveness {
             |done: &Progress| ticket.number < done.next && done.open.binary_search(&ticket.number).is_err();
         if known.is_some_and(|(_, progress)| finished(progress)) {
             WriteState::Finished
-        } else if self.silence(known.map_or(0, |(heard, _)| *heard), now) > self.patience.client {
+        } else if self.is_silent(ticket.writer, now) {
             WriteState::Silent
         } else {
             WriteState::Running
@@ -104,9 +111,6 @@ impl Liveness {
         }
         self.last_tick = now;
         self.nodes.retain(|node, _| catalog.is_member(*node) || catalog.floor(*node).is_some());
-        self.sessions.retain(|session, _| catalog.has_session(*session));
-        let horizon = now.saturating_sub(2 * self.patience.client);
-        self.writers.retain(|_, (heard, _)| self.since.max(*heard) >= horizon);
 
         let mut commands = Vec::new();
         for (node, info, state) in catalog.nodes() {
@@ -119,17 +123,54 @@ impl Liveness {
             let heard = self.nodes.entry(node).or_insert(NodeWatch { heard: now, used: 0 }).heard;
             commands.extend((self.silence(heard, now) > patience).then_some(end));
         }
-        let mut silent: Vec<_> = catalog.sessions().collect();
-        silent.retain(|session| {
-            let heard = *self.sessions.entry(*session).or_insert(now);
-            self.silence(heard, now) > self.patience.client
-        });
-        commands.extend((!silent.is_empty()).then_some(Command::CloseSessions(silent)));
+        if now >= self.clients_swept + CLIENT_SWEEP {
+            self.clients_swept = now;
+            commands.extend(self.end_sessions(catalog, now));
+            commands.extend(self.end_drafts(catalog, now).into_iter().map(Command::Model));
+        }
         let over = catalog.holders().filter(|ticket| self.write_state(*ticket, now) != WriteState::Running);
         let releases: Vec<_> = over.take(MAX_RELEASES).map(|ticket| (ticket, None)).collect();
         commands.extend((!releases.is_empty()).then_some(Command::Release(releases)));
         commands.extend(catalog.is_untidy().then_some(Command::Model(Change::Tidy)));
         commands
+    }
+
+    fn end_sessions(&mut self, catalog: &Catalog, now: Millis) -> Option<Command> {
+        self.sessions.retain(|session, _| catalog.has_session(*session));
+        let horizon = now.saturating_sub(2 * self.patience.client);
+        self.writers.retain(|_, (heard, _)| self.since.max(*heard) >= horizon);
+        let mut silent: Vec<_> = catalog.sessions().collect();
+        silent.retain(|session| {
+            let heard = *self.sessions.entry(*session).or_insert(now);
+            self.silence(heard, now) > self.patience.client
+        });
+        (!silent.is_empty()).then_some(Command::CloseSessions(silent))
+    }
+
+    /// Fails the drafts that wait for a rank which is gone, and lets go of failures that no rank came to hear.
+    fn end_drafts(&mut self, catalog: &Catalog, now: Millis) -> Vec<Change> {
+        let (earlier, mut changes) = (std::mem::take(&mut self.gathering), Vec::new());
+        let since = |id| earlier.get(&id).copied().unwrap_or(now);
+        for (id, absent) in catalog.models().expected_ranks() {
+            self.gathering.insert(id, since(id));
+            // The rank may have closed one client, and be about to come with another.
+            let is_overdue = self.silence(since(id), now) > self.patience.client;
+            if let Some((rank, _)) =
+                absent.into_iter().find(|(_, writer)| is_overdue && self.is_silent(*writer, now))
+            {
+                let cause = "it has died or left since the last step".into();
+                changes.push(Change::Report { id, failure: Failure { rank, cause } });
+            }
+        }
+        for (id, wait) in catalog.models().unheard_failures() {
+            self.gathering.insert(id, since(id));
+            changes.extend((now - since(id) > wait.min(FAILURE_KEPT)).then(|| Change::Retire(vec![id])));
+        }
+        changes
+    }
+
+    fn is_silent(&self, writer: WriterId, now: Millis) -> bool {
+        self.silence(self.writers.get(&writer).map_or(0, |(heard, _)| *heard), now) > self.patience.client
     }
 
     fn silence(&self, heard: Millis, now: Millis) -> Millis {

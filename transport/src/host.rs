@@ -1,6 +1,6 @@
 //! What this host has to offer.
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 pub use crate::cuda::{gpus, nccl::version as nccl_version};
 
@@ -9,6 +9,18 @@ pub fn available_memory() -> Option<u64> {
     let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let of_host = field(Path::new("/proc/meminfo"), "MemAvailable:").map(|kibibytes| kibibytes << 10);
     of_host.into_iter().chain(room_in_groups(Path::new("/sys/fs/cgroup"), &groups)).min()
+}
+
+/// How long ago this process was started, or forked.
+pub fn process_age() -> Option<Duration> {
+    // The start time is the 22nd field, and the second may contain anything.
+    let stat = std::fs::read("/proc/self/stat").ok()?;
+    let fields = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?;
+    let ticks: u64 = fields.split_whitespace().nth(19)?.parse().ok()?;
+    let started = Duration::from_millis(ticks.saturating_mul(1000) / rustix::param::clock_ticks_per_second());
+    Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime))
+        .ok()?
+        .checked_sub(started)
 }
 
 fn room_in_groups(root: &Path, groups: &str) -> Option<u64> {

@@ -102,6 +102,9 @@ pub trait Alias<A> {
     /// Like `reborrow`, for reading.
     fn as_source(&self) -> Source<'_>;
 
+    /// The address of the first byte. CUDA gives host memory and each GPU addresses of their own.
+    fn address(&self) -> u64;
+
     /// The address of a mutable slice that has any bytes. No other such slice has the same.
     fn slice_start(&self) -> Option<u64>;
 }
@@ -119,6 +122,10 @@ impl<A> Alias<A> for Memory<'_, A> {
 
     fn as_source(&self) -> Source<'_> {
         Memory { start: self.start, len: self.len, place: self.place, is_slice: false, borrow: PhantomData }
+    }
+
+    fn address(&self) -> u64 {
+        self.start
     }
 
     fn slice_start(&self) -> Option<u64> {

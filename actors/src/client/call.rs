@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use shardwell_store::{Key, limits::MAX_BATCH};
 use tokio::time::Instant;
 
-use super::Config;
+use super::{Config, opened::OpenedSteps};
 use crate::{
     Error, Result, Transport,
     cluster::{LeaderClient, masters_of_node},
@@ -37,6 +37,7 @@ struct Lifetime {
     is_closed: AtomicBool,
     /// Whether the last write found one of its keys stored already.
     last_write_repeated: AtomicBool,
+    opened_steps: OpenedSteps,
     background: Mutex<Option<(Heartbeat, Embedded)>>,
 }
 
@@ -93,6 +94,7 @@ impl ClientCore {
         let lifetime = Lifetime {
             is_closed: false.into(),
             last_write_repeated: false.into(),
+            opened_steps: OpenedSteps::default(),
             background: Mutex::new(Some((heartbeat, embedded))),
         };
         Ok(Self { connection: Arc::new(connection), timeout: config.timeout, lifetime: Arc::new(lifetime) })
@@ -104,6 +106,10 @@ impl ClientCore {
         let Some((heartbeat, mut embedded)) = background else { return };
         futures::join!(self.connection.close(heartbeat), embedded.withdraw_node(self.timeout));
         embedded.stop_master().await;
+    }
+
+    pub fn opened_steps(&self) -> &OpenedSteps {
+        &self.lifetime.opened_steps
     }
 
     /// The same client over another view of its session.

@@ -9,6 +9,7 @@ mod config;
 mod keys;
 pub(crate) mod kv;
 mod lease;
+mod opened;
 mod read;
 mod relocate;
 mod targets;

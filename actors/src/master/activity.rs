@@ -19,6 +19,7 @@ pub(super) struct Activity {
     rounds: BTreeMap<WriterId, (u64, Tally, Millis)>,
     /// By scope: dropped, and left to another tier.
     evictions: [[u64; 2]; 3],
+    pub versions_lost: u64,
     pub history: VecDeque<Sample>,
 }
 

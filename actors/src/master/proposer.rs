@@ -4,7 +4,13 @@
 //! cut can take its last entries back. That is safe for puts and removals, which merely did not happen. It is not safe for
 //! an answer that makes a node or a client do something that cannot be undone, so those answers wait for the sync.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use shardwell_raft::Replica;
 use shardwell_store::{
@@ -13,6 +19,7 @@ use shardwell_store::{
     eviction::Victims,
     models::{self, Change},
 };
+use shardwell_transport::net::Network;
 use tokio::sync::watch;
 
 use crate::protocol::{Answer, Applied, MasterError};
@@ -36,8 +43,13 @@ pub(super) enum SyncReason {
 
 const SYNC_REASONS: [&str; 6] = ["identity", "version id", "frees", "verdicts", "expiry", "floor"];
 
+/// Shorter than a client's first attempt.
+const RAISE_PATIENCE: Duration = Duration::from_millis(300);
+
 pub(super) struct Proposer {
     replica: Replica,
+    network: Arc<dyn Network>,
+    raising: tokio::sync::Mutex<()>,
     /// Wakes those who wait for a version of a model.
     model_revision: watch::Sender<u64>,
     sync_waits: [AtomicU64; SYNC_REASONS.len()],
@@ -48,8 +60,9 @@ fn unexpected<T>(reply: Reply) -> Answer<T> {
 }
 
 impl Proposer {
-    pub fn new(replica: Replica) -> Self {
-        Self { replica, model_revision: watch::Sender::new(0), sync_waits: Default::default() }
+    pub fn new(replica: Replica, network: Arc<dyn Network>) -> Self {
+        let (raising, sync_waits) = Default::default();
+        Self { replica, network, raising, model_revision: watch::Sender::new(0), sync_waits }
     }
 
     pub async fn open_session(&self, nonce: u32) -> Answer<SessionId> {
@@ -104,16 +117,20 @@ impl Proposer {
     }
 
     pub async fn change_model(&self, change: Change) -> Answer<models::Answer> {
-        let cluster_version = self.replica.catalog().cluster_version();
-        let reply = match change {
-            Change::Enlist { .. } => {
-                self.propose_and_sync(Command::Model(change), SyncReason::VersionId).await
-            }
-            // A master of version 1 can apply a report only as text.
-            Change::Report { id, failure } if cluster_version < 2 => {
-                self.propose(Command::Model(Change::Fail { id, cause: failure.to_string() })).await
-            }
-            _ => self.propose(Command::Model(change)).await,
+        let begins_draft = matches!(change, Change::Enlist { .. } | Change::Enter { .. });
+        if matches!(change, Change::Enter { .. }) && self.is_at_version_1() {
+            // A new cluster is at version 1 until its leader has asked the other masters.
+            let raise = async {
+                let _alone = self.raising.lock().await;
+                self.is_at_version_1().then_some(())?;
+                self.replica.raise_version(&*self.network).await
+            };
+            tokio::time::timeout(RAISE_PATIENCE, Box::pin(raise)).await.ok();
+        }
+        let command = Command::Model(if self.is_at_version_1() { change.for_version_1() } else { change });
+        let reply = match begins_draft {
+            true => self.propose_and_sync(command, SyncReason::VersionId).await,
+            false => self.propose(command).await,
         };
         match reply? {
             Reply::Model(answer) => Ok(answer),
@@ -138,6 +155,10 @@ impl Proposer {
 
     pub fn watch_models(&self) -> watch::Receiver<u64> {
         self.model_revision.subscribe()
+    }
+
+    fn is_at_version_1(&self) -> bool {
+        self.replica.catalog().cluster_version() < 2
     }
 
     async fn propose_once(&self, command: Command) -> Answer<Applied> {

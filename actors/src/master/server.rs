@@ -103,9 +103,9 @@ impl Master {
     #[doc(hidden)]
     pub fn figures(&self) -> MasterFigures {
         let Backend { replica, proposer, activity, .. } = &*self.backend;
-        let (statistics, evictions) = {
+        let (statistics, evictions, versions_lost) = {
             let activity = activity.lock();
-            (activity.totals.statistics(), activity.evictions())
+            (activity.totals.statistics(), activity.evictions(), activity.versions_lost)
         };
         let (raft, catalog) = (replica.state(), replica.catalog());
         let (keys_lacking_replicas, sessions) =
@@ -114,6 +114,7 @@ impl Master {
             raft,
             statistics,
             evictions,
+            versions_lost,
             keys_lacking_replicas,
             sessions,
             cluster_version: catalog.cluster_version(),
@@ -168,7 +169,7 @@ async fn start_actors(
     let setup = LeaderSetup {
         handle: leader.clone(),
         replica: replica.clone(),
-        proposer: Arc::new(Proposer::new(replica.clone())),
+        proposer: Arc::new(Proposer::new(replica.clone(), env.network.clone())),
         leases: Arc::default(),
         activity: Arc::default(),
         clock: Clock::start(),

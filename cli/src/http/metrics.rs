@@ -44,7 +44,14 @@ pub fn node_routes() -> Router<Node> {
 
 async fn of_master(State(context): Shared) -> Answer<Page> {
     let MasterFigures {
-        raft, statistics, evictions, keys_lacking_replicas, sessions, cluster_version, ..
+        raft,
+        statistics,
+        evictions,
+        versions_lost,
+        keys_lacking_replicas,
+        sessions,
+        cluster_version,
+        ..
     } = context.master()?.figures();
     let mut page = Page::of_process();
     page.raft(raft);
@@ -59,6 +66,11 @@ async fn of_master(State(context): Shared) -> Answer<Page> {
         "Keys evicted: dropped, or left to another tier.",
         ["cause", "outcome"],
         evictions,
+    );
+    page.one(
+        "shardwell_versions_lost_total",
+        "Published versions that lost a shard with its node.",
+        versions_lost,
     );
     if raft.knows_leader
         && let Ok(status) = context.admin.status().await

@@ -23,16 +23,13 @@ pub async fn import(client: &Client, arguments: &Import) -> anyhow::Result<()> {
             name.and_then(|name| name.to_str()).context("the path gives no name; use --model")?.into()
         }
     };
-    let step = match arguments.step {
-        Some(step) => step,
-        None => client
-            .versions(Some(&model))
-            .await?
-            .iter()
-            .map(|known| known.step.saturating_add(1))
-            .max()
-            .unwrap_or(0),
-    };
+    let steps: Vec<_> = client.versions(Some(&model)).await?.iter().map(|known| known.step).collect();
+    let step = arguments.step.unwrap_or_else(|| steps.iter().max().map_or(0, |last| last.saturating_add(1)));
+    // Publishing it again would count as a trainer that has gone back, and end the later steps.
+    anyhow::ensure!(
+        !steps.contains(&step),
+        "cannot publish step {step} of model {model:?}: it is already published"
+    );
     let mut options = PublishOptions::default();
     (options.keep, options.replicas) = (arguments.keep, arguments.replicas);
 

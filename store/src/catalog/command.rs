@@ -96,7 +96,9 @@ impl Command {
     pub fn first_version(&self) -> u16 {
         match self {
             Self::RaiseVersion(version) => *version,
-            Self::Model(models::Change::Report { .. }) => 2,
+            Self::Model(
+                models::Change::Report { .. } | models::Change::Enter { .. } | models::Change::Lose(_),
+            ) => 2,
             _ => 1,
         }
     }

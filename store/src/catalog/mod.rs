@@ -79,6 +79,8 @@ pub struct Catalog {
     counters: Counters,
     cluster_version: u16,
     quotas: BTreeMap<Namespace, u64>,
+    /// Rises whenever a shard of a version goes with its last replica. It is not replicated.
+    pub(crate) shard_losses: u64,
     /// Like `clock`, it is not replicated.
     pub(crate) history: History,
     clock: AtomicU64,
@@ -100,6 +102,7 @@ impl Catalog {
             reservations: Reservations::default(),
             models: Models::default(),
             quotas: BTreeMap::new(),
+            shard_losses: 0,
             history: History::default(),
             clock: AtomicU64::new(0),
         }
@@ -346,7 +349,7 @@ impl Catalog {
         self.is_intact(entry) || self.surviving(entry).is_some()
     }
 
-    fn is_retained(&self, entry: &Entry) -> bool {
+    pub(crate) fn is_retained(&self, entry: &Entry) -> bool {
         self.is_intact(entry) || self.retained(entry).is_some()
     }
 

@@ -4,6 +4,7 @@ use super::{Catalog, Freed, Node, NodeState, Outcome};
 use crate::{
     Entry, Found, NodeId, Object,
     limits::MAX_KEY_EXTENTS,
+    models,
     repair::{Copied, Purpose},
 };
 
@@ -93,7 +94,10 @@ impl Catalog {
     pub(super) fn rearrange(&mut self, entry: &Entry, left: Option<Found>, freed: &mut Freed) {
         match left {
             Some(found) => self.install(entry.rearranged(found), freed),
-            None => self.discard(entry.key(), freed),
+            None => {
+                self.shard_losses += u64::from(models::parse_key(entry.key()).is_some());
+                self.discard(entry.key(), freed);
+            }
         }
     }
 }

@@ -36,7 +36,11 @@ impl Catalog {
         }
     }
 
-    fn entries_of<'a>(&'a self, id: u64, after: Option<&Key>) -> impl Iterator<Item = &'a Entry> + use<'a> {
+    pub(crate) fn entries_of<'a>(
+        &'a self,
+        id: u64,
+        after: Option<&Key>,
+    ) -> impl Iterator<Item = &'a Entry> + use<'a> {
         let prefix = models::key_prefix(id);
         let after = after.map(Key::as_bytes).filter(|after| **after >= *prefix);
         let entries = self.index.ordered.range::<_, [u8]>((

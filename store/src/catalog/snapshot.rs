@@ -15,7 +15,7 @@ use crate::{
     AllocationId, Entry, Found, Key, Namespace, NodeId, NodeInfo, SessionId,
     eviction::stamp::Stamp,
     limits::MAX_SLOTS,
-    models::{Models, Version},
+    models::{Models, Provenance, Version},
     usage::Usage,
     v1,
 };
@@ -40,6 +40,8 @@ pub enum Record<'a> {
     Quota(Cow<'a, Namespace>, u64),
     /// Absent at version 1, so that a master of that version can still read the snapshot.
     ClusterVersion(u16),
+    /// It follows its version. Since cluster version 2.
+    Provenance(u64, Cow<'a, Provenance>),
 }
 
 /// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
@@ -75,6 +77,11 @@ impl Image {
             .reservations
             .iter()
             .map(|(key, reserved)| Record::Reservation(Cow::Borrowed(key), Cow::Borrowed(reserved)));
+        let versions = self.models.versions.iter().flat_map(|(&id, version)| {
+            let provenance =
+                version.provenance.iter().map(move |of| Record::Provenance(id, Cow::Borrowed(of)));
+            [Record::Version(id, Cow::Borrowed(version))].into_iter().chain(provenance)
+        });
         [Record::Counters(self.counters, self.entries.len())]
             .into_iter()
             .chain((self.cluster_version > 1).then_some(Record::ClusterVersion(self.cluster_version)))
@@ -84,9 +91,7 @@ impl Image {
             .chain(reservations)
             .chain(self.quotas.iter().map(|(name, quota)| Record::Quota(Cow::Borrowed(name), *quota)))
             .chain([Record::ModelRevision(self.models.revision)])
-            .chain(
-                self.models.versions.iter().map(|(id, version)| Record::Version(*id, Cow::Borrowed(version))),
-            )
+            .chain(versions)
     }
 }
 
@@ -138,6 +143,10 @@ impl Catalog {
             Record::Quota(name, quota) => drop(self.quotas.insert(name.into_owned(), quota)),
             Record::ModelRevision(revision) => self.models.revision = revision,
             Record::Version(id, version) => drop(self.models.versions.insert(id, version.into_owned())),
+            Record::Provenance(id, provenance) => {
+                let version = self.models.versions.get_mut(&id).ok_or("the ranks of an unknown version")?;
+                version.provenance = Some(provenance.into_owned());
+            }
             Record::Reservation(key, reserved) => {
                 self.reservations.insert(key.into_owned(), reserved.into_owned())
             }

@@ -60,11 +60,17 @@ same_in_every_version!(Extent, Extents, Which, std::sync::Arc<TensorMeta>);
 /// Defines the frozen layout of each type in memory, with [`Convert`] in both directions.
 ///
 /// The conversions name every field and variant. So when a type in memory gains one, they stop compiling until its
-/// author has said what version 1 does without it. For an enum, that goes into `freezing` and `thawing` arms.
+/// author has said what version 1 does without it. For a struct, that is the field's value under `without`. For an
+/// enum, it goes into `freezing` and `thawing` arms.
 #[macro_export]
 macro_rules! frozen {
     () => {};
-    (struct $name:ident = $current:ty { $($field:ident: $type:ty),* $(,)? } $($rest:tt)*) => {
+    (
+        struct $name:ident = $current:ty {
+            $($field:ident: $type:ty),* $(,)? $(; without { $($newer:ident: $value:expr),* })?
+        }
+        $($rest:tt)*
+    ) => {
         #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
         pub struct $name { $($field: $type),* }
 
@@ -72,13 +78,13 @@ macro_rules! frozen {
             type Current = $current;
             impl $crate::v1::Convert<$name> for Current {
                 fn convert(self) -> $name {
-                    let Self { $($field),* } = self;
+                    let Self { $($field,)* $($($newer: _),*)? } = self;
                     $name { $($field: $crate::v1::Convert::convert($field)),* }
                 }
             }
             impl $crate::v1::Convert<Current> for $name {
                 fn convert(self) -> Current {
-                    Current { $($field: $crate::v1::Convert::convert(self.$field)),* }
+                    Current { $($field: $crate::v1::Convert::convert(self.$field),)* $($($newer: $value),*)? }
                 }
             }
         };

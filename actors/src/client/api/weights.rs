@@ -32,6 +32,18 @@ impl Client {
         publish::draft(&self.core, model, step, options).await
     }
 
+    /// Takes the place of [`publish`](Self::publish) on a rank that cannot do its part, so that the others stop waiting.
+    #[doc(hidden)]
+    pub async fn decline(
+        &self,
+        model: &str,
+        step: u64,
+        options: &PublishOptions,
+        cause: String,
+    ) -> Result<()> {
+        publish::decline(&self.core, model, step, options, cause).await
+    }
+
     /// The published versions of every model or of one: by model, and then in the order of publication.
     pub async fn versions(&self, model: Option<&str>) -> Result<Vec<VersionInfo>> {
         versions::list(self.core.begin(0)?, model).await
@@ -48,7 +60,7 @@ impl Client {
     }
 
     /// Fills every target, and moves only the bytes that they need. All items are checked before any byte
-    /// moves; after any later failure the targets' contents are undefined.
+    /// moves; after any later failure the targets' contents are undefined. Of targets that share memory, the last counts.
     pub async fn pull(&self, version: &Version, pulls: &[Pull<'_>]) -> Result<()> {
         pull::pull(&self.core, version, pulls).await
     }

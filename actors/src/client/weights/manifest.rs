@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use shardwell_store::{Found, Key, Object, limits::MAX_REPLICAS, models};
 use shardwell_tensor::{DType, GeometryError, Origin, check_tiling};
+use smallvec::SmallVec;
 
+use super::duplicates::Duplicates;
 use crate::{Error, Result, client::call::ClientCore, error::invalid};
 
 /// One tensor of a version.
@@ -31,6 +33,7 @@ pub(super) struct Manifest {
     /// Each tensor's shards tile it.
     pub tensors: BTreeMap<String, (TensorSpec, Option<Found>)>,
     pub shards: u64,
+    pub duplicates: Vec<Duplicates>,
 }
 
 impl Manifest {
@@ -56,20 +59,27 @@ impl Manifest {
         if call.view.peers_with(nodes).is_none() {
             call.refresh_map(call.deadline).await?;
         }
-        let tensor = |(name, objects): (String, _)| match join(id, objects) {
+        let mut duplicates = Vec::new();
+        let tensor = |(name, objects): (String, _)| match join(id, &name, objects, &mut duplicates) {
             Ok(tensor) => Ok((name, tensor)),
             Err(GeometryError::Incomplete(cause)) => {
                 Err(Error::Incomplete(format!("tensor {name:?}: {cause}")))
             }
             Err(cause) => Err(invalid!("tensor {name:?}: {cause}")),
         };
-        Ok(Self { tensors: by_name.into_iter().map(tensor).collect::<Result<_>>()?, shards })
+        let tensors = by_name.into_iter().map(tensor).collect::<Result<_>>()?;
+        Ok(Self { tensors, shards, duplicates })
     }
 }
 
 /// Shards that several ranks published become replicas of one, so that a reader takes each once, from any.
-fn join(id: u64, objects: Vec<Object>) -> Result<(TensorSpec, Option<Found>), GeometryError> {
-    let (mut spec, mut by_box) = (None, BTreeMap::<_, Object>::new());
+fn join(
+    id: u64,
+    name: &str,
+    objects: Vec<Object>,
+    duplicates: &mut Vec<Duplicates>,
+) -> Result<(TensorSpec, Option<Found>), GeometryError> {
+    let (mut spec, mut by_box) = (None, BTreeMap::<_, SmallVec<[Object; 1]>>::new());
     for mut object in objects {
         let meta =
             object.tensor.as_mut().ok_or_else(|| GeometryError::Invalid("it is not a tensor".into()))?;
@@ -86,16 +96,24 @@ fn join(id: u64, objects: Vec<Object>) -> Result<(TensorSpec, Option<Found>), Ge
         // Only the boxes matter, whatever axes they were described by.
         Arc::make_mut(meta).axes.clear();
         let place = (meta.region.offset.clone(), meta.region.shape.clone());
-        match by_box.get_mut(&place) {
-            Some(same) if same.replicas().count() < MAX_REPLICAS.into() => {
-                same.extents.extend(object.extents)
-            }
-            Some(_) => {}
-            None => drop(by_box.insert(place, object)),
-        }
+        by_box.entry(place).or_default().push(object);
     }
     let spec = spec.ok_or_else(|| GeometryError::Incomplete("it has no shard".into()))?;
-    let boxes: Vec<_> = by_box.values().filter_map(|object| Some(&object.tensor.as_ref()?.region)).collect();
+    let mut parts = SmallVec::with_capacity(by_box.len());
+    for mut same in by_box.into_values() {
+        if same.len() > 1 {
+            duplicates.push(Duplicates { name: name.into(), shards: same.to_vec() });
+        }
+        let mut part = same.remove(0);
+        for other in same {
+            if other.size == part.size && part.replicas().count() < MAX_REPLICAS.into() {
+                part.extents.extend(other.extents);
+            }
+        }
+        parts.push(part);
+    }
+    let found = Found { version: id, parts };
+    let boxes: Vec<_> = found.parts.iter().filter_map(|part| Some(&part.tensor.as_ref()?.region)).collect();
     check_tiling(&spec.shape, &boxes)?;
-    Ok((spec, Some(Found { version: id, parts: by_box.into_values().collect() })))
+    Ok((spec, Some(found)))
 }

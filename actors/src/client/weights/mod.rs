@@ -2,9 +2,13 @@
 //!
 //! A model can be far larger than one timeout allows for. So the work here is cut into steps, and each step is a call.
 
+mod duplicates;
+mod follow;
 mod manifest;
+mod overlap;
 pub(super) mod publish;
 pub(super) mod pull;
+mod shards;
 pub(super) mod versions;
 
 pub use manifest::TensorSpec;

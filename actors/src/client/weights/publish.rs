@@ -1,26 +1,31 @@
 //! A rank's part in publishing: enlist, write, finish, and stay until the version is out.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use shardwell_store::{
     Pin,
-    models::{self, Change, Failure, State, Summary, Terms},
+    models::{self, Attempt, Change, Entrant, Failure, State, Summary, Terms, UnixMillis},
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use super::{WAVE_BYTES, manifest::Manifest, versions, waves};
+use super::{duplicates, manifest::Manifest, shards::ShardWriter, versions};
 use crate::{
-    Error, Put, PutOptions, Result,
-    client::{call::ClientCore, write::write},
-    cluster::OpenTicket,
-    deadline::deadline_after,
+    Error, Put, PutOptions, Result, client::call::ClientCore, cluster::OpenTicket, deadline::deadline_after,
     error::invalid,
 };
 
 /// How often a rank starts again because another has. More would mean that two trainers share a name.
 const MAX_RESTARTS: u32 = 3;
+/// How long a rank stays out of a draft that is older than its process, so that another rank of a restart can replace it.
+const RESTART_GRACE: Duration = Duration::from_secs(5);
+const ASK_AGAIN: Duration = Duration::from_millis(100);
+/// How long a rank that has died is given to come back.
+const RETURN_GRACE: Duration = Duration::from_secs(10);
 
-/// How one rank publishes. All ranks must give the same `ranks` and `keep`.
+/// How one rank publishes. All ranks must give the same `ranks`, `keep` and `run`.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct PublishOptions {
@@ -36,6 +41,8 @@ pub struct PublishOptions {
     pub preferred_nodes: Vec<String>,
     /// How long to wait for the other ranks: to begin, and again to finish.
     pub wait: Duration,
+    /// A name that is new each time the trainer starts. Ranks with different names never share a version.
+    pub run: Option<String>,
 }
 
 impl Default for PublishOptions {
@@ -47,6 +54,7 @@ impl Default for PublishOptions {
             replicas: 1,
             preferred_nodes: Vec::new(),
             wait: Duration::from_secs(600),
+            run: None,
         }
     }
 }
@@ -58,11 +66,22 @@ pub struct Draft {
     id: u64,
     terms: Terms,
     options: PublishOptions,
-    shards: u32,
+    shards: ShardWriter,
     /// Set while shards may be missing, so that a failed or cancelled `add` cannot be published.
     torn: bool,
     /// As this rank last heard.
     last_state: State,
+}
+
+/// One rank's tries at one step.
+struct Entry<'a> {
+    client: &'a ClientCore,
+    terms: Terms,
+    options: &'a PublishOptions,
+    entrant: Entrant,
+    restarts: u32,
+    /// Whether the rank has met a draft that is older than its process.
+    is_newcomer: bool,
 }
 
 pub(in crate::client) async fn publish(
@@ -72,15 +91,15 @@ pub(in crate::client) async fn publish(
     tensors: &[Put<'_>],
     options: &PublishOptions,
 ) -> Result<()> {
-    let mut restarts = 0..MAX_RESTARTS;
+    let mut entry = Entry::new(client, model, step, options)?;
     loop {
-        let mut draft = draft(client, model, step, options).await?;
+        let mut draft = entry.gather().await?;
         let published = async {
             draft.add(tensors).await?;
             draft.conclude().await
         };
         let result = published.await;
-        if draft.last_state != State::Superseded || restarts.next().is_none() {
+        if draft.last_state != State::Superseded || !entry.restart() {
             return result;
         }
     }
@@ -92,39 +111,107 @@ pub(in crate::client) async fn draft(
     step: u64,
     options: &PublishOptions,
 ) -> Result<Draft> {
-    let terms = Terms {
-        model: client.connection.catalog.namespace().add_to_model(model),
-        step,
-        ranks: options.ranks,
-        keep: options.keep,
-    };
-    terms.check(options.rank).map_err(Error::InvalidArgument)?;
-    let (deadline, mut restarts) = (deadline_after(options.wait), 0..MAX_RESTARTS);
-    loop {
-        let (ticket, options) = (client.connection.catalog.tickets().open(), options.clone());
-        let enlist = Change::Enlist { terms: terms.clone(), rank: options.rank, holder: ticket.ticket };
-        let summary = match versions::change(client, enlist).await {
-            Err(Error::Conflict(cause)) => return Err(Error::Conflict(describe(&terms, &cause))),
-            other => other?.ok_or_else(|| aborted(&terms, "it vanished"))?,
+    Entry::new(client, model, step, options)?.gather().await
+}
+
+/// Tells the other ranks, also those yet to come, that this one will not do its part.
+pub(in crate::client) async fn decline(
+    client: &ClientCore,
+    model: &str,
+    step: u64,
+    options: &PublishOptions,
+    cause: String,
+) -> Result<()> {
+    let mut entry = Entry::new(client, model, step, options)?;
+    entry.entrant.attempt = Attempt::Insisting;
+    let (draft, _) = entry.enter().await?;
+    let failure = Failure { rank: options.rank, cause };
+    versions::change(client, Change::Report { id: draft.id, failure }).await.map(drop)
+}
+
+fn unix_millis(time: SystemTime) -> UnixMillis {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as UnixMillis)
+}
+
+impl<'a> Entry<'a> {
+    fn new(client: &'a ClientCore, model: &str, step: u64, options: &'a PublishOptions) -> Result<Self> {
+        let model = client.connection.catalog.namespace().add_to_model(model);
+        let terms = Terms { model, step, ranks: options.ranks, keep: options.keep };
+        terms.check(options.rank).map_err(Error::InvalidArgument)?;
+        options.run.as_deref().map_or(Ok(()), models::check_run).map_err(Error::InvalidArgument)?;
+        let entrant = Entrant {
+            run: options.run.clone(),
+            born: unix_millis(client.connection.env.born()),
+            began: unix_millis(SystemTime::now()),
+            wait: options.wait.as_millis().try_into().unwrap_or(u64::MAX),
+            attempt: Attempt::First,
         };
-        let (client, terms) = (client.clone(), terms.clone());
-        let mut draft = Draft {
-            client,
+        Ok(Self { client, terms, options, entrant, restarts: 0, is_newcomer: false })
+    }
+
+    /// Returns whether the rank may start again.
+    fn restart(&mut self) -> bool {
+        (self.entrant.attempt, self.restarts) = (Attempt::Restarted, self.restarts + 1);
+        self.restarts <= MAX_RESTARTS
+    }
+
+    /// Returns when all ranks are in one draft.
+    async fn gather(&mut self) -> Result<Draft> {
+        let (mut deadline, mut death) = (deadline_after(self.options.wait), None);
+        loop {
+            let (mut draft, summary) = self.enter().await?;
+            let is_gathered = |summary: &Summary| summary.enlisted == summary.terms.ranks;
+            let Err(error) = draft.wait(summary, deadline, is_gathered, death.clone()).await else {
+                return Ok(draft);
+            };
+            // The draft may have been left by ranks that are gone, and nothing is written yet.
+            let may_be_leftover = matches!(draft.last_state, State::Superseded | State::Failed(_));
+            if !may_be_leftover || Instant::now() >= deadline || !self.restart() {
+                return Err(error);
+            }
+            if let (State::Failed(cause), false) = (&draft.last_state, self.is_newcomer) {
+                (deadline, death) = (deadline.min(Instant::now() + RETURN_GRACE), Some(cause.clone()));
+            }
+        }
+    }
+
+    async fn enter(&mut self) -> Result<(Draft, Summary)> {
+        let Self { client, terms, options, entrant, is_newcomer, .. } = self;
+        let (ticket, rank) = (client.connection.catalog.tickets().open(), options.rank);
+        let patience = Instant::now() + RESTART_GRACE.min(options.wait / 2);
+        let summary = loop {
+            let enter =
+                Change::Enter { terms: terms.clone(), rank, holder: ticket.ticket, entrant: entrant.clone() };
+            match versions::change(client, enter).await {
+                Ok(Some(summary)) => break summary,
+                Ok(None) if entrant.attempt == Attempt::First => *is_newcomer = true,
+                Ok(None) => return Err(Error::mismatched_answer()),
+                Err(Error::Conflict(cause)) => return Err(Error::Conflict(describe(terms, &cause))),
+                Err(error) => return Err(error),
+            }
+            match Instant::now() + ASK_AGAIN < patience {
+                true => sleep(ASK_AGAIN).await,
+                false => entrant.attempt = Attempt::Insisting,
+            }
+        };
+        let placement = PutOptions {
+            replicas: options.replicas,
+            preferred_nodes: options.preferred_nodes.clone(),
+            pin: Pin::Hard,
+            spread: true,
+            ..PutOptions::default()
+        };
+        let draft = Draft {
+            client: client.clone(),
+            shards: ShardWriter::new(summary.id, rank, ticket.ticket, placement),
             ticket,
             id: summary.id,
-            terms,
-            options,
-            shards: 0,
+            terms: terms.clone(),
+            options: options.clone(),
             torn: false,
             last_state: State::Draft,
         };
-        match draft.wait(summary, deadline, |summary| summary.enlisted == summary.terms.ranks).await {
-            // A rank reports a failure only after all have begun, so this draft is no leftover.
-            Err(error) if matches!(draft.last_state, State::Reported(_)) => return Err(error),
-            // The draft may have been left by ranks that are gone, and nothing is written yet.
-            Err(Error::Aborted(_)) if Instant::now() < deadline && restarts.next().is_some() => {}
-            gathered => return gathered.map(|()| draft),
-        }
+        Ok((draft, summary))
     }
 }
 
@@ -142,17 +229,8 @@ impl Draft {
         if std::mem::replace(&mut self.torn, true) {
             return Err(aborted(&self.terms, "an earlier write failed"));
         }
-        let options = PutOptions {
-            replicas: self.options.replicas,
-            preferred_nodes: self.options.preferred_nodes.clone(),
-            pin: Pin::Hard,
-            spread: true,
-            ..PutOptions::default()
-        };
-        for wave in waves(tensors, WAVE_BYTES, Put::element_bytes) {
-            if let Err(error) = self.write(&wave, &options).await {
-                return Err(self.fail(error).await);
-            }
+        if let Err(error) = self.shards.add(&self.client, tensors).await {
+            return Err(self.fail(error).await);
         }
         self.torn = false;
         Ok(())
@@ -163,45 +241,20 @@ impl Draft {
         self.conclude().await
     }
 
-    async fn write(&mut self, tensors: &[&Put<'_>], options: &PutOptions) -> Result<()> {
-        let mut puts = Vec::with_capacity(tensors.len());
-        for put in tensors {
-            let named = |error| invalid!("tensor {:?}: {error}", put.key);
-            if put.content().map_err(named)?.tensor.is_none() || str::from_utf8(put.key.as_bytes()).is_err() {
-                return Err(invalid!("{:?} must be a tensor, with a name in UTF-8", put.key));
-            }
-            puts.push(put.standalone_as(models::shard_key(
-                self.id,
-                self.options.rank,
-                self.shards,
-                self.client.connection.catalog.namespace(),
-                put.key.as_bytes(),
-            )));
-            self.shards += 1;
-        }
-        write(self.client.begin(puts.len())?, &puts, options).await.into_iter().try_for_each(|result| {
-            match result {
-                // A version that lacks it is never published, so nothing is left unknown.
-                Err(Error::OutcomeUnknown(cause)) => Err(Error::Unavailable(cause)),
-                other => other.map(drop),
-            }
-        })
-    }
-
     async fn conclude(&mut self) -> Result<()> {
         if self.torn {
             return Err(aborted(&self.terms, "an earlier write failed"));
         }
         let (id, deadline) = (self.id, deadline_after(self.options.wait));
         let mut summary =
-            self.change(Change::Finish { id, rank: self.options.rank, shards: self.shards.into() }).await?;
+            self.change(Change::Finish { id, rank: self.options.rank, shards: self.shards.written }).await?;
         if summary.state == State::Draft && summary.finished == summary.terms.ranks {
             summary = match self.verify(summary.shards).await {
                 Ok(publish) => self.change(publish).await?,
                 Err(error) => return Err(self.fail(error).await),
             };
         }
-        self.wait(summary, deadline, |_| false).await
+        self.wait(summary, deadline, |_| false, None).await
     }
 
     /// Once this rank has finished, another may publish the version without it hearing.
@@ -225,6 +278,7 @@ impl Draft {
             }
             (_, 0) => Err(invalid!("no rank gave a tensor")),
             (_, tensors) => {
+                duplicates::compare(&self.client, &manifest.duplicates).await?;
                 let bytes =
                     manifest.tensors.values().map(|(spec, _)| spec.size()).fold(0, u64::saturating_add);
                 Ok(Change::Publish { id: self.id, tensors, bytes })
@@ -253,7 +307,7 @@ impl Draft {
         self.last_state = summary.state.clone();
         Some(match &summary.state {
             State::Draft => return None,
-            State::Published { .. } | State::Retired => Ok(()),
+            State::Published { .. } | State::Retired | State::Lost { .. } => Ok(()),
             State::Superseded => {
                 Err(aborted(&self.terms, "another rank began it again, or with other `ranks` or `keep`"))
             }
@@ -262,12 +316,14 @@ impl Draft {
         })
     }
 
-    /// Returns when the draft is `far_enough` or published. At the deadline it ends the draft for all ranks.
+    /// Returns when the draft is `far_enough` or published. At the deadline it ends the draft for all ranks. If a
+    /// rank's `death` is the reason, ranks that come later are told too.
     async fn wait(
         &mut self,
         mut summary: Summary,
         deadline: Instant,
         far_enough: impl Fn(&Summary) -> bool,
+        death: Option<String>,
     ) -> Result<()> {
         let settled = |summary: &Summary| summary.state != State::Draft || far_enough(summary);
         if !settled(&summary) {
@@ -283,8 +339,13 @@ impl Draft {
                 Some(false) => return Err(self.unknown("this rank was silent for too long")),
                 None => {
                     let Summary { enlisted, finished, terms: Terms { ranks, .. }, .. } = summary;
-                    let cause = format!("of {ranks} ranks, {enlisted} began and {finished} finished in time");
-                    summary = self.change(Change::Fail { id: self.id, cause }).await?;
+                    let (id, rank) = (self.id, self.options.rank);
+                    let late = format!("of {ranks} ranks, {enlisted} began and {finished} finished in time");
+                    let end = death.map_or(Change::Fail { id, cause: late }, |cause| Change::Report {
+                        id,
+                        failure: Failure { rank, cause: format!("it gave up, since {cause}") },
+                    });
+                    summary = self.change(end).await?;
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! A reader's hold on one version, and its reads.
 
 use std::{
+    collections::BTreeMap,
     fmt,
     sync::{
         Arc,
@@ -9,11 +10,16 @@ use std::{
     time::Duration,
 };
 
-use shardwell_store::models::{self, Change, Which};
+use shardwell_store::models::Which;
 use shardwell_tensor::{Converter, Layout, Region, Selection, ViewOp, Window, converter};
 use shardwell_transport::{Alias, Plan, Target};
 
-use super::{TensorSpec, VersionInfo, WAVE_BYTES, manifest::Manifest, versions, waves};
+use super::{
+    TensorSpec, VersionInfo, WAVE_BYTES, follow,
+    manifest::Manifest,
+    overlap::{self, Footprint},
+    versions, waves,
+};
 use crate::{
     Error, Get, Got, Result, Tensor, TensorTarget,
     client::{
@@ -22,7 +28,6 @@ use crate::{
         targets::TargetClaim,
     },
     cluster::OpenTicket,
-    deadline::deadline_after,
     error::invalid,
 };
 
@@ -126,20 +131,18 @@ impl Version {
     }
 
     async fn manifest(client: &ClientCore, id: u64, info: &VersionInfo) -> Result<Manifest> {
-        let lost = |cause: &str| {
-            Error::Incomplete(format!(
-                "step {} of model {:?} has lost shards: {cause}",
-                info.step, info.model
-            ))
+        let cause = match Manifest::fetch(client, id).await {
+            Ok(manifest) if manifest.tensors.len() as u64 == info.tensors => return Ok(manifest),
+            Ok(manifest) => format!("{} of its {} tensors are left", manifest.tensors.len(), info.tensors),
+            Err(Error::Incomplete(cause)) => cause,
+            Err(error) => return Err(error),
         };
-        match Manifest::fetch(client, id).await {
-            Ok(manifest) if manifest.tensors.len() as u64 == info.tensors => Ok(manifest),
-            Ok(manifest) => {
-                Err(lost(&format!("{} of its {} tensors are left", manifest.tensors.len(), info.tensors)))
-            }
-            Err(Error::Incomplete(cause)) => Err(lost(&cause)),
-            Err(error) => Err(error),
-        }
+        let call = client.begin(0)?;
+        let fate = match call.refresh_map(call.deadline).await.is_ok_and(|map| !map.away.is_empty()) {
+            true => "has lost shards, or has them on the disk of a node that is down",
+            false => "has lost shards",
+        };
+        Err(Error::Incomplete(format!("step {} of model {:?} {fate}: {cause}", info.step, info.model)))
     }
 }
 
@@ -187,34 +190,8 @@ pub(in crate::client) async fn open_version(
     which: Which,
     wait: Duration,
 ) -> Result<Version> {
-    let (ticket, deadline) = (client.connection.catalog.tickets().open(), deadline_after(wait));
-    let summary = loop {
-        if let Some(summary) = versions::change(
-            client,
-            Change::Open {
-                model: client.connection.catalog.namespace().add_to_model(model),
-                which,
-                holder: ticket.ticket,
-            },
-        )
-        .await?
-        {
-            break summary;
-        }
-        let is_there = |summaries: Vec<models::Summary>| {
-            models::choose(
-                summaries.iter().map(|summary| (summary.id, &summary.terms, &summary.state)),
-                which,
-            )
-        };
-        if wait.is_zero() || versions::watch(client, model, deadline, is_there).await?.is_none() {
-            return Err(Error::NoVersion(match which {
-                Which::Step(step) => format!("model {model:?} has no step {step}"),
-                Which::After(step) => format!("model {model:?} has no step after {step}"),
-                _ => format!("model {model:?} has no version"),
-            }));
-        }
-    };
+    let ticket = client.connection.catalog.tickets().open();
+    let summary = follow::open(client, model, which, wait, ticket.ticket).await?;
     let (_, info) = VersionInfo::of(&summary).ok_or_else(Error::mismatched_answer)?;
     let manifest = Version::manifest(client, summary.id, &info).await?;
     Ok(Version { info, id: summary.id, manifest, ticket, released: AtomicBool::new(false) })
@@ -225,16 +202,40 @@ pub(in crate::client) async fn pull(
     version: &Version,
     pulls: &[Pull<'_>],
 ) -> Result<()> {
-    let (mut direct, mut converted, mut newer) = (Vec::with_capacity(pulls.len()), Vec::new(), None);
-    for pull in pulls {
-        match version.resolve(pull)? {
-            Piece { stored_bytes: 0, .. } => {}
-            piece if piece.converter.is_some() => piece.cut(&mut converted)?,
-            piece => direct.push(piece),
-        }
-    }
+    let mut pieces = pulls.iter().map(|pull| version.resolve(pull)).collect::<Result<Vec<_>>>()?;
+    pieces.retain(|piece| piece.stored_bytes > 0);
+    let footprints: Vec<_> = pieces
+        .iter()
+        .map(|piece| Footprint::of(piece.memory.address() + piece.first, &piece.layout))
+        .collect();
     let _claim =
         TargetClaim::on(pulls.iter().map(|pull| &pull.target)).wait(client.begin(0)?.deadline).await?;
+    let (mut by_round, mut newer) = (BTreeMap::<usize, Vec<_>>::new(), None);
+    for (piece, round) in pieces.into_iter().zip(overlap::rounds(&footprints)) {
+        if let Some(round) = round {
+            by_round.entry(round).or_default().push(piece);
+        }
+    }
+    for pieces in by_round.into_values() {
+        fill(client, version, &mut newer, pieces).await?;
+    }
+    Ok(())
+}
+
+/// The pieces share no memory.
+async fn fill(
+    client: &ClientCore,
+    version: &Version,
+    newer: &mut Option<Manifest>,
+    pieces: Vec<Piece<'_>>,
+) -> Result<()> {
+    let (mut direct, mut converted) = (Vec::with_capacity(pieces.len()), Vec::new());
+    for piece in pieces {
+        match piece.converter {
+            Some(_) => piece.cut(&mut converted)?,
+            None => direct.push(piece),
+        }
+    }
     // Readers of one version begin at different tensors, and so on different nodes.
     let turn = client.connection.env.random() as usize % direct.len().max(1);
     direct.rotate_left(turn);
@@ -242,8 +243,7 @@ pub(in crate::client) async fn pull(
     let size = |piece: &Piece<'_>| piece.stored_bytes;
     for wave in [waves(&direct, WAVE_BYTES, size), waves(&converted, CONVERSION_BYTES, size)].concat() {
         let gots =
-            read_shards(client, version, &mut newer, || wave.iter().map(|piece| piece.get()).collect())
-                .await?;
+            read_shards(client, version, newer, || wave.iter().map(|piece| piece.get()).collect()).await?;
         for (piece, got) in wave.iter().zip(gots) {
             if let (Some(converter), Some(buffer)) = (piece.converter, got.buffer) {
                 let mut plan = Plan::default();

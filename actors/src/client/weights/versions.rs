@@ -44,10 +44,13 @@ pub(in crate::client) async fn list(call: Call<'_>, model: Option<&str>) -> Resu
 pub(in crate::client) async fn remove(call: Call<'_>, model: &str, step: Option<u64>) -> Result<u64> {
     let (_, mut doomed) = call.catalog.versions(Some(model), None, call.deadline).await?;
     doomed.retain(|summary| {
-        VersionInfo::of(summary).is_some_and(|(_, info)| step.is_none_or(|step| step == info.step))
+        summary.state.order().is_some() && step.is_none_or(|step| step == summary.terms.step)
     });
     let retire = Change::Retire(doomed.iter().map(|summary| summary.id).collect());
-    call.catalog.change_model(retire, call.deadline).await.map(|_| doomed.len() as u64)
+    call.catalog
+        .change_model(retire, call.deadline)
+        .await
+        .map(|_| doomed.iter().filter_map(VersionInfo::of).count() as u64)
 }
 
 pub(super) async fn change(client: &ClientCore, change: Change) -> Result<Option<Summary>> {

@@ -171,6 +171,8 @@ pub struct Put<'a> {
     origin: Origin,
     /// Whether it joins other shards under the key.
     pub(in crate::client) joins: bool,
+    /// Present if other ranks may publish the same elements. It says whether this rank should be the one to write them.
+    pub(in crate::client) has_turn: Option<bool>,
 }
 
 /// A checked [`Put`].
@@ -197,6 +199,7 @@ impl<'a> Put<'a> {
             shard: None,
             origin: Origin::Other,
             joins: false,
+            has_turn: None,
         }
     }
 
@@ -237,6 +240,13 @@ impl<'a> Put<'a> {
         Self { joins: false, ..self }
     }
 
+    /// In a version, marks elements of which other ranks may hold equal copies, so that only one rank writes them. That is
+    /// the rank that `has_turn`, or another if that one does not give them.
+    #[doc(hidden)]
+    pub fn replicated(self, has_turn: bool) -> Self {
+        Self { has_turn: Some(has_turn), ..self }
+    }
+
     pub(in crate::client) fn element_bytes(&self) -> u64 {
         self.elements.as_ref().map_or(0, |view| view.layout.data_len())
     }
@@ -257,6 +267,7 @@ impl<'a> Put<'a> {
             shard: self.shard.clone(),
             origin: self.origin,
             joins: false,
+            has_turn: None,
         }
     }
 

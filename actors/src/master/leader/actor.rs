@@ -13,6 +13,7 @@ use shardwell_store::{
     catalog::{Command, Freed, NodeState},
     leases::LeaseTable,
     liveness::{Patience, WriteState},
+    models::{Change, Summary},
 };
 use tokio::{sync::oneshot::Sender, task::JoinSet};
 
@@ -56,6 +57,7 @@ struct Term {
     /// Yields whether this master still had a quorum.
     expiring: JoinSet<bool>,
     sweeping: JoinSet<()>,
+    losing: JoinSet<()>,
 }
 
 impl LeaderActor {
@@ -78,6 +80,7 @@ impl LeaderActor {
                 held: BTreeMap::new(),
                 expiring: JoinSet::new(),
                 sweeping: JoinSet::new(),
+                losing: JoinSet::new(),
             });
         }
         if let (true, Some(term)) = (handle.frees_lost.swap(false, Relaxed), &mut self.term) {
@@ -182,7 +185,20 @@ impl Role for LeaderActor {
         if term.sweeping.is_empty() && next_to_sweep(replica).is_some() {
             term.sweeping.spawn(sweep(replica.clone(), proposer.clone()));
         }
+        term.losing.try_join_next();
+        if term.losing.is_empty()
+            && let Some(version) = term.state.find_lost_version(&replica.catalog())
+        {
+            term.losing.spawn(lose(proposer.clone(), activity.clone(), version));
+        }
         Some(TICK)
+    }
+}
+
+async fn lose(proposer: Arc<Proposer>, activity: Arc<Mutex<Activity>>, Summary { id, terms, .. }: Summary) {
+    if proposer.change_model(Change::Lose(id)).await.is_ok() {
+        tracing::error!(model = terms.name(), step = terms.step, "a published version is lost with its node");
+        activity.lock().versions_lost += 1;
     }
 }
 

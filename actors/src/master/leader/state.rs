@@ -1,8 +1,10 @@
 use shardwell_store::{
     Millis, NodeId,
     catalog::{Catalog, Command},
+    census::Census,
     frees::FreeQueues,
     liveness::{Liveness, Patience},
+    models::Summary,
     repair::{Drain, Repairs},
 };
 
@@ -13,6 +15,7 @@ pub(super) struct LeaderState {
     pub liveness: Liveness,
     pub frees: FreeQueues,
     pub repairs: Repairs,
+    census: Census,
 }
 
 impl LeaderState {
@@ -21,6 +24,7 @@ impl LeaderState {
             liveness: Liveness::new(patience, now),
             frees: FreeQueues::new(seed),
             repairs: Repairs::default(),
+            census: Census::default(),
         }
     }
 
@@ -52,6 +56,11 @@ impl LeaderState {
         self.repairs.plan(catalog, |node| self.liveness.node_health(node, now), seed);
         self.frees.retain(|node| catalog.is_member(node) || catalog.floor(node).is_some());
         self.liveness.tick(catalog, now)
+    }
+
+    /// Goes on looking for a published version that has lost a shard.
+    pub fn find_lost_version(&mut self, catalog: &Catalog) -> Option<Summary> {
+        self.census.step(catalog)
     }
 
     fn drain(&self, catalog: &Catalog, node: NodeId) -> Option<Drain> {

@@ -46,7 +46,10 @@ frozen! {
     struct Terms = models::Terms { model: String, step: u64, ranks: u32, keep: u32 }
     enum State = models::State {
         Draft, Published { order: u64, tensors: u64, bytes: u64 }, Retired, Superseded, Failed(cause: String);
-        freezing { Self::Reported(failure) => State::Failed(failure.to_string()), }
+        freezing {
+            Self::Reported(failure) => State::Failed(failure.to_string()),
+            Self::Lost { .. } => State::Retired,
+        }
         thawing { Self::Failed(cause) if let Some(failure) = parse_failure(&cause) => Current::Reported(failure), }
     }
     enum Change = models::Change {
@@ -57,12 +60,14 @@ frozen! {
         Open { model: String, which: Which, holder: Ticket },
         Retire(ids: Vec<u64>),
         Tidy;
-        freezing { Self::Report { id, failure } => Change::Fail { id, cause: failure.to_string() }, }
+        freezing { newer @ (Self::Report { .. } | Self::Enter { .. } | Self::Lose(_)) => newer.for_version_1().convert(), }
         thawing {
             Self::Fail { id, cause } if let Some(failure) = parse_failure(&cause) => Current::Report { id, failure },
         }
     }
-    struct Summary = models::Summary { id: u64, terms: Terms, state: State, enlisted: u32, finished: u32, shards: u64 }
+    struct Summary = models::Summary {
+        id: u64, terms: Terms, state: State, enlisted: u32, finished: u32, shards: u64; without { peak: 0 }
+    }
     struct ShardPage = protocol::ShardPage { shards: Vec<(Key, Object)>, after: Option<Key> }
 }
 

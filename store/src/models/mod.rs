@@ -1,22 +1,26 @@
 //! Versions of models. Each is a set of pinned shards under a key prefix of its own, which is never used again.
 //!
-//! The ranks of a publisher first all enlist in a draft, then write, and stay until it is published in one
-//! command. If any of them goes before that the draft fails, so the ranks of two runs never share one.
-//! Everything here is a stored format: only append variants.
+//! The ranks of a publisher first all enter a draft, then write, and stay until it is published in one command. If any
+//! of them goes before that, the draft fails.
+
+mod change;
+mod drafts;
+mod run;
 
 use std::{
     borrow::Borrow,
     collections::{BTreeMap, BTreeSet},
-    fmt,
 };
 
+pub use change::{Answer, Change, Failure, State, Summary, Terms, Which};
+pub use run::{Attempt, Entrant, Provenance, UnixMillis};
 use serde::{Deserialize, Serialize};
 
 pub use crate::key_format::parse_key;
 use crate::{
     Key, Namespace, Ticket,
-    key_format::{self, KEY_PREFIX},
-    limits::{MAX_NAME_BYTES, MAX_RANKS, MAX_VERSIONS},
+    key_format::KEY_PREFIX,
+    limits::{MAX_NAME_BYTES, MAX_RANKS},
 };
 
 /// What the keys of one version's shards start with.
@@ -31,135 +35,20 @@ pub fn shard_key(id: u64, rank: u32, number: u32, namespace: &Namespace, tensor:
         .into()
 }
 
-/// What all ranks of a publisher must agree on.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
-    /// As [`Namespace::add_to_model`] gives it.
-    pub model: String,
-    pub step: u64,
-    pub ranks: u32,
-    /// How many of the model's versions stay once this one is published, itself included.
-    pub keep: u32,
+/// The key of a part that several ranks hold, and any one of them writes. `digest` stands for its place in the tensor.
+pub fn shared_key(id: u64, digest: u64, namespace: &Namespace, tensor: &[u8]) -> Key {
+    // No rank's number has the highest bit.
+    shard_key(id, (digest >> 32) as u32 | 1 << 31, digest as u32, namespace, tensor)
 }
 
-impl Terms {
-    /// What its namespace calls the model.
-    pub fn name(&self) -> &str {
-        &self.model[key_format::cut(self.model.as_bytes()).map_or(0, |(namespace, _)| namespace.len() + 1)..]
-    }
-
-    pub fn check(&self, rank: u32) -> Result<(), String> {
-        if !(1..=MAX_NAME_BYTES).contains(&self.name().len()) {
-            return Err(format!("a model's name has from 1 to {MAX_NAME_BYTES} bytes"));
-        }
-        if rank >= self.ranks || self.ranks as usize > MAX_RANKS {
-            return Err(format!(
-                "there is no rank {rank} of {}; a publisher has at most {MAX_RANKS}",
-                self.ranks
-            ));
-        }
-        if self.keep == 0 { Err("at least one version must be kept".into()) } else { Ok(()) }
+pub fn check_run(name: &str) -> Result<(), String> {
+    match name.len() {
+        1..=MAX_NAME_BYTES => Ok(()),
+        _ => Err(format!("a run's name has from 1 to {MAX_NAME_BYTES} bytes")),
     }
 }
 
-/// Which version of a model a reader wants.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Which {
-    /// The one that was published last.
-    #[default]
-    Latest,
-    /// The one with this step.
-    Step(u64),
-    /// The latest, if its step is above this one.
-    After(u64),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
-    Draft,
-    /// `order` rises with each publication.
-    Published {
-        order: u64,
-        tensors: u64,
-        bytes: u64,
-    },
-    /// Was published. Its shards go with its last reader.
-    Retired,
-    /// A rank enlisted for the same step again, or on other terms.
-    Superseded,
-    /// A rank died, or the others did not come in time.
-    Failed(String),
-    /// A rank failed at its work, which begins only after all ranks have enlisted. Since cluster version 2.
-    Reported(Failure),
-}
-
-/// What a rank says of its own failure.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Failure {
-    pub rank: u32,
-    pub cause: String,
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {}: {}", self.rank, self.cause)
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Change {
-    Enlist {
-        terms: Terms,
-        rank: u32,
-        holder: Ticket,
-    },
-    /// A rank has written all its shards.
-    Finish {
-        id: u64,
-        rank: u32,
-        shards: u64,
-    },
-    /// Sent by a rank that has seen all ranks finish, and has checked that their shards cover every tensor.
-    Publish {
-        id: u64,
-        tensors: u64,
-        bytes: u64,
-    },
-    Fail {
-        id: u64,
-        cause: String,
-    },
-    /// Keeps a version's shards until the ticket is released.
-    Open {
-        model: String,
-        which: Which,
-        holder: Ticket,
-    },
-    Retire(Vec<u64>),
-    /// Only clears out the shards of versions that have ended, as every change does.
-    Tidy,
-    /// Since cluster version 2.
-    Report {
-        id: u64,
-        failure: Failure,
-    },
-}
-
-/// What clients learn of a version.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Summary {
-    pub id: u64,
-    pub terms: Terms,
-    pub state: State,
-    pub enlisted: u32,
-    pub finished: u32,
-    pub shards: u64,
-}
-
-/// `None` if there is no such version.
-pub type Answer = Result<Option<Summary>, String>;
-
+/// A stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
     terms: Terms,
@@ -168,6 +57,9 @@ pub struct Version {
     ranks: BTreeMap<u32, (Ticket, Option<u64>)>,
     /// They keep the shards.
     readers: BTreeSet<Ticket>,
+    /// Since cluster version 2, so a snapshot has it in a record of its own.
+    #[serde(skip)]
+    pub(crate) provenance: Option<Provenance>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -187,7 +79,17 @@ impl Version {
             enlisted: self.ranks.len() as u32,
             finished: finished().count() as u32,
             shards: finished().fold(0, u64::saturating_add),
+            peak: self.provenance.as_ref().map_or(0, |provenance| provenance.peak),
         }
+    }
+
+    fn is_published(&self) -> bool {
+        matches!(self.state, State::Published { .. })
+    }
+
+    /// Whether it has failed, and is kept for ranks that do not know yet.
+    fn awaits_ranks(&self) -> bool {
+        self.provenance.as_ref().is_some_and(|provenance| provenance.told.is_some())
     }
 
     fn is_garbage(&self) -> bool {
@@ -223,6 +125,12 @@ impl Models {
         chosen.map(|(id, version)| version.summary(*id)).collect()
     }
 
+    /// The first published version from an id on.
+    pub fn next_published(&self, from: u64) -> Option<Summary> {
+        let (id, version) = self.versions.range(from..).find(|(_, version)| version.is_published())?;
+        Some(version.summary(*id))
+    }
+
     /// The tickets of all ranks and readers.
     pub fn holders(&self) -> impl Iterator<Item = Ticket> {
         self.versions.values().flat_map(|version| {
@@ -241,7 +149,10 @@ impl Models {
 
     /// Says that a version of `garbage` has no shards left.
     pub(crate) fn emptied(&mut self, id: u64) {
-        if self.versions.get(&id).is_some_and(|version| version.ranks.is_empty()) {
+        let is_needed = |version: &Version| {
+            !version.ranks.is_empty() || version.awaits_ranks() || version.state.order().is_some()
+        };
+        if self.versions.get(&id).is_some_and(|version| !is_needed(version)) {
             self.versions.remove(&id);
         }
     }
@@ -253,6 +164,7 @@ impl Models {
         }
         let id = match change {
             Change::Enlist { terms, rank, holder } => Some(self.enlist(terms, rank, holder)?),
+            Change::Enter { terms, rank, holder, entrant } => self.enter(terms, rank, holder, &entrant)?,
             Change::Open { model, which, holder } => self.open(&model, which, holder)?,
             Change::Finish { id, rank, shards } => {
                 if let Some((_, count)) = self.draft(id).and_then(|draft| draft.ranks.get_mut(&rank)) {
@@ -270,12 +182,17 @@ impl Models {
                 }
                 Some(id)
             }
-            Change::Report { id, mut failure } => {
-                if let Some(draft) = self.draft(id) {
-                    failure.cause.truncate(failure.cause.floor_char_boundary(MAX_NAME_BYTES));
-                    draft.state = State::Reported(failure);
-                }
+            Change::Report { id, failure } => {
+                self.report(id, failure);
                 Some(id)
+            }
+            Change::Lose(id) => {
+                if let Some(version) = self.versions.get_mut(&id)
+                    && let State::Published { order, .. } = version.state
+                {
+                    version.state = State::Lost { order };
+                }
+                None
             }
             Change::Retire(ids) => {
                 ids.into_iter().for_each(|id| self.retire(id));
@@ -310,59 +227,12 @@ impl Models {
         self.versions.get_mut(&id).filter(|version| version.state == State::Draft)
     }
 
-    fn enlist(&mut self, terms: Terms, rank: u32, holder: Ticket) -> Result<u64, String> {
-        terms.check(rank)?;
-        let mut current = None;
-        for (id, version) in
-            self.of_model(&terms.model).filter(|(_, version)| version.terms.step == terms.step)
-        {
-            match (&version.state, version.ranks.get(&rank)) {
-                (_, Some((known, _))) if *known == holder => return Ok(id),
-                (State::Published { .. }, _) => current = Some(Err("it is already published")),
-                (State::Draft, known) => current = Some(Ok((id, known.is_none() && version.terms == terms))),
-                _ => {}
-            }
-        }
-        let id = match current.transpose()? {
-            Some((id, true)) => id,
-            _ if self.versions.len() >= MAX_VERSIONS => {
-                return Err(format!("the cluster has {MAX_VERSIONS} versions, which is the limit"));
-            }
-            stale => {
-                if let Some(stale) = stale.and_then(|(id, _)| self.draft(id)) {
-                    stale.state = State::Superseded;
-                }
-                self.revision
-            }
-        };
-        let blank = Version { terms, state: State::Draft, ranks: BTreeMap::new(), readers: BTreeSet::new() };
-        self.versions.entry(id).or_insert(blank).ranks.insert(rank, (holder, None));
-        Ok(id)
-    }
-
-    fn publish(&mut self, id: u64, tensors: u64, bytes: u64) {
-        let order = self.revision;
-        let Some(draft) = self.draft(id).filter(|draft| draft.summary(id).finished == draft.terms.ranks)
-        else {
-            return;
-        };
-        draft.state = State::Published { order, tensors, bytes };
-        let Terms { model, keep, .. } = draft.terms.clone();
-        let by_order = self.of_model(&model).filter_map(|(id, version)| match version.state {
-            State::Published { order, .. } => Some((order, id)),
-            _ => None,
-        });
-        for (_, old) in BTreeSet::from_iter(by_order).into_iter().rev().skip(keep as usize) {
-            self.retire(old);
-        }
-    }
-
     fn retire(&mut self, id: u64) {
-        if let Some(version) =
-            self.versions.get_mut(&id).filter(|version| matches!(version.state, State::Published { .. }))
-        {
+        let Some(version) = self.versions.get_mut(&id) else { return };
+        if version.state.order().is_some() {
             version.state = State::Retired;
         }
+        version.provenance.iter_mut().for_each(|provenance| provenance.told = None);
     }
 
     /// A ticket whose answer was lost may come to hold two versions, and releases both.
