@@ -1,4 +1,4 @@
-"""Runs one benchmark with its own options, or else all that need no GPU, model or trace."""
+"""Runs one benchmark with its own options, or else all quick ones that need no GPU, model or trace."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 PLAIN = ["stores", "clients", "bulk", "master", "growth", "nodes", "startup", "failover", "reshard"]
-OTHERS = ["many_keys", "disk_tier", "hit_ratio", "paged_kv", "first_token"]
+OTHERS = ["crowd", "many_keys", "disk_tier", "hit_ratio", "paged_kv", "first_token"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("name", nargs="?", choices=PLAIN + OTHERS)

@@ -81,8 +81,8 @@ BUGS = {
     "say that an interrupted blocking call changed nothing": [
         Edit(
             "actors/src/client/blocking.rs",
-            "runtime.run(calls, interrupted).unwrap_or(Err(Error::Interrupted))",
-            "runtime.run(calls, interrupted)"
+            "ended.unwrap_or(Err(Error::Interrupted))",
+            "ended"
             ".unwrap_or(Err(if PLANTED { Error::Unavailable(String::new()) } else { Error::Interrupted }))",
         ),
     ],

@@ -9,8 +9,10 @@ use crate::{
     Config, Env, Result, Transport,
     cluster::LocalNode,
     master::{Master, MasterConfig},
-    node::{Node, NodeConfig},
+    node::{Node, NodeConfig, Stop},
 };
+
+const LONGEST_FAREWELL: Duration = Duration::from_secs(3);
 
 /// Dropping it stops both abruptly.
 #[derive(Default)]
@@ -51,10 +53,12 @@ impl Embedded {
         Ok(self.node.insert(Node::start(config).await?).as_local())
     }
 
-    /// Moves the node's pinned and replicated objects to other nodes, for at most `grace`.
-    pub async fn withdraw_node(&mut self, grace: Duration) {
+    /// Saves the node's pinned and replicated objects to other nodes or to its disk, within `timeout`.
+    pub async fn withdraw_node(&mut self, timeout: Duration) {
         if let (Some(node), None) = (self.node.take(), &self.master) {
-            node.withdraw(false, grace).await;
+            let farewell = LONGEST_FAREWELL.min(timeout / 2);
+            let stop = Stop { cache: false, grace: timeout - farewell, farewell };
+            node.withdraw(stop).await.unwrap_or_else(|loss| tracing::error!("{loss}"));
         }
     }
 

@@ -37,6 +37,7 @@ mod deadline;
 mod embedded;
 mod env;
 mod error;
+mod idle;
 mod master;
 #[doc(hidden)]
 pub mod monitor;
@@ -61,6 +62,8 @@ pub use access::Access;
 pub use access::parse_switch;
 pub use address::parse_addresses;
 pub use admin::Admin;
+#[doc(hidden)]
+pub use client::Presence;
 pub use client::{
     Blocking, Client, Config, Draft, Fill, Get, Got, KvCache, KvOptions, KvPrefix, Lease, Part, Prompt,
     PublishOptions, Pull, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource,

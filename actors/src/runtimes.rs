@@ -1,22 +1,16 @@
 //! Single-threaded runtimes with connections of their own. A thread that borrows one does all of its call's
 //! I/O itself, which saves two hand-overs on every trip.
 
-use std::{
-    pin::pin,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{pin::pin, thread, time::Duration};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use shardwell_transport::net::allow_polling;
 use tokio::runtime::{Builder, Runtime, RuntimeFlavor};
 
-use crate::{Error, Result};
+use crate::idle::Sweep;
 
 /// How often a waiting call asks whether it should give up.
 const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
-/// How long closing waits for running calls. One of them may be the caller itself, inside a signal handler.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Runs a future to its end, unless `interrupted` says to give up. That runs outside the runtime, so it may
 /// use the store itself.
@@ -42,14 +36,14 @@ pub(crate) fn block_on<T>(
 pub(crate) struct CallerRuntime<C> {
     connections: C,
     runtime: Option<Runtime>,
+    /// Whether it has been lent since the last sweep.
+    is_used: bool,
 }
 
 impl<C> CallerRuntime<C> {
-    fn new(connections: C) -> Result<Self> {
-        Ok(Self {
-            connections,
-            runtime: Some(Builder::new_current_thread().enable_io().enable_time().build()?),
-        })
+    fn new(connections: C) -> Option<Self> {
+        let runtime = Builder::new_current_thread().enable_io().enable_time().build().ok()?;
+        Some(Self { connections, runtime: Some(runtime), is_used: true })
     }
 
     pub fn run<T>(&self, call: impl AsyncFnOnce(&C) -> T, interrupted: impl FnMut() -> bool) -> Option<T> {
@@ -68,7 +62,6 @@ impl<C> Drop for CallerRuntime<C> {
 pub(crate) struct RuntimePool<C> {
     limit: usize,
     state: Mutex<State<C>>,
-    returned: Condvar,
 }
 
 struct State<C> {
@@ -86,25 +79,14 @@ pub(crate) struct Loan<'a, C> {
 impl<C> RuntimePool<C> {
     pub fn new(limit: usize) -> Self {
         let state = Mutex::new(State { idle: Vec::new(), lent: 0, closed: false });
-        Self { limit, state, returned: Condvar::new() }
+        Self { limit, state }
     }
 
-    /// Waits for a runtime until `deadline`. A new one gets the connections that `connect` makes.
-    pub fn borrow(&self, deadline: Instant, connect: impl FnOnce() -> C) -> Result<Loan<'_, C>> {
+    /// `None` if all are lent, or no new one can be made. A new one gets the connections that `connect` makes.
+    pub fn borrow(&self, connect: impl FnOnce() -> C) -> Option<Loan<'_, C>> {
         let mut state = self.state.lock();
-        self.returned.wait_while_until(
-            &mut state,
-            |state| state.lent == self.limit && !state.closed,
-            deadline,
-        );
-        if state.closed {
-            return Err(Error::Closed);
-        }
-        if state.lent == self.limit {
-            return Err(Error::Unavailable(format!(
-                "{} other calls were running until the deadline",
-                self.limit
-            )));
+        if state.closed || state.lent == self.limit {
+            return None;
         }
         state.lent += 1;
         let mut loan = Loan { pool: self, runtime: state.idle.pop() };
@@ -112,7 +94,7 @@ impl<C> RuntimePool<C> {
         if loan.runtime.is_none() {
             loan.runtime = Some(CallerRuntime::new(connect())?);
         }
-        Ok(loan)
+        Some(loan)
     }
 
     /// Runs `work` on as many idle runtimes as there are, up to `most`, each on a thread of its own. `work` is told how
@@ -121,7 +103,7 @@ impl<C> RuntimePool<C> {
     where
         C: Send + Sync,
     {
-        let loans: Vec<_> = (0..most).map_while(|_| self.borrow(Instant::now(), &connect).ok()).collect();
+        let loans: Vec<_> = (0..most).map_while(|_| self.borrow(&connect)).collect();
         let (work, threads) = (&work, loans.len());
         thread::scope(|scope| {
             for loan in loans.iter().filter(|_| threads > 1) {
@@ -131,13 +113,19 @@ impl<C> RuntimePool<C> {
         });
     }
 
-    /// Refuses new loans, waits for those that are out, and closes every runtime.
+    /// Refuses new loans, and closes every runtime, each as soon as it is back.
     pub fn close(&self) {
         let mut state = self.state.lock();
         state.closed = true;
-        self.returned.notify_all();
-        self.returned.wait_while_for(&mut state, |state| state.lent > 0, CLOSING_PATIENCE);
         state.idle.clear();
+    }
+}
+
+impl<C: Send> Sweep for RuntimePool<C> {
+    fn sweep(&self) {
+        let is_idle = |runtime: &mut CallerRuntime<C>| !std::mem::take(&mut runtime.is_used);
+        let idle: Vec<_> = self.state.lock().idle.extract_if(.., is_idle).collect();
+        drop(idle);
     }
 }
 
@@ -152,9 +140,10 @@ impl<C> std::ops::Deref for Loan<'_, C> {
 impl<C> Drop for Loan<'_, C> {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
-        let runtime = self.runtime.take().filter(|_| !state.closed);
-        state.idle.extend(runtime);
+        if let Some(mut runtime) = self.runtime.take().filter(|_| !state.closed) {
+            runtime.is_used = true;
+            state.idle.push(runtime);
+        }
         state.lent -= 1;
-        self.pool.returned.notify_all();
     }
 }

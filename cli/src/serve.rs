@@ -144,9 +144,14 @@ pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
 }
 
 async fn leave(nodes: Vec<Node>, grace: Duration) -> anyhow::Result<()> {
-    tokio::select! {
-        _ = JoinSet::from_iter(nodes.into_iter().map(|node| node.leave(grace))).join_all() => {}
-        () = stop_request()? => {}
-    }
+    let stopped = tokio::select! {
+        stopped = JoinSet::from_iter(nodes.into_iter().map(|node| node.stop(grace))).join_all() => stopped,
+        () = stop_request()? => {
+            tracing::warn!("stopping at once; what was not saved yet is lost");
+            return Ok(());
+        }
+    };
+    let losses: Vec<_> = stopped.into_iter().filter_map(|stopped| Some(stopped.err()?.to_string())).collect();
+    anyhow::ensure!(losses.is_empty(), "{}", losses.join("\n"));
     Ok(())
 }

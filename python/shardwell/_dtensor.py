@@ -38,7 +38,7 @@ def local_shard(name: str, tensor: Any) -> Shard | None:
 
 
 def has_turn(name: str, tensor: Any) -> bool | None:
-    """Whether this rank should write its part, or None if no other holds it. The name decides, to spread the work."""
+    """Whether this rank should write its part, or None if no other has it. Names spread the turns."""
     mesh, turn = tensor.device_mesh, zlib.crc32(name.encode(errors="replace"))
     axes = [
         axis for axis, place in enumerate(tensor.placements) if place.is_replicate() and mesh.size(axis) > 1

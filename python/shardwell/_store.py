@@ -229,8 +229,8 @@ class Store(Reader):
             replicas: Copies of each shard, on different nodes.
             prefer: Nodes to try first. Without any, shards are spread over all nodes.
             wait: Seconds to wait for the other ranks: to begin, and again to finish.
-            run: A name that all ranks share, and that is new each time the trainer starts. Ranks of different
-                runs never share a version. If the ranks are those of `torch.distributed`, they have one by default.
+            run: A name that all ranks share, and that is new each time the trainer starts. Ranks of
+                different runs never share a version. The ranks of `torch.distributed` have one by default.
         """
         place, preferred = place_in_world(state, rank, ranks), to_options(False, prefer=prefer).preferred
         options = (*place, keep, replicas, preferred, wait, run_of_world(*place) if run is None else run)

@@ -133,8 +133,8 @@ impl Client {
         Ok(Self { store: Arc::new(store), layer_loader: PyOnceLock::new(), registry })
     }
 
-    fn close(&self, py: Python<'_>) {
-        py.detach(|| self.store.close());
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        interruptible(py, |interrupted| self.store.close_unless(interrupted))
     }
 
     fn put_bytes(&self, py: Python<'_>, items: Vec<(PyKey, Value)>, options: PyOptions) -> Items {

@@ -1,10 +1,19 @@
 //! Turns errors into the exceptions of `shardwell.errors`.
 
+use std::collections::BTreeMap;
+
 use pyo3::{IntoPyObjectExt, prelude::*, sync::PyOnceLock};
 use shardwell::Error;
 
+/// Failures of one batch that get an exception each. Making one takes microseconds, which no deadline covers.
+const MAX_EXCEPTIONS: usize = 4096;
+
 pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
-    let name = match error {
+    named(py, class_name(error), error.to_string())
+}
+
+fn class_name(error: &Error) -> &'static str {
+    match error {
         Error::Aborted(_) => "AbortedError",
         Error::NotFound(_) | Error::NoVersion(_) => "NotFoundError",
         Error::Incomplete(_) => "IncompleteError",
@@ -20,8 +29,7 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::AccessDenied(_) => "AccessDeniedError",
         Error::Closed | Error::Forked => "ClosedError",
         _ => "ShardwellError",
-    };
-    named(py, name, error.to_string())
+    }
 }
 
 pub fn named(py: Python<'_>, name: &str, message: String) -> PyErr {
@@ -41,9 +49,21 @@ pub fn per_item<'py, T, U: IntoPyObject<'py>>(
     results: Vec<Result<T, Error>>,
     convert: impl Fn(T) -> PyResult<U>,
 ) -> PyResult<Vec<Py<PyAny>>> {
+    let (mut failures, mut shared) = (0, BTreeMap::<_, Py<PyAny>>::new());
     let item = |result| match result {
         Ok(value) => convert(value)?.into_py_any(py),
-        Err(error) => Ok(exception(py, &error).into_value(py).into_any()),
+        Err(error) if failures < MAX_EXCEPTIONS => {
+            failures += 1;
+            Ok(exception(py, &error).into_value(py).into_any())
+        }
+        Err(error) => {
+            let for_many = |name: &&str| {
+                named(py, name, format!("one of many failures in this batch, such as: {error}"))
+                    .into_value(py)
+                    .into_any()
+            };
+            Ok(shared.entry(class_name(&error)).or_insert_with_key(for_many).clone_ref(py))
+        }
     };
     results.into_iter().map(item).collect()
 }

@@ -86,11 +86,12 @@ class Cluster:
         command += ["--http", self.http.get(address, "off")]
         return self.spawn(address, [*command, *(flags or ["--peers", self.masters]), *self.master_flags])
 
-    def start_node(self, name, memory="64MiB", *flags):
+    def start_node(self, name, memory="64MiB", *flags, **options):
         known = {node["id"] for node in self.observer.status()["nodes"]}
         self.spawn(
             name,
             [*self.program, "node", "--masters", self.masters, "--memory", memory, "--name", name, *flags],
+            **options,
         )
         wait_for(
             lambda: any(n["name"] == name and n["id"] not in known for n in self.nodes()), f"{name} joins"

@@ -138,7 +138,7 @@ def test_a_frozen_node_expires_and_comes_back_empty(make_cluster):
     store.put("key", b"value")
     [before] = cluster.nodes()
     freeze(cluster.processes["a"])
-    wait_for(lambda: not store.exists("key"), "the key is gone")
+    wait_for(lambda: store.stat("key") is None, "the key is gone")
     cluster.processes["a"].send_signal(signal.SIGCONT)
     [after] = wait_for(cluster.nodes, "the node joins again")
     assert after["address"] == before["address"] and after["id"] != before["id"]

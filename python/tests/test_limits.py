@@ -125,3 +125,24 @@ def test_pinned_objects_under_churn_fill_the_memory(seed):
             sizes[str(number)] = size
     assert number > 3000 and sum(sizes.values()) >= 0.95 * capacity
     print(f"filled {sum(sizes.values()) / capacity:.1%}")
+
+
+def test_free_space_in_small_holes_is_named_as_the_cause():
+    with shardwell.open("32MiB") as store:
+        keys = [str(number) for number in range(31_000)]
+        store.batch_put(keys, [bytes(KIB)] * len(keys), pin="hard")
+        store.batch_remove(keys[::2])
+        wait_for(lambda: store.status()["nodes"][0]["used"] < 16 << 20, "half is free")
+        with pytest.raises(shardwell.NoSpaceError, match=r"fragmented.*4096"):
+            store.put("large", bytes(8 << 20))
+
+
+def test_a_batch_of_many_failures_makes_few_exceptions():
+    with shardwell.open("1MiB") as store:
+        keys = [str(number) for number in range(20_000)]
+        assert store.batch_get(keys) == [None] * len(keys)
+        errors = store.batch_put(keys, [b""] * len(keys), replicas=99, return_exceptions=True)
+        assert all(
+            isinstance(error, shardwell.InvalidArgumentError) and "replicas" in str(error) for error in errors
+        )
+        assert len(set(map(id, errors))) < 5000

@@ -155,7 +155,8 @@ rank = int(sys.argv[2])
 dist.init_process_group("gloo", init_method=sys.argv[1], rank=rank, world_size=2)
 mesh = init_device_mesh("cpu", (2,))
 numbers = [*range(8 * rank, 8 * rank + 8), *range(16, 24)]
-store.publish("m", 0, {str(n): [DTensor.from_local(torch.full((4,), n), mesh, [Replicate()])] for n in numbers})
+state = {str(n): [DTensor.from_local(torch.full((4,), n), mesh, [Replicate()])] for n in numbers}
+store.publish("m", 0, state)
 print(store.traffic().shm_written)
 print(shardwell._world.run_of_world(rank, 2))
 dist.destroy_process_group()
@@ -198,7 +199,8 @@ def test_followers_go_back_with_a_trainer_that_resumes(make_cluster, resume, kee
             # A new client has seen nothing itself.
             assert cluster.connect().version("m", after=10, wait=0).step == resume
             assert keep < 10 or steps(trainer) == list(range(1, resume + 1))
-        assert (seen := follower.pull("m", out, after=seen, wait=0)) == step and out["w"][0] == 2
+        seen = follower.pull("m", out, after=seen, wait=0)
+        assert seen == step and out["w"][0] == 2
         with pytest.raises(NotFoundError):
             follower.version("m", after=seen, wait=0)
 

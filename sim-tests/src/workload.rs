@@ -272,11 +272,10 @@ impl Worker {
 
     async fn exists(&self, keys: &[String]) {
         let began = self.record.begin(&keys[0], None);
-        match self.client.exists(keys).await {
-            Ok(found) => keys
-                .iter()
-                .zip(found)
-                .for_each(|(key, found)| self.answer(key, began, Some(Call::Exists(found)))),
+        match self.client.presence(keys, true).await {
+            Ok(found) => keys.iter().zip(found).for_each(|(key, found)| {
+                self.answer(key, began, Some(Call::Exists(found != shardwell::Presence::Absent)))
+            }),
             Err(error) => drop(self.refused(error)),
         }
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{key_format, limits::MAX_KEY_BYTES};
 
 /// The name of a stored value: any bytes.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key(#[serde(with = "serde_bytes")] Box<[u8]>);
 
 impl Key {

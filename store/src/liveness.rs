@@ -85,6 +85,10 @@ impl Liveness {
         self.writers.insert(writer, (now, progress));
     }
 
+    pub fn session_count(&self) -> usize {
+        self.sessions.len()
+    }
+
     /// The bytes that a node last reported in use, and whether it is suspect.
     pub fn node_health(&self, node: NodeId, now: Millis) -> (u64, bool) {
         let health = |watch: &NodeWatch| (watch.used, self.silence(watch.heard, now) > self.patience.suspect);

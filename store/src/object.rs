@@ -1,4 +1,4 @@
-use std::{num::NonZero, sync::Arc};
+use std::{collections::BTreeMap, num::NonZero, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use shardwell_tensor::{Selection, TensorMeta, assemble};
@@ -104,6 +104,14 @@ pub struct Policy {
     pub soft_pin_ttl: Option<NonZero<u32>>,
     /// The keys of a group share their leases and pins, and are evicted together.
     pub group: Option<GroupId>,
+}
+
+impl Policy {
+    pub(crate) fn keep_firmer_pin(&mut self, kept: Self) {
+        if kept.pin > self.pin {
+            (self.pin, self.soft_pin_ttl) = (kept.pin, kept.soft_pin_ttl);
+        }
+    }
 }
 
 /// Immutable bytes and where their copies lie.
@@ -243,12 +251,10 @@ impl Found {
         if !self.is_sharded() {
             return !self.is_staged();
         }
-        let shards: Vec<&TensorMeta> = self.parts.iter().filter_map(|part| part.tensor.as_deref()).collect();
-        // Trying each shard would repeat the same scope many times; every whole tensor has a first element.
-        let mut corners = shards.iter().filter(|shard| shard.region.offset.iter().all(|start| *start == 0));
-        corners.any(|shard| {
-            let scope: Vec<_> = shard.axes.iter().copied().filter(|axis| axis.dim.is_none()).collect();
-            assemble(&shards, &Selection::shard(&scope)).is_ok()
-        })
+        let mut scopes = BTreeMap::<_, Vec<&TensorMeta>>::new();
+        for shard in self.parts.iter().filter_map(|part| part.tensor.as_deref()) {
+            scopes.entry(shard.sorted_scope()).or_default().push(shard);
+        }
+        scopes.iter().any(|(scope, shards)| assemble(shards, &Selection::shard(scope)).is_ok())
     }
 }

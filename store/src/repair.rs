@@ -12,11 +12,13 @@ use crate::{
     placement::{self, Candidate, PlacementRequest},
 };
 
-/// Keys, and slots of each draining node, that one round of planning looks at.
+/// Objects that lack replicas, and slots of each draining node, that one round of planning looks at.
 const SLICE: usize = 2048;
 /// A node's batch closes at this many jobs or this much payload.
 const BATCH_JOBS: usize = 1024;
 const BATCH_BYTES: u64 = 64 << 20;
+/// For a node that is stopping, these limits and the slice are this many times as high.
+const HASTE: usize = 4;
 
 /// An order to a node to make a replica of its own.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -26,6 +28,27 @@ pub struct Job {
     /// Whether the replica is worth an eviction.
     pub evict: bool,
     pub purpose: Purpose,
+}
+
+/// What the loss of an object would cost.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Worth {
+    Cache,
+    /// Soft-pinned or replicated.
+    Kept,
+    /// Hard-pinned, as the shards of versions are.
+    #[default]
+    Vital,
+}
+
+impl Worth {
+    pub fn of(object: &Object) -> Self {
+        match (object.policy.pin, object.policy.replicas) {
+            (Pin::Hard, _) => Self::Vital,
+            (Pin::None, ..=1) => Self::Cache,
+            _ => Self::Kept,
+        }
+    }
 }
 
 impl Job {
@@ -63,6 +86,9 @@ struct Pass {
     next_slot: u32,
     so_far: Drain,
     last: Option<Drain>,
+    /// Objects that are worth less wait until a whole pass has found a node for all of the others.
+    least: Worth,
+    is_behind: bool,
 }
 
 /// The leader's plan. It is not replicated: a new leader finds the same work in the catalog.
@@ -73,6 +99,7 @@ pub struct Repairs {
     queues: BTreeMap<NodeId, Queue>,
     assigned: BTreeSet<Anchor>,
     drains: BTreeMap<NodeId, Pass>,
+    stopping: BTreeSet<NodeId>,
 }
 
 /// The serving nodes, for one round of planning.
@@ -81,14 +108,13 @@ struct Targets<'a> {
     ids: Vec<NodeId>,
     candidates: Vec<Candidate<'a>>,
     seed: u64,
+    is_urgent: bool,
+    /// Set when an object has to wait, because its target's batch is full.
+    is_behind: bool,
 }
 
 fn anchor(object: &Object) -> Anchor {
     (object.extents[0].node, object.extents[0].id)
-}
-
-fn must_keep(object: &Object) -> bool {
-    object.policy.pin != Pin::None || object.policy.replicas > 1
 }
 
 impl Repairs {
@@ -102,7 +128,7 @@ impl Repairs {
                 (id, Candidate::new(info, free, suspect))
             });
         let (ids, candidates) = serving.unzip();
-        let mut targets = Targets { catalog, ids, candidates, seed };
+        let mut targets = Targets { catalog, ids, candidates, seed, is_urgent: false, is_behind: false };
         let unfit =
             |node: &NodeId, _: &mut Queue| targets.ids.binary_search(node).is_err() || health(*node).1;
         for (_, queue) in self.queues.extract_if(.., unfit) {
@@ -112,36 +138,62 @@ impl Repairs {
         }
 
         let after = self.after.take();
-        for (visited, entry) in (1..=SLICE).zip(catalog.lacking_replicas(after.as_ref())) {
+        let mut visited = 0;
+        for entry in catalog.lacking_replicas(after.as_ref()) {
             self.consider(entry, &mut targets, |_| true);
-            self.after = (visited == SLICE).then(|| entry.to_key());
+            visited += entry.found.parts.len();
+            if visited >= SLICE {
+                self.after = Some(entry.to_key());
+                break;
+            }
         }
 
         // The same pass finds the objects that a disk left short of replicas when it went away.
         let mut passes = std::mem::take(&mut self.drains);
+        self.stopping.retain(|node| catalog.is_member(*node));
         for (node, _, state) in catalog.nodes() {
-            let cache = match state {
-                NodeState::Draining { cache } => cache,
-                NodeState::Away => false,
+            let cheapest = match state {
+                NodeState::Draining { cache: true } => Worth::Cache,
+                NodeState::Draining { cache: false } | NodeState::Away => Worth::Kept,
                 _ => continue,
             };
-            let mut pass = passes.remove(&node).unwrap_or_default();
-            let left = catalog.slot_count(node) - pass.next_slot as usize;
-            let moves = |object: &Object| {
-                let is_here = object.extents.iter().any(|extent| extent.node == node);
-                (cache || must_keep(object)) && (is_here || state == NodeState::Away)
-            };
-            for entry in
-                catalog.entries_on(node, pass.next_slot).take(left.min(SLICE)).filter_map(|(_, entry)| entry)
-            {
-                pass.so_far = pass.so_far.max(self.consider(entry, &mut targets, moves));
-            }
-            pass.next_slot += SLICE as u32;
-            self.drains.insert(
-                node,
-                if left <= SLICE { Pass { last: Some(pass.so_far), ..Pass::default() } } else { pass },
-            );
+            let pass = self.go_on(passes.remove(&node).unwrap_or_default(), node, cheapest, &mut targets);
+            self.drains.insert(node, pass);
         }
+    }
+
+    /// Has a draining node's objects moved at full speed.
+    pub fn hurry(&mut self, node: NodeId) {
+        self.stopping.insert(node);
+    }
+
+    /// Takes a pass one slice further.
+    fn go_on(&mut self, mut pass: Pass, node: NodeId, cheapest: Worth, targets: &mut Targets<'_>) -> Pass {
+        (targets.is_urgent, targets.is_behind) = (self.stopping.contains(&node), pass.is_behind);
+        let (catalog, slice) = (targets.catalog, if targets.is_urgent { SLICE * HASTE } else { SLICE });
+        let (left, is_away) = (catalog.slot_count(node) - pass.next_slot as usize, !catalog.is_member(node));
+        let moves = |object: &Object| {
+            Worth::of(object) >= pass.least
+                && (is_away || object.extents.iter().any(|extent| extent.node == node))
+        };
+        let mut sharded = BTreeSet::new();
+        for entry in
+            catalog.entries_on(node, pass.next_slot).take(left.min(slice)).filter_map(|(_, entry)| entry)
+        {
+            let is_new = entry.found.parts.len() == 1 || sharded.insert(entry.found.version);
+            if is_new && entry.found.parts.iter().any(moves) {
+                pass.so_far = pass.so_far.max(self.consider(entry, targets, moves));
+            }
+        }
+        if left > slice {
+            return Pass { next_slot: pass.next_slot + slice as u32, is_behind: targets.is_behind, ..pass };
+        }
+        let least = match pass.least {
+            Worth::Vital if !targets.is_behind => Worth::Kept,
+            Worth::Kept if !targets.is_behind => cheapest,
+            least => least,
+        };
+        Pass { last: (pass.least <= cheapest).then_some(pass.so_far), least, ..Pass::default() }
     }
 
     /// A node's next batch. Asking for it says that the one before is over, however it ended.
@@ -158,6 +210,11 @@ impl Repairs {
     /// Whether the node has a batch to take or to finish.
     pub fn has_work(&self, node: NodeId) -> bool {
         self.queues.get(&node).is_some_and(|queue| !queue.waiting.is_empty() || !queue.running.is_empty())
+    }
+
+    /// Whether any node is stopping.
+    pub fn is_urgent(&self) -> bool {
+        !self.stopping.is_empty()
     }
 
     /// What the last whole pass over a draining node found.
@@ -202,7 +259,7 @@ impl Repairs {
         };
         let seed =
             (targets.seed ^ object.extents[0].id.0).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32);
-        let evict = must_keep(&object);
+        let evict = Worth::of(&object) > Worth::Cache;
         let fits = |target: &usize| evict || targets.candidates[*target].free >= object.size;
         let target = placement::choose(&targets.candidates, &request, seed).filter(fits);
         let Some(target) = target.filter(|_| object.replicas().count() < MAX_REPLICAS.into()) else {
@@ -214,9 +271,11 @@ impl Repairs {
         };
         let (candidate, queue) =
             (&mut targets.candidates[target], self.queues.entry(targets.ids[target]).or_default());
-        let has_room = queue.waiting.len() < BATCH_JOBS
-            && queue.payload < BATCH_BYTES
+        let scale = if targets.is_urgent { HASTE } else { 1 };
+        let has_room = queue.waiting.len() < BATCH_JOBS * scale
+            && queue.payload < BATCH_BYTES * scale as u64
             && queue.encoded < REQUEST_BYTES_TARGET;
+        targets.is_behind |= !has_room;
         if has_room && !candidate.suspect {
             candidate.free = candidate.free.saturating_sub(object.size);
             queue.payload += object.size;

@@ -98,9 +98,7 @@ pub fn assemble(shards: &[&TensorMeta], selection: &Selection) -> Result<Assembl
     let mut scopes: BTreeMap<Vec<Axis>, Vec<usize>> = BTreeMap::new();
     for (position, shard) in shards.iter().enumerate() {
         if shard.same_layout(first) && shard.scope().all(|axis| selection.admits(axis)) {
-            let mut scope: Vec<Axis> = shard.scope().copied().collect();
-            scope.sort_unstable();
-            scopes.entry(scope).or_default().push(position);
+            scopes.entry(shard.sorted_scope()).or_default().push(position);
         }
     }
     let Some(reference) = scopes.keys().next() else {
@@ -119,6 +117,11 @@ pub fn assemble(shards: &[&TensorMeta], selection: &Selection) -> Result<Assembl
     for candidates in scopes.values() {
         let share = |&position: &usize| Some((position, shards[position].region.intersect(&region)?));
         let shares: Vec<_> = candidates.iter().filter_map(share).collect();
+        let held = shares.iter().map(|(_, shared)| shared.volume()).fold(0, u64::saturating_add);
+        if shares.len() > MOST_COMPARED_IN_PAIRS && held < region.volume() {
+            best = best.max(held);
+            continue;
+        }
         if shares.len() > MOST_COMPARED_IN_PAIRS && tiles(&region, shares.iter().map(|(_, shared)| shared)) {
             return Ok(Assembly { region, sources: shares.iter().map(|(position, _)| *position).collect() });
         }

@@ -134,6 +134,14 @@ impl TensorMeta {
         self.axes.iter().filter(|axis| axis.dim.is_none())
     }
 
+    /// The axes that do not split, in an order that is the same for all shards.
+    #[doc(hidden)]
+    pub fn sorted_scope(&self) -> Vec<Axis> {
+        let mut scope: Vec<_> = self.scope().copied().collect();
+        scope.sort_unstable();
+        scope
+    }
+
     fn same_scope(&self, other: &Self) -> bool {
         self.scope().all(|axis| other.axes.contains(axis))
     }

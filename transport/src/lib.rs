@@ -9,6 +9,7 @@ pub mod codec;
 mod cuda;
 pub mod disk;
 mod engine;
+pub mod fork;
 #[cfg(test)]
 mod golden_tests;
 pub mod host;

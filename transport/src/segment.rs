@@ -20,6 +20,7 @@ use crate::{
     codec::malformed,
     cuda::SharedMemory,
     disk::DiskStore,
+    fork::Uninherited,
     mapping::Mapping,
     pages::{HUGE_PAGE, PAGE},
     rdma::Pinned,
@@ -36,7 +37,8 @@ const TABLE_PART: u64 = 256 << 10;
 /// clears the slot before it reuses the bytes.
 #[derive(Debug)]
 pub struct Segment {
-    file: OwnedFd,
+    /// A forked child would keep all of the memory in use.
+    file: Uninherited<OwnedFd>,
     capacity: u64,
     /// Present in its owner's process, and dropped before the mappings.
     exposure: Option<Exposure>,
@@ -112,7 +114,7 @@ impl Segment {
                 },
             }
         };
-        Ok(Self { file, capacity, payload, table, exposure: Some(exposure) })
+        Ok(Self { file: Uninherited::new(file), capacity, payload, table, exposure: Some(exposure) })
     }
 
     /// Maps another process's segment. Its page tables are filled in the background.
@@ -127,7 +129,8 @@ impl Segment {
             None => Payload::Host(map(&file, 0, capacity, true)?),
         };
         let table = map(&file, table_offset, table_len, false)?;
-        let segment = Arc::new(Self { file, capacity, payload, table, exposure: None });
+        let segment =
+            Arc::new(Self { file: Uninherited::new(file), capacity, payload, table, exposure: None });
         let weak = Arc::downgrade(&segment);
         let prefault = move || {
             (0..capacity).step_by(PREFAULT_CHUNK as usize).try_for_each(|start| {

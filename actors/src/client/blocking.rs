@@ -1,20 +1,26 @@
-use std::{num::NonZero, time::Duration};
+use std::{
+    num::NonZero,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use tokio::runtime::{Builder, Runtime};
 
 use super::{Client, Config};
 use crate::{
     Error, Result,
-    deadline::deadline_after,
     runtimes::{RuntimePool, block_on},
 };
 
-/// Calls that run at once. More wait their turn, so the number of sockets stays bounded.
-const MAX_CALLS: usize = 32;
+/// Calls that run at once over connections of their own. Any others share one more set, so the number of sockets stays small.
+const OWN_CONNECTIONS: usize = 8;
 const MAX_SERVING_THREADS: usize = 8;
+/// How long closing waits for running calls. One of them may be the caller itself, inside a signal handler.
+const CALL_PATIENCE: Duration = Duration::from_secs(2);
 /// How long closing waits for the background tasks to be dropped. One may be stuck in a name lookup.
 const TASK_PATIENCE: Duration = Duration::from_millis(200);
+const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
 
 /// A [`Client`] for ordinary threads, any number of which may share it. It must not be used from async code.
 ///
@@ -32,9 +38,35 @@ pub struct Blocking {
 
 struct Inner {
     client: Client,
-    callers: RuntimePool<Client>,
-    /// Runs the heartbeat, and the embedded node and master.
-    background: Mutex<Option<Runtime>>,
+    callers: Arc<RuntimePool<Client>>,
+    state: Mutex<State>,
+    call_ended: Condvar,
+}
+
+struct State {
+    /// A call over the shared connections keeps it alive.
+    background: Option<Arc<Background>>,
+    calls: usize,
+    is_closed: bool,
+}
+
+/// Runs the heartbeat, the embedded node and master, and the shared connections.
+struct Background(Option<Runtime>);
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        // The tasks of an embedded node hold its memory until they are dropped.
+        self.0.take().into_iter().for_each(|runtime| runtime.shutdown_timeout(TASK_PATIENCE));
+    }
+}
+
+struct RunningCall<'a>(&'a Inner);
+
+impl Drop for RunningCall<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().calls -= 1;
+        self.0.call_ended.notify_all();
+    }
 }
 
 impl Blocking {
@@ -73,8 +105,11 @@ impl Blocking {
     }
 
     fn new(client: Client, background: Option<Runtime>) -> Self {
+        let callers = RuntimePool::new(if background.is_some() { OWN_CONNECTIONS } else { usize::MAX });
+        let background = background.map(|runtime| Arc::new(Background(Some(runtime))));
+        let state = Mutex::new(State { background, calls: 0, is_closed: false });
         let inner =
-            Inner { client, callers: RuntimePool::new(MAX_CALLS), background: Mutex::new(background) };
+            Inner { callers: client.sweeper().adopt(callers), client, state, call_ended: Condvar::new() };
         Self { inner: Some(inner), process: std::process::id() }
     }
 
@@ -90,22 +125,54 @@ impl Blocking {
         calls: impl AsyncFnOnce(&Client) -> Result<T>,
         interrupted: impl FnMut() -> bool,
     ) -> Result<T> {
-        let Inner { client, callers, .. } = self.inner().ok_or(Error::Forked)?;
-        let runtime = callers.borrow(deadline_after(client.timeout()).into_std(), || client.reconnected())?;
-        runtime.run(calls, interrupted).unwrap_or(Err(Error::Interrupted))
+        let inner = self.inner().ok_or(Error::Forked)?;
+        let _running = {
+            let mut state = inner.state.lock();
+            if state.is_closed {
+                return Err(Error::Closed);
+            }
+            state.calls += 1;
+            RunningCall(inner)
+        };
+        let ended = match inner.callers.borrow(|| inner.client.reconnected()) {
+            Some(runtime) => runtime.run(calls, interrupted),
+            None => {
+                let background = inner.state.lock().background.clone();
+                let runtime = background.as_ref().and_then(|background| background.0.as_ref());
+                block_on(runtime.ok_or(Error::Closed)?, calls(&inner.client), interrupted)
+            }
+        };
+        ended.unwrap_or(Err(Error::Interrupted))
     }
 
     /// Gives running calls two seconds to end, and then closes like [`Client::close`]. Dropping does the same.
     pub fn close(&self) {
-        let Some(Inner { client, callers, background }) = self.inner() else { return };
-        callers.close();
-        client.close_helpers();
-        if let Some(background) = background.lock().take() {
-            background.block_on(client.close());
-            // The tasks of an embedded node hold its memory until they are dropped.
-            background.shutdown_timeout(TASK_PATIENCE);
-            shardwell_transport::wait_for_unpinning(client.timeout());
+        self.close_unless(|| false).ok();
+    }
+
+    /// Like [`close`](Self::close), but see [`run_unless`](Self::run_unless). An interrupted store is closed too, with
+    /// whatever it had not saved yet.
+    pub fn close_unless(&self, mut interrupted: impl FnMut() -> bool) -> Result<()> {
+        let Some(inner @ Inner { client, .. }) = self.inner() else { return Ok(()) };
+        inner.state.lock().is_closed = true;
+        let (began, mut goes_on) = (Instant::now(), true);
+        let is_quiet = || {
+            let mut state = inner.state.lock();
+            !inner.call_ended.wait_while_for(&mut state, |state| state.calls > 0, INTERRUPT_CHECK).timed_out()
+        };
+        while goes_on && !is_quiet() && began.elapsed() < CALL_PATIENCE.min(client.timeout() / 2) {
+            goes_on = !interrupted();
         }
+        inner.callers.close();
+        client.close_helpers();
+        let Some(background) = inner.state.lock().background.take() else { return Ok(()) };
+        let left = || client.timeout().saturating_sub(began.elapsed());
+        if let Some(runtime) = &background.0 {
+            let timeout = if goes_on { left() } else { Duration::ZERO };
+            goes_on &= block_on(runtime, client.close_within(timeout), interrupted).is_some();
+        }
+        drop(background);
+        goes_on.then(|| shardwell_transport::wait_for_unpinning(left())).ok_or(Error::Interrupted)
     }
 
     fn inner(&self) -> Option<&Inner> {

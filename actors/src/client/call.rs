@@ -90,7 +90,10 @@ impl ClientCore {
         if config.memory > 0 {
             connection.view.adopt(embedded.start_node(&config, &masters, transport, env).await?);
         }
-        connection.refresh_map(deadline_after(config.timeout)).await?;
+        if config.memory > 0 || connection.view.peers().is_empty() {
+            let own_link = connection.catalog.reconnected();
+            connection.view.update(&own_link.cluster_map(deadline_after(config.timeout)).await?);
+        }
         let lifetime = Lifetime {
             is_closed: false.into(),
             last_write_repeated: false.into(),
@@ -100,11 +103,11 @@ impl ClientCore {
         Ok(Self { connection: Arc::new(connection), timeout: config.timeout, lifetime: Arc::new(lifetime) })
     }
 
-    pub async fn close(&self) {
+    pub async fn close(&self, timeout: Duration) {
         self.lifetime.is_closed.store(true, Relaxed);
         let background = self.lifetime.background.lock().take();
         let Some((heartbeat, mut embedded)) = background else { return };
-        futures::join!(self.connection.close(heartbeat), embedded.withdraw_node(self.timeout));
+        futures::join!(self.connection.close(heartbeat, timeout), embedded.withdraw_node(timeout));
         embedded.stop_master().await;
     }
 

@@ -6,7 +6,7 @@ use shardwell_tensor::TensorMeta;
 use super::Call;
 use crate::{
     Error, Result,
-    cluster::Peers,
+    cluster::{Peer, Peers, has_replicas},
     protocol::Spared,
     statistics::{CallKind, Counter},
 };
@@ -76,10 +76,31 @@ impl Part {
     }
 }
 
-pub(super) async fn exists(call: Call<'_>, keys: Vec<Key>, lease: bool) -> Result<Vec<bool>> {
+/// Whether a key holds a whole value, and whether this client could read that now.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Absent,
+    /// It lies on a node that does not answer.
+    Unreachable,
+    Readable,
+}
+
+pub(super) async fn presence(call: Call<'_>, keys: Vec<Key>, lease: bool) -> Result<Vec<Presence>> {
     let _timed = call.counters.time(CallKind::Exists);
-    let answers = call.catalog.exists(keys, touch(call, lease), call.deadline).await?;
-    let found = answers.iter().filter(|found| **found).count() as u64;
+    let answers: Vec<_> = if call.view.has_doubts() {
+        let (found, peers) = Box::pin(call.locate(keys, touch(call, lease), call.deadline)).await?;
+        let presence = |found: Option<Found>| match found.filter(Found::is_complete) {
+            None => Presence::Absent,
+            Some(found) if has_replicas(&found, &peers, Peer::is_readable) => Presence::Readable,
+            Some(_) => Presence::Unreachable,
+        };
+        found.into_iter().map(presence).collect()
+    } else {
+        let exist = call.catalog.exists(keys, touch(call, lease), call.deadline).await?;
+        exist.into_iter().map(|exists| if exists { Presence::Readable } else { Presence::Absent }).collect()
+    };
+    let found = answers.iter().filter(|presence| **presence == Presence::Readable).count() as u64;
     call.counters.add(Counter::Found, found);
     call.counters.add(Counter::Absent, answers.len() as u64 - found);
     Ok(answers)

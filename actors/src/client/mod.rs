@@ -21,7 +21,7 @@ pub use api::Client;
 pub use blocking::Blocking;
 pub(crate) use call::Call;
 pub use config::Config;
-pub use keys::{Part, Removal, Stat};
+pub use keys::{Part, Presence, Removal, Stat};
 pub use kv::{KvCache, KvOptions, KvPrefix, Prompt};
 pub use lease::Lease;
 pub use read::{Get, Got};

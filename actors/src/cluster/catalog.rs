@@ -19,7 +19,7 @@ use crate::{
     Env, Error, Result,
     batch::{Batch, requests},
     monitor::ModelActivity,
-    protocol::{ClusterMap, Page, Report, ShardPage, Spared, request},
+    protocol::{ClusterMap, Page, Pulse, Report, ShardPage, Spared, request},
 };
 
 #[derive(Clone)]
@@ -74,16 +74,11 @@ impl CatalogClient {
     }
 
     /// Keeps the session alive, and tells the leader which tickets are finished.
-    pub async fn heartbeat(
-        &self,
-        report: Report,
-        wants_map: bool,
-        deadline: Instant,
-    ) -> Result<Option<ClusterMap>> {
+    pub async fn heartbeat(&self, report: Report, wants_map: bool, deadline: Instant) -> Result<Pulse> {
         let beat = self.session.beat(report);
-        let map = self.leader.call(request!(Client::Heartbeat { beat, wants_map }), deadline).await?;
-        map.iter().for_each(|map| self.leader.learn(map.master_addresses()));
-        Ok(map)
+        let pulse = self.leader.call(request!(Client::Heartbeat { beat, wants_map }), deadline).await?;
+        pulse.map.iter().for_each(|map| self.leader.learn(map.master_addresses()));
+        Ok(pulse)
     }
 
     pub async fn close(&self, report: Report, deadline: Instant) -> Result<()> {
@@ -102,13 +97,14 @@ impl CatalogClient {
     ) -> Result<Vec<Option<Found>>> {
         let is_sound =
             |found: &Found| found.is_well_formed() || (found.is_staged() && found.extents().next().is_none());
-        let mut answers = Vec::with_capacity(keys.len());
+        let (total, mut answers) = (keys.len(), Vec::with_capacity(keys.len()));
         for mut keys in self.key_batches(keys) {
             loop {
                 let found = self
                     .leader
                     .call(request!(Client::Lookup { keys: keys.clone(), touch }), deadline)
-                    .await?;
+                    .await
+                    .map_err(|error| cut_short(error, answers.len(), total))?;
                 if !(1..=keys.len()).contains(&found.len()) || !found.iter().flatten().all(is_sound) {
                     return Err(Error::mismatched_answer());
                 }
@@ -124,13 +120,11 @@ impl CatalogClient {
     }
 
     pub async fn exists(&self, keys: Vec<Key>, touch: Touch, deadline: Instant) -> Result<Vec<bool>> {
-        let mut answers = Vec::with_capacity(keys.len());
+        let (total, mut answers) = (keys.len(), Vec::with_capacity(keys.len()));
         for keys in self.key_batches(keys) {
-            let count = keys.len();
-            answers.extend(one_each(
-                count,
-                self.leader.call(request!(Client::Exists { keys, touch }), deadline).await,
-            )?);
+            let (count, done) = (keys.len(), answers.len());
+            let exist = self.leader.call(request!(Client::Exists { keys, touch }), deadline).await;
+            answers.extend(one_each(count, exist).map_err(|error| cut_short(error, done, total))?);
         }
         Ok(answers)
     }
@@ -244,6 +238,16 @@ impl CatalogClient {
 
     fn key_batches(&self, keys: Vec<Key>) -> Vec<Batch<Key>> {
         requests(keys.into_iter().map(|key| self.namespace.add_namespace(key)), |key| key.as_bytes().len())
+    }
+}
+
+/// A leader that has answered part of a batch is not at fault.
+fn cut_short(error: Error, done: usize, total: usize) -> Error {
+    match error {
+        Error::Unavailable(cause) if done > 0 => Error::Unavailable(format!(
+            "the timeout passed after {done} of the batch's {total} keys: {cause}"
+        )),
+        other => other,
     }
 }
 

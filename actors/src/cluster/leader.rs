@@ -4,7 +4,14 @@
 //! leads, because a leader that is frozen or cut off gives no error. A change that may have reached a leader, and has no
 //! answer by the deadline, ends in `OutcomeUnknown`. Any other failure means that nothing was changed.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures::future::{BoxFuture, select_all};
 use parking_lot::Mutex;
@@ -14,10 +21,11 @@ use tokio::{
     time::{Instant, sleep, timeout, timeout_at},
 };
 
-use super::channel::MasterChannel;
+use super::{channel::MasterChannel, pool::Pool};
 use crate::{
     Error, Result,
     address::{host_of, is_wildcard, parse_addresses},
+    idle::Sweeper,
     protocol::{Answer, MasterError, MasterRequest, MasterResponse, Request, requests, responses},
 };
 
@@ -43,7 +51,10 @@ struct Directory {
 pub(crate) struct LeaderClient {
     network: Arc<dyn Network>,
     directory: Arc<Mutex<Directory>>,
-    links: Mutex<BTreeMap<String, Arc<Link<MasterChannel>>>>,
+    links: Arc<Pool<String, Link<MasterChannel>>>,
+    sweeper: Sweeper,
+    /// Stretches the search for a leader, so that a crowd of idle clients does not swamp an election.
+    slowdown: AtomicU32,
 }
 
 /// How a request ended.
@@ -87,12 +98,39 @@ impl LeaderClient {
     pub fn new(network: Arc<dyn Network>, list: &str) -> Result<Self> {
         let seeds = parse_addresses(list)?;
         let directory = Directory { leader: seeds[0].clone(), seeds, learned: Vec::new(), term: 0 };
-        Ok(Self { network, directory: Arc::new(Mutex::new(directory)), links: Mutex::default() })
+        Ok(Self::over(network, Arc::new(Mutex::new(directory)), Sweeper::new()))
+    }
+
+    fn over(network: Arc<dyn Network>, directory: Arc<Mutex<Directory>>, sweeper: Sweeper) -> Self {
+        Self {
+            network,
+            directory,
+            links: sweeper.adopt(Pool::default()),
+            sweeper,
+            slowdown: AtomicU32::new(1),
+        }
     }
 
     /// The same knowledge, over connections of its own.
     pub fn reconnected(&self) -> Self {
-        Self { network: self.network.clone(), directory: self.directory.clone(), links: Mutex::default() }
+        Self::over(self.network.clone(), self.directory.clone(), self.sweeper.clone())
+    }
+
+    /// It has the connections of all that were reconnected from this one.
+    pub fn sweeper(&self) -> &Sweeper {
+        &self.sweeper
+    }
+
+    pub fn slowdown(&self) -> u32 {
+        self.slowdown.load(Relaxed)
+    }
+
+    pub fn set_slowdown(&self, factor: u32) {
+        self.slowdown.store(factor, Relaxed);
+    }
+
+    fn retry_pause(&self) -> Duration {
+        RETRY_PAUSE * self.slowdown().pow(2)
     }
 
     pub fn network(&self) -> &dyn Network {
@@ -104,8 +142,6 @@ impl LeaderClient {
         masters.retain(|address| !host_of(address).is_ok_and(is_wildcard));
         if !masters.is_empty() {
             self.directory.lock().learned = masters;
-            let known = self.addresses();
-            self.links.lock().retain(|address, _| known.contains(address));
         }
     }
 
@@ -144,6 +180,10 @@ impl LeaderClient {
         deadline: Instant,
     ) -> BoxFuture<'a, Delivery<()>> {
         Box::pin(async move {
+            if deadline <= Instant::now() {
+                let late = Error::Unavailable("the timeout passed before the masters could be asked".into());
+                return Delivery { result: Err(late), is_in_doubt: false };
+            }
             let mut attempts = Attempts {
                 message,
                 accept,
@@ -170,7 +210,7 @@ impl LeaderClient {
             let (address, failed) = (self.directory.lock().leader.clone(), Notify::new());
             // The search runs beside the retries, since on a slow network one answer may take longer than several of them.
             let replaced = async {
-                timeout(DOUBT_AFTER, failed.notified()).await.ok();
+                timeout(DOUBT_AFTER * self.slowdown(), failed.notified()).await.ok();
                 Box::pin(self.find_successor(&address)).await;
             };
             tokio::select! {
@@ -201,7 +241,7 @@ impl LeaderClient {
             attempts.last_fault = Some(format!("{address}: {fault}"));
             self.directory.lock().term = 0;
             failed.notify_one();
-            sleep(if alone { RETRY_PAUSE } else { 4 * RETRY_PAUSE }).await;
+            sleep(self.retry_pause() * if alone { 1 } else { 4 }).await;
         }
     }
 
@@ -215,7 +255,11 @@ impl LeaderClient {
         };
         let response = match self.link(address).call(*limit, send).await {
             Ok(response) => response,
-            Err(fault) => return Ok(Err(fault)),
+            Err(fault) => {
+                // A master that has no room for the connection has not looked at the request.
+                *is_in_doubt &= was_in_doubt || fault.kind() != io::ErrorKind::ConnectionRefused;
+                return Ok(Err(fault));
+            }
         };
         let answer =
             response.map(|response| accept(response).ok_or_else(Error::mismatched_answer)).transpose()?;
@@ -261,19 +305,14 @@ impl LeaderClient {
                         return;
                     }
                 }
-                sleep(RETRY_PAUSE).await;
+                sleep(self.retry_pause()).await;
             }
         };
         select_all(self.addresses().into_iter().map(|address| Box::pin(watch(address)))).await;
     }
 
     fn link(&self, address: &str) -> Arc<Link<MasterChannel>> {
-        let mut links = self.links.lock();
-        if let Some(link) = links.get(address) {
-            return link.clone();
-        }
-        let link = Arc::new(Link::new(self.network.clone(), address, Service::Master));
-        links.insert(address.into(), link.clone());
-        link
+        let connect = || Link::new(self.network.clone(), address, Service::Master);
+        self.links.find(address).unwrap_or_else(|| self.links.get_or_insert(address.into(), connect))
     }
 }

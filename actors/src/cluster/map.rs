@@ -13,9 +13,12 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use shardwell_store::{Medium, NodeId, WriterId};
 use shardwell_transport::{net::Token, shm::Sharing};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use super::{LocalNode, Peer, Peers, Route};
+use super::{
+    LocalNode, Peer, Peers, Route,
+    probe::{Prober, SLOW_ANSWER},
+};
 use crate::{
     Env, Transport,
     protocol::{ClusterMap, NodeReport},
@@ -28,6 +31,17 @@ const FRESH_PER_NODE: Duration = Duration::from_millis(10);
 const FIRST_REMAP: Duration = Duration::from_secs(1);
 const MAX_REMAP_DOUBLINGS: u32 = 8;
 
+/// How long a request waits for a node that answers no ping.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Patience {
+    /// A read that has another replica to go to.
+    Brief,
+    /// A write that has another node to go to. It stays there, against its writer's preference.
+    Moderate,
+    /// Until the request itself times out, or the leader hears nothing either.
+    Full,
+}
+
 pub(crate) struct ClusterView {
     peers: RwLock<Peers>,
     next_serial: AtomicU64,
@@ -35,6 +49,9 @@ pub(crate) struct ClusterView {
     has_disks: AtomicBool,
     /// The memory that this process lends, and for a replicator the disk behind it.
     own: Mutex<Vec<Arc<dyn LocalNode>>>,
+    prober: Prober,
+    /// The nodes that the leader last called silent.
+    silent: Mutex<Vec<NodeId>>,
     sharing: Option<Arc<dyn Sharing>>,
     token: Option<Token>,
     transport: Transport,
@@ -53,6 +70,8 @@ impl ClusterView {
             fresh_until: Mutex::new(Instant::now()),
             has_disks: AtomicBool::new(false),
             own: Mutex::default(),
+            prober: Prober::new(env.network.clone()),
+            silent: Mutex::default(),
             sharing: env.sharing.clone(),
             token: env.network.credentials().token.clone(),
             transport,
@@ -107,6 +126,7 @@ impl ClusterView {
         *self.fresh_until.lock() = Instant::now() + FRESH_PER_NODE * map.nodes.len() as u32;
         self.lease_ttl.store(map.lease_ttl, Relaxed);
         self.has_disks.store(map.nodes.iter().any(|node| node.info.medium == Medium::Disk), Relaxed);
+        *self.silent.lock() = map.nodes.iter().filter(|node| node.suspect).map(|node| node.id).collect();
         let mut peers = self.peers.write();
         let refreshed = map.nodes.iter().filter(|_| !self.closed.load(Relaxed)).map(|report| {
             // A disk keeps its id when it moves to another process.
@@ -126,6 +146,60 @@ impl ClusterView {
             // Unmapping a segment takes a while, so it happens outside the lock.
             drop(peers);
             drop(departed);
+        }
+    }
+
+    /// Takes the leader's word on which nodes are silent. It comes with every heartbeat, and maps may not.
+    pub fn update_silent(&self, silent: Vec<NodeId>) {
+        let (peers, mut known) = (self.peers(), self.silent.lock());
+        for (nodes, is_silent) in [(&*known, false), (&silent, true)].into_iter().filter(|_| *known != silent)
+        {
+            nodes.iter().filter_map(|node| peers.get(node)).for_each(|peer| peer.set_silent(is_silent));
+        }
+        *known = silent;
+    }
+
+    /// Whether any node may be out of this process's reach.
+    pub fn has_doubts(&self) -> bool {
+        !self.silent.lock().is_empty() || self.prober.is_busy()
+    }
+
+    /// Runs a request to a node, unless the node is down or turns out to answer no ping.
+    pub async fn watch<T>(
+        &self,
+        peer: &Peer,
+        patience: Patience,
+        deadline: Instant,
+        request: impl Future<Output = T>,
+    ) -> io::Result<T> {
+        let unanswered = |cause: String| io::Error::new(io::ErrorKind::TimedOut, cause);
+        if let Some(cause) = peer.reachability.failure() {
+            return Err(unanswered(cause));
+        }
+        let no_answer = || unanswered("it does not answer".into());
+        if peer.is_silent() && peer.reachability.is_overdue(SLOW_ANSWER) {
+            return Err(no_answer());
+        }
+        let gives_up = async {
+            let longest = if patience == Patience::Moderate { 3 * SLOW_ANSWER } else { SLOW_ANSWER };
+            let step = longest
+                .min(deadline.saturating_duration_since(Instant::now()) / 4)
+                .max(Duration::from_millis(5));
+            if !peer.is_silent() {
+                sleep(step).await;
+            }
+            loop {
+                self.prober.probe(&peer.reachability, &peer.info.address);
+                sleep(step + step / 8).await;
+                if (patience < Patience::Full || peer.is_silent()) && peer.reachability.is_overdue(step) {
+                    return;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = request => Ok(answer),
+            () = gives_up => Err(no_answer()),
         }
     }
 
@@ -156,6 +230,19 @@ impl ClusterView {
     /// The route to a peer, which is chosen once. A writer must have it before it allocates there.
     pub async fn route<'p>(&self, peer: &'p Peer) -> io::Result<&'p Route> {
         peer.route.get_or_try_init(|| Box::pin(self.choose_route(peer))).await
+    }
+
+    /// Like [`route`](Self::route), for a caller that must not be held up by a frozen node.
+    pub async fn route_within<'p>(
+        &self,
+        peer: &'p Peer,
+        patience: Patience,
+        deadline: Instant,
+    ) -> io::Result<&'p Route> {
+        match peer.route.get() {
+            Some(route) => Ok(route),
+            None => Box::pin(self.watch(peer, patience, deadline, self.route(peer))).await?,
+        }
     }
 
     async fn choose_route(&self, peer: &Peer) -> io::Result<Route> {

@@ -1,66 +1,50 @@
 //! Control requests to nodes.
 
-use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
-use shardwell_store::{NodeId, catalog::Outcome, repair::Job, v1::Convert};
-use shardwell_transport::net::{self, Network, Service, rpc::Link};
-use tarpc::client::Channel;
+use shardwell_store::{catalog::Outcome, repair::Job, v1::Convert};
+use shardwell_transport::net::{self, Allowance, Network, Service, rpc::Link};
+use tarpc::{
+    client::{Channel, RpcError},
+    context::Context,
+};
 use tokio::time::Instant;
 
-use super::{ClusterView, Peer};
+use super::{Peer, PerNode};
 use crate::{
     Error, Result,
     address::host_of,
     batch::Batch,
     deadline::Backoff,
+    idle::{Sweep, Sweeper},
     protocol::{Allocate, Allocated, CopyError, NodeRpcClient, NodeRpcRequest, NodeRpcResponse},
 };
 
 type NodeLink = Link<Channel<NodeRpcRequest, NodeRpcResponse>>;
 
-/// Connections to each node. They belong to the runtime that first uses them, and end when their node leaves the map.
-pub(crate) struct PerNode<T> {
-    view: Arc<ClusterView>,
-    /// By node and process, since a disk moves from one process to the next.
-    nodes: Mutex<BTreeMap<(NodeId, u64), Arc<T>>>,
+struct KeptLink {
+    link: NodeLink,
+    _allowance: Allowance,
 }
 
-impl<T> PerNode<T> {
-    pub fn new(view: Arc<ClusterView>) -> Self {
-        Self { view, nodes: Mutex::default() }
-    }
-
-    /// An empty set for the same nodes.
-    pub fn reconnected(&self) -> Self {
-        Self::new(self.view.clone())
-    }
-
-    pub fn get(&self, peer: &Peer, connect: impl FnOnce() -> T) -> Arc<T> {
-        let (mut nodes, peers) = (self.nodes.lock(), self.view.peers());
-        let name = (peer.id, peer.info.process);
-        if nodes.len() > peers.len() || !nodes.contains_key(&name) {
-            nodes.retain(|(node, process), _| {
-                peers.get(node).is_some_and(|peer| peer.info.process == *process)
-            });
-        }
-        nodes.entry(name).or_insert_with(|| Arc::new(connect())).clone()
-    }
+impl Sweep for KeptLink {
+    fn sweep(&self) {}
 }
 
 /// Each call makes one attempt, and gives up after its `limit`.
 pub(crate) struct NodeClient {
     network: Arc<dyn Network>,
-    links: PerNode<NodeLink>,
+    links: Arc<PerNode<KeptLink>>,
+    sweeper: Sweeper,
 }
 
 impl NodeClient {
-    pub fn new(network: Arc<dyn Network>, view: Arc<ClusterView>) -> Self {
-        Self { network, links: PerNode::new(view) }
+    pub fn new(network: Arc<dyn Network>, sweeper: &Sweeper) -> Self {
+        Self { network, links: sweeper.adopt(PerNode::default()), sweeper: sweeper.clone() }
     }
 
     pub fn reconnected(&self) -> Self {
-        Self { network: self.network.clone(), links: self.links.reconnected() }
+        Self::new(self.network.clone(), &self.sweeper)
     }
 
     pub async fn allocate(
@@ -69,9 +53,7 @@ impl NodeClient {
         request: Allocate,
         limit: Duration,
     ) -> io::Result<Option<Allocated>> {
-        self.link(peer)
-            .call(limit, async |node: NodeRpcClient, context| node.allocate(context, request).await)
-            .await
+        self.call(peer, limit, async |node, context| node.allocate(context, request).await).await
     }
 
     /// Has the node make a replica. `was_sent` is set once the node may have heard.
@@ -86,17 +68,42 @@ impl NodeClient {
             *was_sent = true;
             node.copy(context, job.convert()).await
         };
-        Ok(self.link(peer).call(limit, send).await?.map(Convert::convert))
+        Ok(self.call(peer, limit, send).await?.map(Convert::convert))
     }
 
     pub async fn promote(&self, peer: &Peer, jobs: Batch<Job>, limit: Duration) -> io::Result<()> {
-        self.link(peer)
-            .call(limit, async |node: NodeRpcClient, context| node.promote(context, jobs.convert()).await)
-            .await
+        self.call(peer, limit, async |node, context| node.promote(context, jobs.convert()).await).await
     }
 
-    fn link(&self, peer: &Peer) -> Arc<NodeLink> {
-        self.links.get(peer, || Link::new(self.network.clone(), &peer.info.address, Service::Node))
+    async fn call<T, F: Future<Output = Result<T, RpcError>>>(
+        &self,
+        peer: &Peer,
+        limit: Duration,
+        request: impl FnOnce(NodeRpcClient, Context) -> F,
+    ) -> io::Result<T> {
+        let (kept, is_passing) = match self.links.find(&peer.pool_key()) {
+            Some(kept) => (kept, false),
+            None => {
+                let allowance = Box::pin(Allowance::wait(&*self.network)).await;
+                let (may_stay, link) = (
+                    allowance.may_stay(),
+                    Link::new(self.network.clone(), &peer.info.address, Service::Node),
+                );
+                let new = KeptLink { link, _allowance: allowance };
+                if may_stay {
+                    (self.links.get_or_insert(peer.pool_key(), || new), false)
+                } else {
+                    (Arc::new(new), true)
+                }
+            }
+        };
+        let answer = kept.link.call(limit, request).await;
+        if is_passing {
+            // The task that owns the socket needs a turn to close it.
+            kept.link.close();
+            tokio::task::yield_now().await;
+        }
+        answer
     }
 }
 

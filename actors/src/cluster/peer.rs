@@ -10,11 +10,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use shardwell_store::{Medium, NodeId, NodeInfo, placement::Candidate};
+use shardwell_store::{Extent, Found, Medium, NodeId, NodeInfo, placement::Candidate};
 use shardwell_transport::{Segment, rdma::Rails, shm::Attachment};
 use tokio::{sync::OnceCell, time::Instant};
 
-use super::LocalNode;
+use super::{
+    LocalNode,
+    probe::{Reachability, SLOW_ANSWER},
+};
 use crate::protocol::NodeReport;
 
 /// How long a node that failed this client is the last choice. The leader's own verdict takes over by then.
@@ -37,6 +40,7 @@ pub(crate) struct Peer {
     /// How many earlier attempts to map the node's memory have failed.
     pub(super) mapping_failures: u32,
     pub(super) is_being_prepared: AtomicBool,
+    pub(super) reachability: Arc<Reachability>,
     is_near: bool,
     free: AtomicU64,
     silent: AtomicBool,
@@ -63,6 +67,12 @@ impl Route {
     }
 }
 
+/// Whether each of a value's objects has a replica whose nodes all pass a test.
+pub(crate) fn has_replicas(found: &Found, peers: &Peers, passes: fn(&Peer) -> bool) -> bool {
+    let passes = |extent: &Extent| peers.get(&extent.node).is_some_and(|peer| passes(peer));
+    found.parts.iter().all(|part| part.size == 0 || part.replicas().any(|replica| replica.iter().all(passes)))
+}
+
 impl Peer {
     pub(super) fn new(report: &NodeReport, serial: u64, is_near: bool, mapping_failures: u32) -> Self {
         Self {
@@ -73,6 +83,7 @@ impl Peer {
             route: OnceCell::new(),
             mapping_failures,
             is_being_prepared: AtomicBool::new(false),
+            reachability: Arc::default(),
             is_near,
             free: AtomicU64::new(0),
             silent: AtomicBool::new(false),
@@ -83,8 +94,12 @@ impl Peer {
 
     pub(super) fn update(&self, report: &NodeReport) {
         self.set_free(report.info.capacity.saturating_sub(report.used));
-        self.silent.store(report.suspect, Relaxed);
+        self.set_silent(report.suspect);
         self.draining.store(report.drain.is_some(), Relaxed);
+    }
+
+    pub(super) fn set_silent(&self, is_silent: bool) {
+        self.silent.store(is_silent, Relaxed);
     }
 
     pub(super) fn is_due_for_remapping(&self) -> bool {
@@ -104,12 +119,24 @@ impl Peer {
         self.silent.load(Relaxed)
     }
 
+    /// Whether the leader and this process both hear from the node, as far as is known.
+    pub fn answers(&self) -> bool {
+        !self.is_silent() && self.reachability.failure().is_none()
+    }
+
+    /// Whether this process can read there. Memory that it has mapped needs no answer.
+    pub fn is_readable(&self) -> bool {
+        self.answers() || self.route.get().is_some_and(|route| route.segment().is_some())
+    }
+
     pub fn takes_writes(&self) -> bool {
         !self.is_silent() && !self.draining.load(Relaxed) && self.info.medium != Medium::Disk
     }
 
     pub fn is_suspect(&self) -> bool {
-        self.is_silent() || self.failed_at.lock().is_some_and(|failed| failed.elapsed() < SHUNNED_FOR)
+        self.is_silent()
+            || self.failed_at.lock().is_some_and(|failed| failed.elapsed() < SHUNNED_FOR)
+            || self.reachability.is_overdue(SLOW_ANSWER)
     }
 
     pub fn failed_since(&self, moment: Instant) -> bool {
@@ -119,6 +146,7 @@ impl Peer {
     /// Records a failure, and returns its description.
     pub fn fail(&self, cause: impl std::fmt::Display) -> String {
         *self.failed_at.lock() = Some(Instant::now());
+        self.reachability.request_failed(&cause.to_string());
         format!("node {:?} failed: {cause}", self.info.name)
     }
 

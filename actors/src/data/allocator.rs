@@ -189,7 +189,9 @@ impl Allocation<'_> {
         urgency: Urgency,
     ) -> Result<Vec<Result<Extents, Shortage>>, String> {
         let SpaceAllocator { view, nodes, tickets, spares, .. } = self.allocator;
-        let route = view.route(peer).await.map_err(|error| error.to_string())?;
+        let patience = self.placement.patience(self.nodes.iter().copied());
+        let route =
+            view.route_within(peer, patience, self.deadline).await.map_err(|error| error.to_string())?;
         let spare_size = (sizes.len() == 1 && !matches!(route, Route::Own(_))).then(|| sizes[0]);
         if let Some(size) = spare_size {
             if let Some((extents, ticket)) = spares.take(peer, size) {
@@ -205,9 +207,15 @@ impl Allocation<'_> {
         let request = Allocate { node: peer.id, ticket: ticket.ticket, sizes: sizes.clone(), urgency };
         let answer = match route {
             Route::Own(node) => node.allocate(request).await,
-            _ => Box::pin(nodes.allocate(peer, request, ALLOCATE_TIMEOUT))
-                .await
-                .map_err(|error| error.to_string())?,
+            _ => Box::pin(view.watch(
+                peer,
+                patience,
+                self.deadline,
+                nodes.allocate(peer, request, ALLOCATE_TIMEOUT),
+            ))
+            .await
+            .flatten()
+            .map_err(|error| error.to_string())?,
         };
         let answer = answer.ok_or("it has restarted or was given up by the cluster")?;
         let is_sound = |(got, size): (&Result<Extents, Shortage>, &u64)| {

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use shardwell_store::{Found, Key, Namespace, Touch};
 use shardwell_transport::rdma::Nics;
@@ -39,16 +39,19 @@ impl Connection {
         deadline: Instant,
     ) -> Result<(Self, Heartbeat)> {
         let catalog = CatalogClient::open(leader, namespace, &env, deadline).await?;
+        let sweeper = catalog.leader().sweeper();
         let view = Arc::new(ClusterView::new(&env, transport, catalog.writer()));
-        let nodes = Arc::new(NodeClient::new(env.network.clone(), view.clone()));
+        let nodes = Arc::new(NodeClient::new(env.network.clone(), sweeper));
         let allocator =
             SpaceAllocator::new(view.clone(), nodes.clone(), catalog.tickets().clone(), env.clone());
         let counters = Arc::new(Counters::default());
-        let mover = Mover::new(env.network.clone(), transport, nics, view.clone(), counters.clone());
+        let mover = Mover::new(env.network.clone(), transport, nics, view.clone(), counters.clone(), sweeper);
         let mailbox = Mailbox::new(1);
+        // The heartbeat keeps the connection that opened the session, so a client that makes no call has only that one.
+        let (catalog, for_heartbeat) = (catalog.reconnected(), catalog);
         let heartbeat = Heartbeat::start(
             &mailbox,
-            catalog.reconnected(),
+            for_heartbeat,
             view.clone(),
             allocator.clone(),
             counters.clone(),
@@ -71,11 +74,11 @@ impl Connection {
     }
 
     /// Lets go of all memory, and ends the session.
-    pub async fn close(&self, heartbeat: Heartbeat) {
+    pub async fn close(&self, heartbeat: Heartbeat, timeout: Duration) {
         self.view.clear();
         self.allocator.forget_spares();
         self.mover.engine().trim();
-        heartbeat.close(&self.catalog).await;
+        heartbeat.close(timeout).await;
     }
 
     /// Tells the leader of finished tickets soon, so that the extents of a failed write come back sooner.

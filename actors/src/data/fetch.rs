@@ -8,7 +8,10 @@ use super::{
     mover::Mover,
     transfers::{Fault, Transfers},
 };
-use crate::{Env, cluster::Peers};
+use crate::{
+    Env,
+    cluster::{Patience, Peers},
+};
 
 /// One stored object's share of a read.
 pub(crate) struct Fetch<'f, 'm> {
@@ -31,7 +34,14 @@ pub(crate) async fn fetch(
         let replicas: Vec<_> =
             fetches.iter_mut().map(|fetch| fetch.untried.pop().unwrap_or_default()).collect();
         for (fetch, replica) in fetches.iter().zip(replicas) {
-            transfers.add(&fetch.plan, replica, peers);
+            let is_healthy = |extent: &Extent| peers.get(&extent.node).is_some_and(|peer| !peer.is_suspect());
+            let has_another = fetch.untried.last().is_some_and(|next| next.iter().all(is_healthy));
+            transfers.add(
+                &fetch.plan,
+                replica,
+                peers,
+                if has_another { Patience::Brief } else { Patience::Full },
+            );
         }
         let mut outcomes = mover.transfer(transfers, deadline).await.into_iter();
         fetches.retain(|fetch| match outcomes.next().flatten() {

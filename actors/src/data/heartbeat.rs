@@ -1,4 +1,4 @@
-//! The actor that keeps a connection's session alive and its cluster map fresh, and reports its counts.
+//! The actor that keeps a connection's session alive and its cluster map fresh, reports its counts, and closes what is idle.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,12 +9,16 @@ use super::allocator::SpaceAllocator;
 use crate::{
     Result,
     cluster::{CatalogClient, ClusterView},
+    idle::Sweeper,
     protocol::Report,
     statistics::{Counters, Tally},
     supervise::{Mailbox, Role, Supervised},
 };
 
 const BEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// With more clients they beat less often, so that the leader's load stays the same. A session outlasts three missed beats.
+const CLIENTS_AT_FULL_PACE: u64 = 2000;
+const MAX_SLOWDOWN: u64 = 5;
 const BEAT_TIMEOUT: Duration = Duration::from_secs(3);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -33,6 +37,7 @@ struct Beater {
     view: Arc<ClusterView>,
     allocator: SpaceAllocator,
     counters: Arc<Counters>,
+    sweeper: Sweeper,
     /// How many reports the leader has acknowledged, and the counts as of the last.
     reported: Arc<Mutex<(u64, Tally)>>,
 }
@@ -47,18 +52,19 @@ impl Heartbeat {
         counters: Arc<Counters>,
         deadline: Instant,
     ) -> Result<Self> {
-        let beater = Beater { catalog, view, allocator, counters, reported: Arc::default() };
+        let sweeper = catalog.leader().sweeper().clone();
+        let beater = Beater { catalog, view, allocator, counters, sweeper, reported: Arc::default() };
         beater.beat(deadline).await?;
         let fresh = beater.clone();
         Ok(Self { actor: mailbox.supervise(move || fresh.clone()).await?, beater })
     }
 
     /// Sends the last report, and ends the session.
-    pub(super) async fn close(self, catalog: &CatalogClient) {
+    pub(super) async fn close(self, timeout: Duration) {
         let Self { beater, actor } = self;
         drop(actor);
         let report = beater.report(&beater.counters.read());
-        if let Err(error) = catalog.close(report, Instant::now() + CLOSE_TIMEOUT).await {
+        if let Err(error) = beater.catalog.close(report, Instant::now() + CLOSE_TIMEOUT.min(timeout)).await {
             tracing::debug!("left the session to expire: {error}");
         }
     }
@@ -72,9 +78,15 @@ impl Beater {
 
     async fn beat(&self, deadline: Instant) -> Result<()> {
         let counts = self.counters.read();
-        if let Some(map) = self.catalog.heartbeat(self.report(&counts), self.view.is_due(), deadline).await? {
-            self.view.update(&map);
+        let pulse = self.catalog.heartbeat(self.report(&counts), self.view.is_due(), deadline).await?;
+        match (pulse.map, pulse.silent) {
+            (Some(map), _) => self.view.update(&map),
+            (None, Some(silent)) => self.view.update_silent(silent),
+            (None, None) => {}
         }
+        self.catalog
+            .leader()
+            .set_slowdown((pulse.clients / CLIENTS_AT_FULL_PACE).clamp(1, MAX_SLOWDOWN) as u32);
         let reported = &mut *self.reported.lock();
         *reported = (reported.0 + 1, counts);
         Ok(())
@@ -95,6 +107,7 @@ impl Role for Beater {
     async fn tick(&mut self) -> Option<Duration> {
         self.allocator.expire_spares();
         self.handle(BeatNow).await;
-        Some(BEAT_INTERVAL)
+        self.sweeper.sweep_if_due();
+        Some(BEAT_INTERVAL * self.catalog.leader().slowdown())
     }
 }

@@ -15,11 +15,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     remote::RemoteSender,
-    transfers::{Fault, Faults, Transfer, Transfers},
+    transfers::{Fault, Faults, Transfer, Transfers, patience_of},
 };
 use crate::{
     Transport,
-    cluster::{ClusterView, LocalNode, Peer, Route},
+    cluster::{ClusterView, LocalNode, Patience, Peer, Route},
+    idle::Sweeper,
     runtimes::RuntimePool,
     statistics::{Counter, Counters, Path},
 };
@@ -43,10 +44,18 @@ impl Mover {
         nics: Nics,
         view: Arc<ClusterView>,
         counters: Arc<Counters>,
+        sweeper: &Sweeper,
     ) -> Self {
         let engine = Arc::new(Engine::default());
-        let remote =
-            RemoteSender::new(network, transport, nics, view.clone(), engine.clone(), counters.clone());
+        let remote = RemoteSender::new(
+            network,
+            transport,
+            nics,
+            view.clone(),
+            engine.clone(),
+            counters.clone(),
+            sweeper,
+        );
         Self { view, engine, counters, remote: Arc::new(remote), helpers: None }
     }
 
@@ -55,9 +64,9 @@ impl Mover {
     }
 
     /// For callers that may block. Half the cores are left to the kernel's side of the sockets, or to the node.
-    pub fn with_helpers(&self) -> Self {
+    pub fn with_helpers(&self, sweeper: &Sweeper) -> Self {
         let threads = (thread::available_parallelism().map_or(1, NonZero::get) / 2).min(MAX_HELPERS);
-        Self { helpers: (threads > 1).then(|| Arc::new(RuntimePool::new(threads))), ..self.clone() }
+        Self { helpers: (threads > 1).then(|| sweeper.adopt(RuntimePool::new(threads))), ..self.clone() }
     }
 
     pub fn close_helpers(&self) {
@@ -80,7 +89,7 @@ impl Mover {
         }
         let mut requests = Vec::new();
         for (peer, transfers) in by_peer.into_values() {
-            let route = match self.route(peer, deadline).await {
+            let route = match self.route(peer, patience_of(&transfers), deadline).await {
                 Ok(route) => route,
                 Err(fault) => {
                     transfers.iter().for_each(|transfer| faults.record(transfer.replica, &fault));
@@ -103,8 +112,13 @@ impl Mover {
         faults.into_vec()
     }
 
-    async fn route<'p>(&self, peer: &'p Peer, deadline: Instant) -> Result<&'p Route, Fault> {
-        let route = timeout_at(deadline, self.view.route(peer)).await;
+    async fn route<'p>(
+        &self,
+        peer: &'p Peer,
+        patience: Patience,
+        deadline: Instant,
+    ) -> Result<&'p Route, Fault> {
+        let route = timeout_at(deadline, self.view.route_within(peer, patience, deadline)).await;
         route
             .map_err(|_| Fault::Fatal(TransferError::Deadline.into()))?
             .map_err(|error| Fault::Node(peer.fail(error)))

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    cluster::{LocalNode, OpenTicket, Peers},
+    cluster::{LocalNode, OpenTicket, Patience, Peers},
     protocol::{Allocate, Urgency},
     statistics::Counter,
 };
@@ -95,6 +95,11 @@ impl PendingWrite {
         Self { rooms, peers, _tickets: vec![ticket] }
     }
 
+    /// For a copy that could go to other nodes instead.
+    pub fn patience(&self, placement: Placement<'_>) -> Patience {
+        placement.patience(self.peers.values().map(Arc::as_ref))
+    }
+
     /// The room of the object at a position in the batch, or why it has none.
     pub fn room(&self, position: usize) -> Result<Room<'_>, &AllocateError> {
         self.rooms[position].as_ref().map(|replicas| Room { replicas, peers: &self.peers })
@@ -105,11 +110,12 @@ impl PendingWrite {
     pub async fn copy(
         connection: &Connection,
         items: &[(Room<'_>, &Plan<'_, ReadOnly>)],
+        patience: Patience,
         deadline: Instant,
     ) -> Vec<Option<Fault>> {
         let mut transfers = Transfers::new();
         for (room, plan) in items {
-            room.replicas.iter().for_each(|replica| transfers.add(plan, replica, room.peers));
+            room.replicas.iter().for_each(|replica| transfers.add(plan, replica, room.peers, patience));
         }
         let mut faults = connection.mover.transfer(transfers, deadline).await.into_iter();
         items.iter().map(|(room, _)| faults.by_ref().take(room.replicas.len()).flatten().last()).collect()

@@ -14,10 +14,11 @@ use shardwell_transport::{
 };
 use tokio::time::{Instant, timeout_at};
 
-use super::transfers::{Fault, Faults, Transfer};
+use super::transfers::{Fault, Faults, Transfer, patience_of};
 use crate::{
     Error, Transport,
-    cluster::{ClusterView, Peer, PerNode},
+    cluster::{ClusterView, Patience, Peer, PerNode},
+    idle::{Sweep, Sweeper},
     runtimes::RuntimePool,
     statistics::{Counter, Counters, Path},
 };
@@ -35,6 +36,7 @@ pub(super) struct RemoteRequest<'p, 'a, A> {
     replicas: Vec<usize>,
     /// Its place among its node's requests.
     turn: usize,
+    patience: Patience,
     by_rdma: bool,
 }
 
@@ -45,12 +47,20 @@ pub(super) struct RemoteSender {
     nics: Arc<Nics>,
     engine: Arc<Engine>,
     counters: Arc<Counters>,
-    links: PerNode<DataLinks>,
+    view: Arc<ClusterView>,
+    links: Arc<PerNode<DataLinks>>,
+    sweeper: Sweeper,
 }
 
 struct DataLinks {
     tcp: tcp::Connections,
     rdma: rdma::Connections,
+}
+
+impl Sweep for DataLinks {
+    fn sweep(&self) {
+        self.tcp.close_idle();
+    }
 }
 
 impl RemoteSender {
@@ -61,9 +71,11 @@ impl RemoteSender {
         view: Arc<ClusterView>,
         engine: Arc<Engine>,
         counters: Arc<Counters>,
+        sweeper: &Sweeper,
     ) -> Self {
         let is_bound_to_rdma = transport == Transport::Rdma;
-        Self { network, is_bound_to_rdma, nics: Arc::new(nics), engine, counters, links: PerNode::new(view) }
+        let (links, sweeper) = (sweeper.adopt(PerNode::default()), sweeper.clone());
+        Self { network, is_bound_to_rdma, nics: Arc::new(nics), engine, counters, view, links, sweeper }
     }
 
     pub fn reconnected(&self) -> Self {
@@ -73,7 +85,9 @@ impl RemoteSender {
             nics: self.nics.clone(),
             engine: self.engine.clone(),
             counters: self.counters.clone(),
-            links: self.links.reconnected(),
+            view: self.view.clone(),
+            links: self.sweeper.adopt(PerNode::default()),
+            sweeper: self.sweeper.clone(),
         }
     }
 
@@ -85,9 +99,10 @@ impl RemoteSender {
         let by_rdma = self.is_bound_to_rdma || (peer.info.nics > 0 && !self.nics.usable.is_empty());
         let bytes = if by_rdma { rdma::REQUEST_BYTES } else { REQUEST_BYTES };
         let requests = tcp::requests(transfers.iter().map(|transfer| (transfer.id, &transfer.plan)), bytes);
+        let patience = patience_of(transfers);
         let request = |(turn, data): (usize, tcp::Request<'a, A>)| {
             let replicas = data.transfers.iter().map(|position| transfers[*position].replica).collect();
-            RemoteRequest { peer, data, replicas, turn, by_rdma }
+            RemoteRequest { peer, data, replicas, turn, patience, by_rdma }
         };
         requests.into_iter().enumerate().map(request).collect()
     }
@@ -138,7 +153,8 @@ impl RemoteSender {
         let fault = if request.turn > 0 && peer.failed_since(began) {
             Fault::Node(format!("node {:?} failed during the transfer", peer.info.name))
         } else {
-            match timeout_at(deadline, self.exchange(request, deadline)).await {
+            let watched = self.view.watch(peer, request.patience, deadline, self.exchange(request, deadline));
+            match timeout_at(deadline, watched).await.map(|watched| watched?) {
                 Ok(Ok(valid)) => {
                     let stale = replicas.iter().zip(valid).filter(|(_, valid)| !valid);
                     return stale.for_each(|(replica, _)| faults.record(*replica, &Fault::Stale));
@@ -163,7 +179,7 @@ impl RemoteSender {
         deadline: Instant,
     ) -> Result<Vec<bool>, TransferError> {
         let RemoteRequest { peer, data, .. } = request;
-        let links = self.links.get(peer, || DataLinks {
+        let links = self.links.get_or_insert(peer.pool_key(), || DataLinks {
             tcp: tcp::Connections::new(self.network.clone(), peer.id, peer.info.address.clone()),
             rdma: rdma::Connections::new(
                 self.network.clone(),

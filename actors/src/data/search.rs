@@ -1,11 +1,14 @@
 //! One object's search for room, and why it found none.
 
-use shardwell_store::{Extents, Medium, placement::PlacementRequest, size::format_size};
+use shardwell_store::{
+    Extents, Medium, allocator::ALIGNMENT, limits::MAX_ALLOCATION_EXTENTS, placement::PlacementRequest,
+    size::format_size,
+};
 use smallvec::SmallVec;
 
 use crate::{
     Error,
-    cluster::{Peer, Peers},
+    cluster::{Patience, Peer, Peers},
     protocol::Shortage,
 };
 
@@ -20,6 +23,14 @@ pub(crate) struct Placement<'a> {
     pub on_gpu: bool,
     /// Whether nodes on this host are no better than others.
     pub spread: bool,
+}
+
+impl Placement<'_> {
+    /// A write does not wait long for one node while there is another to take its place.
+    pub fn patience<'p>(self, nodes: impl Iterator<Item = &'p Peer>) -> Patience {
+        let mut healthy = nodes.filter(|peer| peer.takes_writes() && !peer.is_suspect());
+        if healthy.nth(self.fewest).is_some() { Patience::Moderate } else { Patience::Full }
+    }
 }
 
 /// Why an object got no room.
@@ -118,6 +129,17 @@ impl Search {
             Error::NoSpace(format!(
                 "no room for {fewest} x {size}: the nodes have {} in all",
                 format_size(capacity)
+            ))
+        } else if let Some(peer) = self
+            .refused
+            .iter()
+            .map(|node| nodes[*node])
+            .find(|peer| peer.candidate().free >= self.size.next_multiple_of(ALIGNMENT))
+        {
+            Error::NoSpace(format!(
+                "no room for {size}: the free space of node {:?} is fragmented, an object takes at most \
+                 {MAX_ALLOCATION_EXTENTS} pieces of it, and what lies between cannot be evicted",
+                peer.info.name
             ))
         } else {
             Error::NoSpace(format!(

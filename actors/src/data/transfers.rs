@@ -8,7 +8,7 @@ use shardwell_transport::{Placed, Plan};
 
 use crate::{
     Error,
-    cluster::{Peer, Peers},
+    cluster::{Patience, Peer, Peers},
 };
 
 /// Why one replica's bytes were not moved. Later variants take precedence.
@@ -30,6 +30,7 @@ pub(super) struct Transfers<'p, 'a, A> {
 
 pub(super) struct Transfer<'p, 'a, A> {
     pub replica: usize,
+    pub patience: Patience,
     pub id: AllocationId,
     /// Its object offsets are offsets in the node's segment.
     pub plan: Placed<'p, 'a, A>,
@@ -42,7 +43,7 @@ impl<'p, 'a, A> Transfers<'p, 'a, A> {
 
     /// Adds the copies between a plan's memory and one replica, over the routes of `peers`. Results come back in the order
     /// of adding.
-    pub fn add(&mut self, plan: &'p Plan<'a, A>, replica: &[Extent], peers: &'p Peers) {
+    pub fn add(&mut self, plan: &'p Plan<'a, A>, replica: &[Extent], peers: &'p Peers, patience: Patience) {
         let (faults, mut fault, mut start) = (self.faults.0.get_mut(), None, 0);
         for extent in replica {
             let plan = plan.placed(start..start + extent.len, extent.offset);
@@ -52,13 +53,18 @@ impl<'p, 'a, A> Transfers<'p, 'a, A> {
                 Some(peer) => {
                     let (_, transfers) =
                         self.by_peer.entry(peer.serial).or_insert_with(|| (peer, Vec::new()));
-                    transfers.push(Transfer { replica: faults.len(), id: extent.id, plan });
+                    transfers.push(Transfer { replica: faults.len(), patience, id: extent.id, plan });
                 }
                 None => fault = Some(Fault::Stale),
             }
         }
         faults.push(fault);
     }
+}
+
+/// A node's transfers wait together, for as long as the one that has another node to go to.
+pub(super) fn patience_of<A>(transfers: &[Transfer<'_, '_, A>]) -> Patience {
+    transfers.iter().map(|transfer| transfer.patience).min().unwrap_or(Patience::Full)
 }
 
 /// Each replica's worst fault so far.

@@ -106,7 +106,8 @@ impl Proposer {
     }
 
     pub async fn evict(&self, victims: &Victims) -> Answer<Vec<Outcome>> {
-        self.propose_for_keys(victims.command()).await
+        let command = victims.command(self.replica.catalog().cluster_version());
+        self.propose_for_keys(command).await
     }
 
     pub async fn set_quota(&self, namespace: Namespace, quota: Option<u64>) -> Answer<Outcome> {

@@ -6,7 +6,7 @@ use shardwell_raft::{
     disk::{Disk, FileDisk},
     serve_peer,
 };
-use shardwell_store::{Millis, liveness::Patience};
+use shardwell_store::{Millis, eviction::Eviction, liveness::Patience};
 use shardwell_transport::net::{self, Agreement, Service};
 use tokio::{task::JoinSet, time::Instant};
 
@@ -198,7 +198,9 @@ async fn start_actors(
     let backend = Backend {
         admission: Admission::new(replica.clone(), evictor.clone(), config.max_keys),
         engines: Default::default(),
+        seats: rpc::Seats::new(),
         lease_ttl: millis(config.lease_ttl),
+        evicts: config.eviction != Eviction::Off,
         address,
         replica,
         proposer,

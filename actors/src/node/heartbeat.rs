@@ -7,7 +7,11 @@ use shardwell_store::{NodeId, repair::Drain};
 use tokio::time::Instant;
 
 use super::{REQUEST_TIMEOUT, disk::resume, messages::RepairNow, state::NodeState};
-use crate::{Result, protocol::request, supervise::Role};
+use crate::{
+    Result,
+    protocol::{NodeBeat, request},
+    supervise::Role,
+};
 
 /// Lets frees gather when they come in a stream.
 const PAUSE: Duration = Duration::from_millis(5);
@@ -46,11 +50,13 @@ impl Heartbeat {
     async fn beat(&self, deadline: Instant) -> Result<()> {
         let state = &*self.0;
         let Some(beat) = state.storage.beat() else { return join(state, deadline).await };
+        let beat = NodeBeat { is_stopping: state.stop.borrow().is_some(), ..beat };
         let Some(orders) = state.leader.call(request!(Node::Heartbeat { beat }), deadline).await? else {
             state.storage.end_incarnation();
             if state.drain.borrow().is_some() {
                 state.storage.drop_data();
                 state.drain.send_replace(Some(Drain::Done));
+                state.stop.send_modify(|stop| *stop = stop.and(Some(Drain::Done)));
             } else {
                 tracing::warn!(node = state.info.name, "the cluster has given this node up; joining again");
             }
@@ -58,10 +64,13 @@ impl Heartbeat {
         };
         state.storage.apply_frees(&orders.frees);
         state.leader.learn(orders.masters);
+        state.is_urgent.send_if_modified(|was| std::mem::replace(was, orders.is_urgent) != orders.is_urgent);
         if orders.repairs {
             state.repairer.offer(RepairNow);
         }
-        if let Some(drain) = orders.drain {
+        if state.stop.borrow().is_some() {
+            state.stop.send_replace(orders.drain.or(Some(Drain::Running)));
+        } else if let Some(drain) = orders.drain {
             // It is over only when the next beat finds the incarnation ended.
             state.drain.send_replace(Some(if drain == Drain::Done { Drain::Running } else { drain }));
             if drain == Drain::Done {
@@ -80,6 +89,7 @@ impl Role for Heartbeat {
 
     async fn tick(&mut self) -> Option<Duration> {
         *self.0.last_beat.lock() = Instant::now();
+        self.0.leader.sweeper().sweep_if_due();
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         let Err(error) = self.beat(deadline).await else {
             return (*self.0.drain.borrow() != Some(Drain::Done)).then_some(PAUSE);

@@ -13,11 +13,13 @@ mod replicator;
 mod server;
 mod service;
 mod state;
+mod stop;
 mod storage;
 
 pub use config::{DiskConfig, NodeConfig};
 pub use monitor::NodeMonitor;
 pub use server::Node;
+pub(crate) use stop::Stop;
 
 /// How long a background request may look for the leader before its actor moves on.
 const REQUEST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);

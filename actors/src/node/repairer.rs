@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{REQUEST_TIMEOUT, messages::RepairNow, state::NodeState};
 use crate::{Result, cluster::LocalNode, deadline::deadline_after, protocol::request, supervise::Role};
@@ -26,13 +26,18 @@ impl Repairer {
             let began = Instant::now();
             let ends = state.replicator.replicate(&jobs).await?;
             let copied = jobs.iter().zip(ends).filter(|(_, end)| end.is_ok());
-            let pause = match copied.map(|(job, _)| job.source.size).sum::<u64>() {
-                0 => PAUSE_AFTER_FAILURE,
-                bytes => Duration::from_secs_f64(bytes as f64 / state.config.repair_rate as f64),
-            };
-            sleep_until(began + pause).await;
+            let pause = |bytes| Duration::from_secs_f64(bytes as f64 / state.config.repair_rate as f64);
+            match copied.map(|(job, _)| job.source.size).sum::<u64>() {
+                0 => sleep_until(began + PAUSE_AFTER_FAILURE).await,
+                bytes => self.pause_until(began + pause(bytes)).await,
+            }
         }
         Ok(())
+    }
+
+    /// There is no pause while any node is stopping.
+    async fn pause_until(&self, end: Instant) {
+        timeout_at(end, self.0.is_urgent.subscribe().wait_for(|is_urgent| *is_urgent)).await.ok();
     }
 }
 

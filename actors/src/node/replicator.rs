@@ -11,7 +11,7 @@ use tokio::{sync::OnceCell, time::Instant};
 use super::{NodeConfig, REQUEST_TIMEOUT, storage::NodeStorage};
 use crate::{
     Env, Result, Transport,
-    cluster::{LeaderClient, LocalNode},
+    cluster::{LeaderClient, LocalNode, Patience},
     data::{Connection, Fault, Heartbeat, PendingWrite, Room, SLOWEST_COPY},
     deadline::deadline_after,
     protocol::CopyError,
@@ -68,7 +68,7 @@ impl Replicator {
         let plans = batch.placed().map(|(.., job)| self.memory.segment.plan(&job.source.extents));
         let plans = plans.collect::<Result<Vec<_>, _>>()?;
         let copies: Vec<_> = batch.placed().map(|(_, room, _)| room).zip(&plans).collect();
-        let faults = PendingWrite::copy(batch.connection, &copies, batch.deadline).await;
+        let faults = PendingWrite::copy(batch.connection, &copies, Patience::Full, batch.deadline).await;
         let is_held = |extent: &Extent| {
             self.memory.segment.holds(extent.id) && self.memory.incarnation() == Some(extent.node)
         };

@@ -10,14 +10,10 @@ use shardwell_transport::{
     rdma::Exposed,
     shm::Guests,
 };
-use tokio::{
-    sync::watch,
-    task::JoinSet,
-    time::{Instant, timeout_at},
-};
+use tokio::{sync::watch, task::JoinSet, time::Instant};
 
 use super::{
-    DiskConfig, NodeConfig, NodeMonitor, REQUEST_TIMEOUT,
+    DiskConfig, NodeConfig, NodeMonitor, REQUEST_TIMEOUT, Stop,
     auditor::Auditor,
     heartbeat::{self, Heartbeat},
     promotion::Promotions,
@@ -34,7 +30,6 @@ use crate::{
     cluster::{LeaderClient, LocalNode},
     deadline::deadline_after,
     error::invalid,
-    protocol::request,
     supervise::{Mailbox, Supervised},
 };
 
@@ -45,7 +40,7 @@ const DISK_PER_MEMORY: u64 = 8;
 pub struct Node {
     state: Arc<NodeState>,
     disk: Option<Box<Node>>,
-    actors: Vec<Supervised>,
+    _actors: Vec<Supervised>,
     _tasks: JoinSet<()>,
 }
 
@@ -176,6 +171,8 @@ impl Node {
             repairer: Mailbox::new(1),
             exposed,
             drain: watch::Sender::new(None),
+            stop: watch::Sender::new(None),
+            is_urgent: watch::Sender::new(false),
             last_beat: Mutex::new(Instant::now()),
             config: NodeConfig { volume: None, ..config.clone() },
         });
@@ -194,7 +191,7 @@ impl Node {
             storage.reclaimer.supervise(move || Reclaimer::new(for_reclaim.clone())).await?,
             state.repairer.supervise(move || Repairer(for_repair.clone())).await?,
         ];
-        Ok(Self { state, disk, actors, _tasks: tasks })
+        Ok(Self { state, disk, _actors: actors, _tasks: tasks })
     }
 
     /// Where clients reach it, with the port that was really bound unless another is advertised.
@@ -211,53 +208,19 @@ impl Node {
         }
     }
 
-    /// Moves this node's objects to other nodes for at most `grace`, and leaves. It does not wait for those
-    /// that have nowhere to go. What is on its disk stays there, for when it starts again.
+    /// Like [`stop`](Self::stop), but a loss is only logged.
     pub async fn leave(self, grace: Duration) {
-        self.withdraw(true, grace).await;
+        self.stop(grace).await.unwrap_or_else(|loss| tracing::error!("{loss}"));
     }
 
-    /// Without `cache`, only pinned and replicated objects are moved.
-    pub(crate) async fn withdraw(mut self, cache: bool, grace: Duration) {
-        self.drain(cache, grace).await;
-        let Some(mut disk) = self.disk.take() else { return };
-        disk.actors.clear();
-        let Some(node) = disk.incarnation() else { return };
-        if let Err(error) = disk
-            .state
-            .leader
-            .call(request!(Node::MarkDiskOffline { disk: node }), deadline_after(REQUEST_TIMEOUT))
-            .await
-        {
-            tracing::debug!("left the masters to notice that the disk is away: {error}");
-        }
+    /// Saves this node's objects to other nodes or to its disk for at most `grace`, and leaves. It does not wait for those
+    /// that have nowhere to go, and fails if any of them must never be evicted.
+    pub async fn stop(self, grace: Duration) -> Result<()> {
+        self.withdraw(Stop { cache: true, grace, farewell: REQUEST_TIMEOUT }).await
     }
 
-    async fn drain(&mut self, cache: bool, grace: Duration) {
-        let (state, deadline) = (self.state.clone(), deadline_after(grace));
-        let Some(node) = state.storage.incarnation() else { return };
-        // From here on the end of the incarnation is no reason to join again.
-        state.drain.send_modify(|drain| *drain = drain.or(Some(Drain::Running)));
-        let mut progress = state.drain.subscribe();
-        let asked =
-            state.leader.call(request!(Node::Drain { node, cache }), deadline_after(REQUEST_TIMEOUT)).await;
-        if asked.is_ok() {
-            timeout_at(deadline, progress.wait_for(|drain| *drain != Some(Drain::Running))).await.ok();
-        }
-        self.actors.clear();
-        if *progress.borrow() == Some(Drain::Done) {
-            return;
-        }
-        let told = match asked {
-            Ok(()) => {
-                state.leader.call(request!(Node::Leave { node }), deadline_after(REQUEST_TIMEOUT)).await
-            }
-            failed => failed,
-        };
-        match told {
-            Ok(()) => tracing::warn!("left with objects that could not be moved to another node"),
-            Err(error) => tracing::warn!("left without telling the masters: {error}"),
-        }
+    pub(crate) async fn withdraw(self, stop: Stop) -> Result<()> {
+        Box::pin(stop.run(&self.state)).await
     }
 
     /// Bytes in extents, committed or not.

@@ -20,9 +20,12 @@ pub(super) struct NodeState {
     pub replicator: Replicator,
     pub promotions: Promotions,
     pub repairer: Mailbox<RepairNow>,
+    pub is_urgent: watch::Sender<bool>,
     pub exposed: Exposed,
     /// Present once the node drains. `Done` means that it has left.
     pub drain: watch::Sender<Option<Drain>>,
+    /// Present once the node is stopping, with the leader's last word on its drain. The node then leaves when it chooses.
+    pub stop: watch::Sender<Option<Drain>>,
     pub last_beat: Mutex<Instant>,
     pub config: NodeConfig,
 }

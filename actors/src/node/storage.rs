@@ -141,7 +141,12 @@ impl NodeStorage {
 
     pub fn beat(&self) -> Option<NodeBeat> {
         let state = self.state.lock();
-        Some(NodeBeat { node: state.incarnation?, used: state.ledger.used_bytes(), freed: state.freed })
+        Some(NodeBeat {
+            node: state.incarnation?,
+            used: state.ledger.used_bytes(),
+            freed: state.freed,
+            is_stopping: false,
+        })
     }
 
     /// Which of the leader's lists of frees this node follows. A new one means that some may have been lost.

@@ -20,7 +20,7 @@ pub(crate) trait ClientRpc {
     async fn cluster_map() -> Answer<ClusterMap>;
 
     async fn open_session(nonce: u32) -> Answer<SessionId>;
-    async fn heartbeat(beat: ClientBeat, wants_map: bool) -> Answer<Option<ClusterMap>>;
+    async fn heartbeat(beat: ClientBeat, wants_map: bool) -> Answer<Pulse>;
     async fn close_session(beat: ClientBeat) -> Answer<()>;
     /// An engine's process reports its totals so far.
     async fn report_engine(reporter: WriterId, activity: ModelActivity) -> Answer<()>;
@@ -106,6 +106,17 @@ pub(crate) struct ClientBeat {
     pub writer: WriterId,
     pub progress: Progress,
     pub report: Report,
+}
+
+/// The answer to a client's heartbeat.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Pulse {
+    /// A leader that is asked for many gives only some.
+    pub map: Option<ClusterMap>,
+    /// The nodes that it has stopped hearing from. `None` from a master of version 1.
+    pub silent: Option<Vec<NodeId>>,
+    /// How many clients it hears from.
+    pub clients: u64,
 }
 
 /// What a client has counted since the last report that was acknowledged.

@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 use shardwell_store::{
     AllocationId, Extent, NodeId, NodeInfo,
-    catalog::Outcome,
+    catalog::{Outcome, Unsaved},
     eviction::Need,
     frees::{Cursor, Frees},
     ledger::{Claim, Verdict},
-    repair::{Drain, Job},
+    repair::{Drain, Job, Worth},
 };
 
 use super::Answer;
@@ -23,6 +23,8 @@ pub(crate) trait NodeControlRpc {
     async fn make_room(beat: NodeBeat, need: Need) -> Answer<(Room<Frees>, Vec<Job>)>;
     async fn take_repairs(node: NodeId) -> Answer<Vec<Job>>;
     async fn drain(node: NodeId, cache: bool) -> Answer<()>;
+    /// From a slot on, and with the objects of one worth.
+    async fn unsaved(node: NodeId, from: u32, wanted: Option<Worth>) -> Answer<Unsaved>;
     async fn leave(node: NodeId) -> Answer<()>;
 
     /// `None` if there is no such disk to resume.
@@ -39,6 +41,8 @@ pub(crate) struct NodeBeat {
     pub node: NodeId,
     pub used: u64,
     pub freed: Cursor,
+    /// Whether the node drains against a deadline.
+    pub is_stopping: bool,
 }
 
 /// The answer to a node's heartbeat.
@@ -47,6 +51,8 @@ pub(crate) struct Orders {
     pub frees: Frees,
     /// Whether the node should ask for repair jobs.
     pub repairs: bool,
+    /// Whether some node is stopping, so that the repair rate does not hold.
+    pub is_urgent: bool,
     pub drain: Option<Drain>,
     pub masters: Vec<String>,
 }

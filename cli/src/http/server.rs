@@ -38,7 +38,7 @@ impl Site {
     /// Serves the routes until `tasks` is dropped. Every connection stays a stranger, and may have to give way.
     pub fn serve(self, routes: Router, tasks: &mut JoinSet<()>) {
         tracing::info!(url = %format_args!("http://{}", self.address), "serving {}", self.what);
-        tasks.spawn(net::admit(self, move |stream, stranger: Stranger| {
+        tasks.spawn(net::admit(self, net::Capacity::Half, move |stream, stranger: Stranger| {
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(MAX_HEAD_BYTES);
             let served =

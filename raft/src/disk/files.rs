@@ -10,6 +10,8 @@ use std::{
 use shardwell_transport::codec::malformed;
 use tempfile::TempPath;
 
+use shardwell_transport::fork::LockedFile;
+
 use super::{Blob, Disk, Log, chunks::Chunks};
 
 const CHUNK_BYTES: u64 = 32 << 20;
@@ -21,7 +23,7 @@ const SNAPSHOT_SYNC_BYTES: u64 = 16 << 20;
 #[derive(Debug)]
 pub struct FileDisk {
     directory: PathBuf,
-    _lock: File,
+    _lock: LockedFile,
 }
 
 impl FileDisk {
@@ -33,8 +35,7 @@ impl FileDisk {
     fn try_open(directory: &Path) -> io::Result<Self> {
         // The log has every key.
         fs::DirBuilder::new().recursive(true).mode(0o700).create(directory.join("log"))?;
-        let lock = File::open(directory)?;
-        lock.try_lock().map_err(|error| match error {
+        let lock = LockedFile::try_lock(File::open(directory)?).map_err(|error| match error {
             fs::TryLockError::WouldBlock => {
                 io::Error::new(io::ErrorKind::ResourceBusy, "another master is using it")
             }

@@ -29,13 +29,7 @@ impl Catalog {
             }
             Command::Join { nonce, info } => return Reply::Node(self.join(nonce, info)),
             Command::Put { request, puts, max_keys } => {
-                return self.once(request, |catalog| {
-                    let accesses = catalog.history.batch(puts.len());
-                    puts.into_iter()
-                        .zip(accesses)
-                        .map(|(put, access)| catalog.put(put, access, request.session, max_keys, freed))
-                        .collect()
-                });
+                return self.once(request, |catalog| catalog.put_all(puts, request.session, max_keys, freed));
             }
             Command::Remove { request, removals } => {
                 return self.once(request, |catalog| {
@@ -56,9 +50,11 @@ impl Catalog {
             Command::Park(disk) if self.floor(disk).is_some() => self.set_state(disk, NodeState::Away),
             Command::Expire(_) | Command::Drain { .. } | Command::Park(_) => {}
             Command::AddReplicas(copies) => {
-                return Reply::Outcomes(
-                    copies.into_iter().map(|copy| self.add_replica(copy, freed)).collect(),
-                );
+                let by_key = copies.chunk_by(|a, b| a.key == b.key);
+                return Reply::Outcomes(by_key.flat_map(|copies| self.add_replicas(copies, freed)).collect());
+            }
+            Command::EvictGroup { group, newest, only_on } => {
+                return Reply::Outcomes(self.evict_group(group, newest, only_on, freed));
             }
             Command::Sweep(node) => self.sweep(node, freed),
             Command::Evict(victims) => {
@@ -73,7 +69,7 @@ impl Catalog {
                 return Reply::Outcome(self.resume(disk, floor, info));
             }
             Command::RaiseVersion(version) => self.cluster_version = self.cluster_version.max(version),
-            Command::Lose { node, ids } => ids.into_iter().for_each(|id| self.lose(node, id, freed)),
+            Command::Lose { node, ids } => self.lose(node, &ids, freed),
             Command::Abandon { node, ids } => {
                 for id in ids {
                     self.retire(node, id);
@@ -134,13 +130,13 @@ impl Catalog {
         }
     }
 
-    fn new_version(&mut self, size: u64) -> u64 {
+    pub(super) fn new_version(&mut self, size: u64) -> u64 {
         let version = self.counters.versions.wrapping_add(1);
         self.counters.versions = self.counters.versions.wrapping_add(size.div_ceil(ADDRESS_PAGE).max(1));
         version
     }
 
-    fn put(
+    pub(super) fn put(
         &mut self,
         mut put: Put,
         access: Access,
@@ -154,12 +150,8 @@ impl Catalog {
         let hash = self.index.hash(put.key.as_bytes());
         let old = self.index.get_hashed(put.key.as_bytes(), hash).cloned();
         let stored = old.as_ref().and_then(|old| self.surviving(old));
-        let policy = &mut put.object.policy;
-        if let Some(kept) = stored.as_ref().map(|stored| stored.parts[0].policy)
-            && put.mode == Mode::Update
-            && kept.pin > policy.pin
-        {
-            (policy.pin, policy.soft_pin_ttl) = (kept.pin, kept.soft_pin_ttl);
+        if let Some(stored) = stored.as_ref().filter(|_| put.mode == Mode::Update) {
+            put.object.policy.keep_firmer_pin(stored.parts[0].policy);
         }
         let admit = |catalog: &Self| {
             if models::parse_key(put.key.as_bytes())
@@ -288,18 +280,24 @@ impl Catalog {
         };
         let lacks_replicas = entry.found.parts.iter().any(lacks);
         if let Some(old) = self.index.insert(entry, lacks_replicas) {
-            self.unlink(&old, freed);
+            self.unlink(&old, old.found.extents(), freed);
         }
     }
 
     pub(super) fn discard(&mut self, key: &[u8], freed: &mut Freed) {
         if let Some(old) = self.index.remove(key) {
-            self.unlink(&old, freed);
+            self.unlink(&old, old.found.extents(), freed);
         }
     }
 
-    fn unlink(&mut self, old: &Entry, freed: &mut Freed) {
-        for &Extent { node, id, .. } in old.found.extents() {
+    /// Frees those of the extents that are still the entry's.
+    pub(super) fn unlink<'a>(
+        &mut self,
+        old: &Entry,
+        extents: impl Iterator<Item = &'a Extent>,
+        freed: &mut Freed,
+    ) {
+        for &Extent { node, id, .. } in extents {
             let Some(slot) = self.nodes.get_mut(&node).map(|node| node.slots.get_mut(id.slot())) else {
                 continue;
             };

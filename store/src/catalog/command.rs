@@ -6,7 +6,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AllocationId, Extent, Extents, Key, Namespace, NodeId, NodeInfo, Object, SessionId, Ticket, models, v1,
+    AllocationId, Extent, Extents, GroupId, Key, Namespace, NodeId, NodeInfo, Object, SessionId, Ticket,
+    models, v1,
 };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -75,6 +76,12 @@ pub enum Command {
     },
     /// Records that every master can apply the commands of this version.
     RaiseVersion(u16),
+    /// Evicts a group whose keys are too long to list, up to a version. Since cluster version 2.
+    EvictGroup {
+        group: GroupId,
+        newest: u64,
+        only_on: Option<NodeId>,
+    },
 }
 
 /// The newest cluster version whose commands this release can apply. It is also the newest protocol version that this
@@ -96,6 +103,7 @@ impl Command {
     pub fn first_version(&self) -> u16 {
         match self {
             Self::RaiseVersion(version) => *version,
+            Self::EvictGroup { .. } => 2,
             Self::Model(
                 models::Change::Report { .. } | models::Change::Enter { .. } | models::Change::Lose(_),
             ) => 2,

@@ -96,6 +96,13 @@ impl Index {
         old
     }
 
+    /// Changes what a key's account has for it.
+    pub fn recharge(&mut self, key: &[u8], from: u64, to: u64) {
+        if let Some(account) = self.accounts.get_mut(namespace::split(key).0) {
+            account.bytes = account.bytes.wrapping_sub(from).wrapping_add(to);
+        }
+    }
+
     /// Makes room for about `keys` more, since growing a table visits every key in it.
     pub fn reserve(&mut self, keys: usize) {
         for table in &mut self.tables {

@@ -3,13 +3,16 @@
 mod apply;
 mod command;
 mod index;
+mod joining;
 mod quotas;
 mod replicas;
 mod reservations;
+mod revision;
 mod shards;
 mod slots;
 mod snapshot;
 mod tiers;
+mod unsaved;
 
 use std::{
     collections::BTreeMap,
@@ -26,6 +29,7 @@ pub use quotas::Demand;
 use serde::{Deserialize, Serialize};
 pub use slots::Standing;
 pub use snapshot::{Image, Record};
+pub use unsaved::Unsaved;
 
 use self::{index::Index, reservations::Reservations, slots::Slots};
 use crate::{
@@ -203,7 +207,12 @@ impl Catalog {
             true => entry.found.is_complete(),
             false => self.surviving(entry).is_some_and(|found| found.is_complete()),
         };
-        self.touch(keys, touch, now, ttl).map(|entry| Ok(entry?.is_some_and(complete))).collect()
+        let mut sharded = BTreeMap::new();
+        let mut once = |entry: &Entry| match entry.found.parts.len() {
+            1 => complete(entry),
+            _ => *sharded.entry(entry.found.version).or_insert_with(|| complete(entry)),
+        };
+        self.touch(keys, touch, now, ttl).map(|entry| Ok(entry?.is_some_and(&mut once))).collect()
     }
 
     /// Whether each key, or another of its group, was looked up within the lease time.

@@ -44,12 +44,12 @@ impl Catalog {
         let quota =
             puts.first().and_then(|put| self.quotas.get_key_value(namespace::split(put.key.as_bytes()).0));
         let bytes = quota.map(|(name, &limit)| {
-            let growth = |put: &Put| match old(put).filter(|old| self.survives(old)) {
-                Some(old) if put.mode.replaces() && !put.object.policy.shard => {
-                    put.object.charge().saturating_sub(old.found.charge())
-                }
-                Some(_) if !put.object.policy.shard => 0,
-                _ => put.object.charge(),
+            let growth = |put: &Put| match old(put)
+                .filter(|old| !put.object.policy.shard && self.survives(old))
+            {
+                Some(old) if put.mode.replaces() => put.object.charge().saturating_sub(old.found.charge()),
+                Some(_) => 0,
+                None => put.object.charge(),
             };
             let growths: Vec<_> =
                 puts.iter().map(growth).filter(|growth| (1..=limit).contains(growth)).collect();
@@ -98,8 +98,11 @@ impl Catalog {
         if old.is_none() && self.key_count() >= max_keys {
             return Err(Outcome::TooManyKeys);
         }
-        let (name, growth) =
-            (namespace::split(key).0, charge.saturating_sub(old.map_or(0, |old| old.found.charge())));
+        self.check_quota(key, charge.saturating_sub(old.map_or(0, |old| old.found.charge())))
+    }
+
+    pub(super) fn check_quota(&self, key: &[u8], growth: u64) -> Result<(), Outcome> {
+        let name = namespace::split(key).0;
         match self.quotas.get(name) {
             Some(quota) if growth > quota.saturating_sub(self.account_of(name).bytes) => {
                 Err(Outcome::OverQuota)

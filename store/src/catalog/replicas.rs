@@ -1,6 +1,8 @@
 //! The commands that change where a value's copies are, and not the value.
 
-use super::{Catalog, Freed, Node, NodeState, Outcome};
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Catalog, Freed, Node, NodeState, Outcome, revision::Revision};
 use crate::{
     Entry, Found, NodeId, Object,
     limits::MAX_KEY_EXTENTS,
@@ -12,45 +14,68 @@ use crate::{
 const SWEEP_SLOTS: u32 = 256;
 
 impl Catalog {
-    pub(super) fn add_replica(&mut self, copy: Copied, freed: &mut Freed) -> Outcome {
-        let extend = |catalog: &Self| {
-            let old = catalog.index.get(copy.key.as_bytes()).ok_or(Outcome::Missing)?;
-            let mut found = catalog.retained(old).ok_or(Outcome::Missing)?;
-            let extent_count = found.extents().count() + copy.extents.len();
-            let object = found
-                .parts
-                .iter_mut()
-                .find(|part| part.extents.contains(&copy.source))
-                .ok_or(Outcome::Missing)?;
-            let needless =
-                copy.purpose == Purpose::Restore && catalog.staying(object) >= object.policy.replicas;
-            let shares_node =
-                object.extents.iter().any(|old| copy.extents.iter().any(|new| new.node == old.node));
-            if needless || shares_node {
-                return Err(Outcome::Exists);
-            }
-            object.extents.extend_from_slice(&copy.extents);
-            if !object.is_well_formed() || extent_count > MAX_KEY_EXTENTS {
-                return Err(Outcome::Malformed);
-            }
-            match copy.purpose {
-                Purpose::Restore | Purpose::ChangeTier => {}
-                Purpose::Add => object.policy.replicas = object.policy.replicas.max(catalog.staying(object)),
-                Purpose::Move => {
-                    let moved = object.surviving(|node| node != copy.source.node);
-                    *object = moved.filter(|moved| catalog.staying(moved) > 0).ok_or(Outcome::Missing)?;
-                    if copy.extents.is_empty() {
-                        object.want_one_replica_fewer();
-                    }
+    /// The copies are all of one key.
+    pub(super) fn add_replicas(&mut self, copies: &[Copied], freed: &mut Freed) -> Vec<Outcome> {
+        let entry = self.index.get(copies[0].key.as_bytes());
+        let Some((entry, found)) = entry.and_then(|entry| Some((entry, self.retained(entry)?))) else {
+            let refuse = |copy: &Copied| {
+                self.claim(&copy.extents, freed, |_| Err(Outcome::Missing)).unwrap_or_else(|outcome| outcome)
+            };
+            return copies.iter().map(refuse).collect();
+        };
+        let parts = found.parts.iter().enumerate();
+        let mut positions: BTreeMap<_, _> = parts
+            .flat_map(|(position, part)| {
+                part.extents.iter().map(move |extent| ((extent.node, extent.id), position))
+            })
+            .collect();
+        let (mut revision, mut outcomes) = (Revision::of(entry, found), Vec::with_capacity(copies.len()));
+        for copy in copies {
+            let extend = |catalog: &Self| {
+                let position = *positions.get(&(copy.source.node, copy.source.id)).ok_or(Outcome::Missing)?;
+                Ok((position, catalog.with_replica(&revision, position, copy)?))
+            };
+            outcomes.push(match self.claim(&copy.extents, freed, extend) {
+                Ok((position, object)) => {
+                    positions.extend(copy.extents.iter().map(|extent| ((extent.node, extent.id), position)));
+                    self.revise(&mut revision, position, Some(object), freed);
+                    Outcome::Done
+                }
+                Err(outcome) => outcome,
+            });
+        }
+        let usage = revision.usage();
+        self.finish(revision, usage, freed);
+        outcomes
+    }
+
+    fn with_replica(&self, revision: &Revision, position: usize, copy: &Copied) -> Result<Object, Outcome> {
+        let old = revision
+            .part(position)
+            .filter(|part| part.extents.contains(&copy.source))
+            .ok_or(Outcome::Missing)?;
+        let needless = copy.purpose == Purpose::Restore && self.staying(old) >= old.policy.replicas;
+        let holders = BTreeSet::from_iter(old.extents.iter().map(|extent| extent.node));
+        if needless || copy.extents.iter().any(|new| holders.contains(&new.node)) {
+            return Err(Outcome::Exists);
+        }
+        let mut object = old.clone();
+        object.extents.extend_from_slice(&copy.extents);
+        if !object.is_well_formed() || revision.extent_count + copy.extents.len() > MAX_KEY_EXTENTS {
+            return Err(Outcome::Malformed);
+        }
+        match copy.purpose {
+            Purpose::Restore | Purpose::ChangeTier => {}
+            Purpose::Add => object.policy.replicas = object.policy.replicas.max(self.staying(&object)),
+            Purpose::Move => {
+                let moved = object.surviving(|node| node != copy.source.node);
+                object = moved.filter(|moved| self.staying(moved) > 0).ok_or(Outcome::Missing)?;
+                if copy.extents.is_empty() {
+                    object.want_one_replica_fewer();
                 }
             }
-            catalog.check_limits(old.key(), Some(old), found.charge(), u64::MAX)?;
-            Ok(old.rearranged(found))
-        };
-        self.claim(&copy.extents, freed, extend)
-            .map(|entry| self.install(entry, freed))
-            .err()
-            .unwrap_or(Outcome::Done)
+        }
+        self.check_revised(revision, old.charge(), object.charge()).map(|()| object)
     }
 
     /// The replicas that are on no draining node.

@@ -1,8 +1,10 @@
 //! Disks. Each is a node of its own, in the process of the node whose memory it backs. The catalog is a disk's
 //! index, and keeps its extents while that process is down.
 
+use std::collections::BTreeSet;
+
 use super::{Catalog, Freed, NodeState, Outcome, Victim};
-use crate::{AllocationId, Entry, Extent, Found, Medium, NodeId, NodeInfo, Object};
+use crate::{AllocationId, Entry, Extent, Found, GroupId, Medium, NodeId, NodeInfo, Object};
 
 impl Catalog {
     /// Of a disk that may resume: the generation up to which its ids can no longer be committed.
@@ -14,11 +16,16 @@ impl Catalog {
     pub fn extents_on(&self, node: NodeId, from: u32, limit: u32) -> (Vec<Extent>, Option<u32>) {
         let Some(slots) = self.kept(node).map(|node| &node.slots) else { return (Vec::new(), None) };
         let end = from.saturating_add(limit).min(slots.len());
-        let extent = |slot| {
-            let entry = slots.get(slot)?.entry.as_ref()?;
-            entry.found.extents().find(|extent| extent.node == node && extent.id.slot() == slot).copied()
-        };
-        ((from..end).filter_map(extent).collect(), (end < slots.len()).then_some(end))
+        let mut seen = BTreeSet::new();
+        let entries = (from..end).filter_map(|slot| slots.get(slot)?.entry.as_ref());
+        let of_entries =
+            entries.filter(|entry| seen.insert(entry.found.version)).flat_map(|entry| entry.found.extents());
+        let mut extents: Vec<_> = of_entries
+            .filter(|extent| extent.node == node && (from..end).contains(&extent.id.slot()))
+            .copied()
+            .collect();
+        extents.sort_unstable_by_key(|extent| extent.id.slot());
+        (extents, (end < slots.len()).then_some(end))
     }
 
     /// The entry without its copies on a node, if each object there lives on in another tier.
@@ -68,6 +75,23 @@ impl Catalog {
         Outcome::Done
     }
 
+    pub(super) fn evict_group(
+        &mut self,
+        group: GroupId,
+        newest: u64,
+        only_on: Option<NodeId>,
+        freed: &mut Freed,
+    ) -> Vec<Outcome> {
+        let is_due = |member: &&Entry| {
+            let is_here = |node| member.found.extents().any(|extent| extent.node == node);
+            member.found.version <= newest && only_on.is_none_or(is_here)
+        };
+        let victim = |member: &Entry| Victim { key: member.to_key(), version: member.found.version, only_on };
+        let victims: Vec<_> =
+            self.index.groups.get(&group).into_iter().flatten().filter(is_due).map(victim).collect();
+        victims.into_iter().map(|victim| self.evict(victim, freed)).collect()
+    }
+
     /// Of two attempts that saw the same floor only the first counts, so a dead process's cannot come late.
     pub(super) fn resume(&mut self, disk: NodeId, floor: u32, info: NodeInfo) -> Outcome {
         let resumes = self.floor(disk) == Some(floor) && info.medium == Medium::Disk;
@@ -87,19 +111,23 @@ impl Catalog {
         Outcome::Done
     }
 
-    /// Drops the replica that has this extent, which can no longer be read.
-    pub(super) fn lose(&mut self, node: NodeId, id: AllocationId, freed: &mut Freed) {
-        let slot = self.member(node).and_then(|node| node.slots.get(id.slot()));
-        let Some(entry) =
-            slot.filter(|slot| slot.generation == id.generation()).and_then(|slot| slot.entry.clone())
-        else {
-            return;
-        };
-        let parts = entry.found.parts.iter().filter_map(|part| {
-            let damaged = part.extents.iter().any(|extent| (extent.node, extent.id) == (node, id));
-            part.surviving(|other| self.kept(other).is_some() && !(damaged && other == node))
-        });
-        let left = entry.found.with_parts(parts);
-        self.rearrange(&entry, left, freed);
+    /// Drops the replicas that have these extents, which can no longer be read.
+    pub(super) fn lose(&mut self, node: NodeId, ids: &[AllocationId], freed: &mut Freed) {
+        let damaged = BTreeSet::from_iter(ids);
+        for id in ids {
+            let slot = self.member(node).and_then(|node| node.slots.get(id.slot()));
+            let Some(entry) =
+                slot.filter(|slot| slot.generation == id.generation()).and_then(|slot| slot.entry.clone())
+            else {
+                continue;
+            };
+            let parts = entry.found.parts.iter().filter_map(|part| {
+                let is_damaged =
+                    part.extents.iter().any(|extent| extent.node == node && damaged.contains(&extent.id));
+                part.surviving(|other| self.kept(other).is_some() && !(is_damaged && other == node))
+            });
+            let left = entry.found.with_parts(parts);
+            self.rearrange(&entry, left, freed);
+        }
     }
 }

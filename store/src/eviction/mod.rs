@@ -29,6 +29,8 @@ const MAX_VISITED: usize = 1 << 17;
 const LEASE_PATIENCE: Millis = 1000;
 /// The next victims are written to disk ahead of need and together: an eighth of the memory, up to this.
 const WRITE_AHEAD: u64 = 64 << 20;
+/// The keys that one command lists. A choice closes at half of this.
+const MAX_LISTED_BYTES: usize = 2 * REQUEST_BYTES_TARGET;
 const MAX_SAVED_BYTES: u64 = 4 * WRITE_AHEAD;
 
 /// Which keys go first.
@@ -76,13 +78,26 @@ impl Victims {
         self.0.iter().map(|(_, only_on)| only_on.is_some())
     }
 
-    pub fn command(&self) -> Command {
+    /// Victims that are too many to list are one group. At cluster version 1 only its first keys go.
+    pub fn command(&self, cluster_version: u16) -> Command {
+        let mut encoded = 0;
+        let listed = self.0.iter().take_while(|(entry, _)| {
+            encoded += entry.key().len();
+            encoded <= MAX_LISTED_BYTES
+        });
         let victim = |(entry, only_on): &(Entry, _)| Victim {
             key: entry.to_key(),
             version: entry.found.version,
             only_on: *only_on,
         };
-        Command::Evict(self.0.iter().map(victim).collect())
+        let listed: Vec<_> = listed.map(victim).collect();
+        match self.0.get(listed.len()).and_then(|(entry, only_on)| Some((entry.found.group()?, *only_on))) {
+            Some((group, only_on)) if cluster_version >= 2 => {
+                let newest = self.0.iter().map(|(entry, _)| entry.found.version).max().unwrap_or(0);
+                Command::EvictGroup { group, newest, only_on }
+            }
+            _ => Command::Evict(listed),
+        }
     }
 
     /// Ends the reservations. A key whose replicas changed meanwhile has a new entry, which took its reservation over.
@@ -318,14 +333,21 @@ impl<'a> Chooser<'a> {
         if self.policy == Eviction::Off && only_on.is_none() {
             return 0;
         }
-        let mut weight = 0;
-        for member in members().filter(|member| only_on.is_none() || self.weight(member) > 0) {
-            if *encoded < REQUEST_BYTES_TARGET && member.usage.condemn(self.protection.now) {
-                victims.0.push((member.clone(), only_on));
-                weight += self.weight(member);
-                *encoded += member.key().len();
-            }
+        let going = || members().filter(|member| only_on.is_none() || self.weight(member) > 0);
+        let key_bytes: usize = going().map(|member| member.key().len()).sum();
+        if !victims.0.is_empty() && *encoded + key_bytes > MAX_LISTED_BYTES {
+            // It goes first, and alone, in the next choice.
+            *encoded = MAX_LISTED_BYTES;
+            return 0;
         }
-        weight
+        let reserved = going().take_while(|member| member.usage.condemn(self.protection.now));
+        let mut unit = Victims(reserved.map(|member| (member.clone(), only_on)).collect());
+        if unit.0.len() < going().count() {
+            // A member has just been leased, so all stay.
+            return 0;
+        }
+        *encoded += key_bytes;
+        victims.0.append(&mut unit.0);
+        going().map(|member| self.weight(member)).sum()
     }
 }

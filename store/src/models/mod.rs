@@ -125,6 +125,10 @@ impl Models {
         chosen.map(|(id, version)| version.summary(*id)).collect()
     }
 
+    pub(crate) fn published_terms(&self, id: u64) -> Option<&Terms> {
+        self.versions.get(&id).filter(|version| version.is_published()).map(|version| &version.terms)
+    }
+
     /// The first published version from an id on.
     pub fn next_published(&self, from: u64) -> Option<Summary> {
         let (id, version) = self.versions.range(from..).find(|(_, version)| version.is_published())?;

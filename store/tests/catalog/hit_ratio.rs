@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use shardwell_store::{
     Key, Pin, Touch,
-    catalog::{Command, Freed},
+    catalog::{Command, Freed, NEWEST_VERSION},
     eviction::{Choice, Eviction, Scope},
 };
 
@@ -27,7 +27,7 @@ fn hit_ratio(policy: Eviction, requests: &[Vec<u64>]) -> f64 {
             else {
                 panic!("nothing is pinned")
             };
-            fixture.catalog.apply(victims.command(), &mut Freed::new());
+            fixture.catalog.apply(victims.command(NEWEST_VERSION), &mut Freed::new());
         }
         let puts =
             keys[cached..].iter().map(|key| fixture.new_put(key.as_bytes(), &[0], Pin::None)).collect();

@@ -1,6 +1,7 @@
 //! The catalog against a map, and the protocols that rest on it.
 
 mod hit_ratio;
+mod large;
 mod quotas;
 mod tiers;
 
@@ -11,8 +12,8 @@ use shardwell_store::{
     AllocationId, Extent, Found, GroupId, Key, Medium, NodeId, NodeInfo, Object, Pin, Policy, SessionId,
     Ticket, Touch, WriterId,
     catalog::{
-        Catalog, Command, EvictionInFlight, Freed, Mode, Outcome, Put, Removal, Reply, RequestId, Standing,
-        Victim,
+        Catalog, Command, EvictionInFlight, Freed, Mode, NEWEST_VERSION, Outcome, Put, Removal, Reply,
+        RequestId, Standing, Victim,
     },
     eviction::{Choice, Chooser, Eviction, Hand, Need, Protection, Scope, Victims},
     leases::LeaseTable,
@@ -36,7 +37,7 @@ struct Fixture {
 }
 
 fn keys_of(victims: &Victims) -> Vec<Key> {
-    let Command::Evict(victims) = victims.command() else { panic!() };
+    let Command::Evict(victims) = victims.command(NEWEST_VERSION) else { panic!() };
     victims.into_iter().map(|victim| victim.key).collect()
 }
 

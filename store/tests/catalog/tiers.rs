@@ -1,6 +1,6 @@
 use shardwell_store::{
     AllocationId, Extent, Key, Medium, NodeInfo, Pin, Touch,
-    catalog::{Command, Outcome, Removal, Reply},
+    catalog::{Command, NEWEST_VERSION, Outcome, Removal, Reply},
     eviction::{Choice, Scope},
     repair::{Copied, Job, Purpose, Repairs},
 };
@@ -36,7 +36,7 @@ impl Fixture {
         let (Choice::Later, jobs) = choose(self) else { panic!("a victim was dropped without a copy") };
         jobs.into_iter().for_each(|job| drop(self.copy_to_disk(job, None)));
         let (Choice::Evict(mut victims), _) = choose(self) else { panic!() };
-        self.apply(victims.command());
+        self.apply(victims.command(NEWEST_VERSION));
         victims.release(&self.catalog);
     }
 
@@ -65,7 +65,7 @@ fn a_victim_leaves_memory_only_once_it_is_on_the_disk() {
     let (Choice::Evict(victims), _) = fixture.choose_in(Scope::Node(fixture.nodes[3]), 8192, None, 0) else {
         panic!()
     };
-    fixture.apply(victims.command());
+    fixture.apply(victims.command(NEWEST_VERSION));
     assert_eq!(["old", "new"].map(|key| fixture.holders(key)), [[1], [0]]);
     assert_eq!(fixture.catalog.lacking_replicas(None).count(), 0);
 }

@@ -14,10 +14,11 @@ use rustix::{
 use shardwell_store::{DISK_PAGE, limits::MAX_OBJECT_BYTES, size::format_size};
 
 use super::{Area, Volume, label};
+use crate::fork::LockedFile;
 
 #[derive(Debug)]
 pub struct Files {
-    label: File,
+    label: LockedFile,
     pages: File,
     checksums: File,
     capacity: u64,
@@ -43,8 +44,7 @@ impl Files {
             let path = directory.join(format!("shardwell.{name}"));
             OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
         };
-        let label = open("label")?;
-        label.try_lock().map_err(|error| match error {
+        let label = LockedFile::try_lock(open("label")?).map_err(|error| match error {
             TryLockError::WouldBlock => {
                 io::Error::new(io::ErrorKind::ResourceBusy, "another node is using it")
             }
@@ -116,6 +116,6 @@ impl Volume for Files {
     }
 
     fn sync(&self) -> io::Result<()> {
-        [&self.pages, &self.checksums, &self.label].into_iter().try_for_each(File::sync_data)
+        [&self.pages, &self.checksums, &*self.label].into_iter().try_for_each(File::sync_data)
     }
 }

@@ -1,7 +1,9 @@
 //! Byte streams between processes. The actors reach the network only through [`Network`], so that a
 //! simulator can stand in for it.
 
+mod activity;
 mod credentials;
+mod descriptors;
 mod handshake;
 mod in_process;
 mod lobby;
@@ -14,15 +16,17 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod wrapper;
 
 use std::io;
 
 pub use credentials::{Credentials, Token};
+pub use descriptors::Allowance;
 use futures::future::BoxFuture;
 pub use handshake::{Agreement, Service, dial};
 pub(crate) use handshake::{answer_locally, dial_locally};
 pub use in_process::InProcess;
-pub use lobby::{Door, Stranger, admit, refused_connections};
+pub use lobby::{Capacity, Door, Stranger, admit, refused_connections};
 pub use network::{Guarded, Listener, Network};
 pub use os::OsNetwork;
 pub use polling::allow_polling;
@@ -58,10 +62,14 @@ pub async fn serve<F>(
     let greet = move |stream, stranger: Stranger| {
         let (credentials, handle) = (credentials.clone(), handle.clone());
         async move {
+            let activity = stranger.activity.clone();
             let (agreement, stream) =
                 stranger.prove(handshake::answer(stream, services, &credentials)).await?;
-            handle(agreement, stream).await
+            // Masters are few, and an RDMA connection is busiest while its stream is quiet.
+            let stays = matches!(agreement.service, Service::Raft | Service::Rdma);
+            handle(agreement, if stays { stream } else { activity.watch(stream) }).await
         }
     };
-    admit(listener, greet).await;
+    let capacity = if services.contains(&Service::Master) { Capacity::Most } else { Capacity::Half };
+    admit(listener, capacity, greet).await;
 }

@@ -26,6 +26,11 @@ pub trait Network: Send + Sync {
     fn credentials(&self) -> &Credentials {
         Credentials::NONE
     }
+
+    /// Whether its connections count against the process's limit on descriptors.
+    fn uses_descriptors(&self) -> bool {
+        false
+    }
 }
 
 /// A network on which every connection needs these credentials.
@@ -42,5 +47,9 @@ impl Network for Guarded {
 
     fn credentials(&self) -> &Credentials {
         &self.1
+    }
+
+    fn uses_descriptors(&self) -> bool {
+        self.0.uses_descriptors()
     }
 }

@@ -8,7 +8,9 @@ use futures::future::BoxFuture;
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream};
 
+use super::wrapper::{Wrapped, Wrapper};
 use super::{BoxStream, Listener, Network, Stream};
+use crate::fork::Uninherited;
 
 const SAME_HOST_SEND_BUFFER: usize = 256 << 10;
 
@@ -24,13 +26,18 @@ impl Network for OsNetwork {
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
         Box::pin(async move {
             let listener = TcpListener::bind(address).await?;
-            Ok(Box::new(OsListener { address: listener.local_addr()?, listener }) as _)
+            Ok(Box::new(OsListener { address: listener.local_addr()?, listener: Uninherited::new(listener) })
+                as _)
         })
+    }
+
+    fn uses_descriptors(&self) -> bool {
+        true
     }
 }
 
 struct OsListener {
-    listener: TcpListener,
+    listener: Uninherited<TcpListener>,
     address: SocketAddr,
 }
 
@@ -58,7 +65,19 @@ fn tuned(stream: TcpStream) -> io::Result<BoxStream> {
         sockopt::set_tcp_congestion(&stream, "reno").ok();
         sockopt::set_socket_send_buffer_size(&stream, SAME_HOST_SEND_BUFFER).ok();
     }
-    Ok(Box::new(stream))
+    Ok(Box::new(Wrapped(Uninherited::new(stream))))
+}
+
+impl Wrapper for Uninherited<TcpStream> {
+    type Inner = TcpStream;
+
+    fn inner(&self) -> &TcpStream {
+        self
+    }
+
+    fn inner_mut(&mut self) -> &mut TcpStream {
+        self
+    }
 }
 
 impl Stream for TcpStream {

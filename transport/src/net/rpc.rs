@@ -66,6 +66,11 @@ impl<C: Caller> Link<C> {
         &self.address
     }
 
+    /// Ends the connection once its calls have ended. The next call makes another.
+    pub fn close(&self) {
+        *self.current.lock() = None;
+    }
+
     /// Makes one call through the generated client `S`, giving up after `limit`.
     pub async fn call<S, T, F>(&self, limit: Duration, request: impl FnOnce(S, Context) -> F) -> io::Result<T>
     where
@@ -81,7 +86,10 @@ impl<C: Caller> Link<C> {
             })?;
             let mut context = context::current();
             context.deadline = Instant::now() + BACKSTOP;
-            eagerly(request(channel.into(), context)).await.map_err(io::Error::other)
+            eagerly(request(channel.into(), context)).await.map_err(|error| match error {
+                RpcError::Server(refusal) => io::Error::new(refusal.kind, refusal.detail),
+                other => io::Error::other(other),
+            })
         })
         .await;
         match answer {

@@ -34,7 +34,8 @@ use super::{Attachment, Guests, Sharing, Visitors};
 use crate::{
     Segment,
     codec::malformed,
-    net::{self, Door, Stranger, Token, within},
+    fork::Uninherited,
+    net::{self, Capacity, Door, Stranger, Token, within},
 };
 
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -70,7 +71,7 @@ impl Sharing for OsSharing {
         let host = move |stream, stranger| {
             host_visit(stream, stranger, guests.clone(), segment.clone(), visitors.clone())
         };
-        Ok(Box::pin(net::admit(UnixListener::from_std(listener)?, host)))
+        Ok(Box::pin(net::admit(Uninherited::new(UnixListener::from_std(listener)?), Capacity::Half, host)))
     }
 
     fn attach<'a>(
@@ -83,7 +84,7 @@ impl Sharing for OsSharing {
     }
 }
 
-impl Door for UnixListener {
+impl Door for Uninherited<UnixListener> {
     type Connection = UnixStream;
 
     fn accept(&mut self) -> BoxFuture<'_, io::Result<(UnixStream, String)>> {

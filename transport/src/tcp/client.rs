@@ -8,7 +8,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, frames, payload};
 use crate::{
     Access, Engine, Placed, Plan, TransferError,
-    net::{self, BoxStream, Network, Service},
+    net::{self, Allowance, BoxStream, Network, Service},
     plan::Step,
 };
 
@@ -89,13 +89,31 @@ pub struct Connections {
     network: Arc<dyn Network>,
     node: NodeId,
     address: String,
-    idle: Mutex<Vec<BoxStream>>,
+    idle: Mutex<Vec<Pooled>>,
     permits: Semaphore,
+}
+
+struct Pooled {
+    stream: BoxStream,
+    allowance: Allowance,
+    /// Whether it has been used since idle streams were last closed.
+    is_used: bool,
 }
 
 impl Connections {
     pub fn new(network: Arc<dyn Network>, node: NodeId, address: String) -> Self {
         Self { network, node, address, idle: Mutex::default(), permits: Semaphore::new(MAX_STREAMS) }
+    }
+
+    /// Closes the streams that have not been used since the last time.
+    pub fn close_idle(&self) {
+        self.idle.lock().retain_mut(|pooled| std::mem::take(&mut pooled.is_used));
+    }
+
+    async fn dial(&self) -> io::Result<Pooled> {
+        let allowance = Allowance::wait(&*self.network).await;
+        let (stream, _) = net::dial(&*self.network, &self.address, Service::Data).await?;
+        Ok(Pooled { stream, allowance, is_used: true })
     }
 
     /// Moves a request's bytes, and says for each piece whether its extent was valid. If the future is
@@ -113,9 +131,9 @@ impl Connections {
         let mut pooled = self.idle.lock().pop();
         loop {
             let reused = pooled.is_some();
-            let mut stream = match pooled.take() {
-                Some(stream) => stream,
-                None => net::dial(&*self.network, &self.address, Service::Data).await?.0,
+            let Pooled { mut stream, allowance, .. } = match pooled.take() {
+                Some(pooled) => pooled,
+                None => Box::pin(self.dial()).await?,
             };
             let mut valid = vec![0; request.pieces.len()];
             let (outgoing, incoming) = A::by_direction(&request.plan);
@@ -126,7 +144,9 @@ impl Connections {
             let is_small = request.payload_len() <= payload::SMALL_PAYLOAD;
             match if is_small { net::eagerly(exchanged).await } else { exchanged.await } {
                 Ok(()) => {
-                    self.idle.lock().push(stream);
+                    if allowance.may_stay() {
+                        self.idle.lock().push(Pooled { stream, allowance, is_used: true });
+                    }
                     return Ok(valid.into_iter().map(|byte| byte == 1).collect());
                 }
                 // A stream that broke while it was idle says nothing about the node.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use shardwell_transport::{Access, Buffer, Engine, Fence, Plan};
 
 use super::{Call, Config, call::ClientCore};
-use crate::{Error, Result, Statistics, Status, Traffic, data::Connection};
+use crate::{Error, Result, Statistics, Status, Traffic, data::Connection, idle::Sweeper};
 
 /// A connection to a cluster. Clones share it, and any number of tasks may use it at once.
 ///
@@ -27,10 +27,14 @@ impl Client {
         Ok(Self { core: ClientCore::start(config).await? })
     }
 
-    /// Ends the session and takes back the lent memory, after moving its pinned and replicated objects to
-    /// other nodes for at most the timeout. Later calls on any clone fail with [`Error::Closed`].
+    /// Ends the session and takes back the lent memory, after saving its pinned and replicated objects to
+    /// other nodes or its disk for at most the timeout. Later calls on any clone fail with [`Error::Closed`].
     pub async fn close(&self) {
-        self.core.close().await;
+        self.close_within(self.timeout()).await;
+    }
+
+    pub(super) async fn close_within(&self, timeout: Duration) {
+        self.core.close(timeout).await;
     }
 
     /// The cluster as its leader sees it.
@@ -110,8 +114,12 @@ impl Client {
     /// The same client for callers that may block, whose large transfers borrow other threads.
     pub(super) fn with_helpers(&self) -> Self {
         let mut connection = Connection::clone(&self.core.connection);
-        connection.mover = connection.mover.with_helpers();
+        connection.mover = connection.mover.with_helpers(self.sweeper());
         Self { core: self.core.over(connection) }
+    }
+
+    pub(super) fn sweeper(&self) -> &Sweeper {
+        self.core.connection.catalog.leader().sweeper()
     }
 
     pub(super) fn close_helpers(&self) {

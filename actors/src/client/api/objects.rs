@@ -11,7 +11,7 @@ use super::Client;
 use crate::{
     Error, Result,
     client::{
-        Fill, Get, Got, Lease, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorSource,
+        Fill, Get, Got, Lease, Presence, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorSource,
         call::ClientCore,
         keys, lease,
         read::read,
@@ -134,7 +134,7 @@ impl Client {
         lease::release(self.core.begin(leases.len())?, leases).await
     }
 
-    /// Whether each key holds a whole value. Those that do are leased: they are not evicted until this
+    /// Whether each key holds a whole value, on nodes that answer. Those that do are leased: they are not evicted until this
     /// client reads them or the master's lease time passes.
     pub async fn exists(&self, keys: impl IntoIterator<Item = impl Into<Key>>) -> Result<Vec<bool>> {
         self.probe(keys, true).await
@@ -147,8 +147,23 @@ impl Client {
         keys: impl IntoIterator<Item = impl Into<Key>>,
         lease: bool,
     ) -> Result<Vec<bool>> {
+        Ok(self
+            .presence(keys, lease)
+            .await?
+            .into_iter()
+            .map(|presence| presence == Presence::Readable)
+            .collect())
+    }
+
+    /// Like `probe`, but it tells a missing key from one that is out of reach.
+    #[doc(hidden)]
+    pub async fn presence(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<Key>>,
+        lease: bool,
+    ) -> Result<Vec<Presence>> {
         let (call, keys) = self.core.begin_with_keys(keys)?;
-        keys::exists(call, keys, lease).await
+        keys::presence(call, keys, lease).await
     }
 
     /// Describes each key, without leasing it or counting as a use.

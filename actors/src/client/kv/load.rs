@@ -68,7 +68,7 @@ pub(in crate::client) async fn restore(
 ) -> Result<usize> {
     let (keys, layers) = (cache.keys(prompt)?, 0..cache.layers());
     let found = find_chunks(call, keys.clone()).await?;
-    let chunks = longest_prefix(cache, found.iter().map(Option::as_ref));
+    let chunks = longest_prefix(call, cache, found.iter().map(Option::as_ref));
     cache.check_targets(tensors, tables, chunks)?;
     let source = Chunks::Found { keys: &keys, found: &found, chunks };
     match all_filled(fill_blocks(call, cache, tensors, source, tables, 0..chunks, &layers).await?) {
@@ -87,7 +87,7 @@ pub(in crate::client) async fn restore(
 
 pub(in crate::client) async fn open(call: Call<'_>, cache: &KvCache, prompt: Prompt<'_>) -> Result<KvPrefix> {
     let leases = hold_chunks(call, cache.keys(prompt)?).await?;
-    let chunks = longest_prefix(cache, leases.iter().map(|lease| lease.as_ref().ok()?.found()));
+    let chunks = longest_prefix(call, cache, leases.iter().map(|lease| lease.as_ref().ok()?.found()));
     count_misses(call, cache, chunks, leases.len());
     Ok(KvPrefix { tokens: chunks * cache.chunk_tokens(), leases, names: cache.names.clone() })
 }

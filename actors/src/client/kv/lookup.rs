@@ -1,10 +1,15 @@
 //! Finds the longest cached prefix of a prompt.
 
-use shardwell_store::{Found, Key, Object, Touch, catalog::Mode};
+use shardwell_store::{Found, Key, Touch, catalog::Mode};
 use shardwell_tensor::{Selection, assemble, kv::Stack};
 
 use super::{HashedPrompt, KvCache, KvNames, Prompt, names::longest};
-use crate::{Error, Result, client::Call, statistics::Counter};
+use crate::{
+    Error, Result,
+    client::Call,
+    cluster::{Peer, has_replicas},
+    statistics::Counter,
+};
 
 /// What a lookup by an engine's hashes found.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -22,21 +27,28 @@ pub(super) fn covers(stack: &Stack, found: Option<&Found>, heads: &Selection) ->
     shards.iter().all(|shard| stack.matches(shard)) && assemble(&shards, heads).is_ok()
 }
 
-/// In chunks.
-pub(super) fn longest_prefix<'f>(cache: &KvCache, found: impl Iterator<Item = Option<&'f Found>>) -> usize {
+/// In chunks, on nodes that can be read.
+pub(super) fn longest_prefix<'f>(
+    call: Call<'_>,
+    cache: &KvCache,
+    found: impl Iterator<Item = Option<&'f Found>>,
+) -> usize {
+    let doubted = call.view.has_doubts().then(|| call.view.peers());
+    let is_readable =
+        |found: &&Found| doubted.as_ref().is_none_or(|peers| has_replicas(found, peers, Peer::is_readable));
     let stored = cache
         .stacks
         .iter()
         .cycle()
         .zip(found)
-        .map(|(stack, found)| covers(stack, found, &Selection::default()));
+        .map(|(stack, found)| covers(stack, found.filter(is_readable), &Selection::default()));
     longest(&cache.names.whole_prefixes(&stored.collect::<Vec<_>>()))
 }
 
 /// The tokens in the longest prefix that has the heads of all ranks.
 pub(in crate::client) async fn lookup(call: Call<'_>, cache: &KvCache, prompt: Prompt<'_>) -> Result<usize> {
     let found = find_chunks(call, cache.keys(prompt)?).await?;
-    let chunks = longest_prefix(cache, found.iter().map(Option::as_ref));
+    let chunks = longest_prefix(call, cache, found.iter().map(Option::as_ref));
     count_lookup(call, chunks * cache.stacks.len(), found.len());
     Ok(chunks * cache.chunk_tokens())
 }
@@ -50,12 +62,8 @@ pub(crate) async fn lookup_hashed(
 ) -> Result<KvHit> {
     let keys = stages.iter().map(|stage| stage.keys(prompt)).collect::<Result<Vec<_>>>()?.concat();
     let (found, peers) = call.locate(keys, Touch::Read(call.catalog.writer()), call.deadline).await?;
-    let is_reachable = |part: &Object| {
-        let answers = |node| peers.get(node).is_some_and(|peer| !peer.is_silent());
-        part.replicas().any(|replica| replica.iter().all(|extent| answers(&extent.node)))
-    };
     let is_usable = |found: &Found| {
-        found.version >= oldest_version && found.is_complete() && found.parts.iter().all(is_reachable)
+        found.version >= oldest_version && found.is_complete() && has_replicas(found, &peers, Peer::answers)
     };
     let stored: Vec<_> = found.iter().map(|found| found.as_ref().is_some_and(is_usable)).collect();
     let (mut whole, mut rest) = (vec![true; prompt.hashes.len()], &stored[..]);

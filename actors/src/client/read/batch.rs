@@ -1,4 +1,4 @@
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use shardwell_store::{DISK_PAGE, Found, Medium, Object, Touch};
@@ -117,20 +117,26 @@ async fn attempt(
         locations if read.tries == 0 && locations.earlier().is_some_and(will_do) => &[],
         _ => &gets[read.position].keys[..],
     };
-    let keys = unfinished.iter().flat_map(wanted).cloned().collect();
-    let (found, peers) = call.locate(keys, Touch::Read(call.catalog.writer()), call.deadline).await?;
-    let mut rest = &found[..];
-    let source = |read: &Unfinished| {
-        let newer = rest.split_off(..wanted(read).len())?;
-        Some(
-            gets[read.position]
-                .locations
-                .earlier()
-                .filter(|earlier| !same_values(earlier, newer))
-                .unwrap_or(newer),
-        )
+    // A batch may select many parts of one tensor, whose list of shards is then fetched once.
+    let (mut keys, mut tensors) = (Vec::with_capacity(unfinished.len()), HashMap::new());
+    let start = |read: &Unfinished| {
+        let mut add = || (keys.len(), keys.extend_from_slice(wanted(read))).0;
+        match unfinished.len() > 1 && gets[read.position].is_selection() {
+            true => *tensors.entry(wanted(read)).or_insert_with(add),
+            false => add(),
+        }
     };
-    let found: Vec<&[Option<Found>]> = unfinished.iter().filter_map(source).collect();
+    let starts: Vec<_> = unfinished.iter().map(start).collect();
+    let (found, peers) = call.locate(keys, Touch::Read(call.catalog.writer()), call.deadline).await?;
+    let source = |(read, start): (&Unfinished, usize)| {
+        let newer = &found[start..][..wanted(read).len()];
+        gets[read.position]
+            .locations
+            .earlier()
+            .filter(|earlier| !same_values(earlier, newer))
+            .unwrap_or(newer)
+    };
+    let found: Vec<&[Option<Found>]> = unfinished.iter().zip(starts).map(source).collect();
 
     let mut gots: Vec<_> = unfinished.iter().map(|_| Got { size: 0, buffer: None, tensor: None }).collect();
     let (mut faults, mut fetches) = (vec![None; unfinished.len()], Vec::with_capacity(unfinished.len()));
@@ -139,7 +145,7 @@ async fn attempt(
         match get.plan(found[number], call.mover.engine(), got) {
             Ok(mut planned) => {
                 planned.retain(|(_, plan)| !plan.is_empty());
-                if read.may_promote && call.view.has_disks() {
+                if read.may_promote && get.may_promote && call.view.has_disks() {
                     let promotions = planned
                         .iter()
                         .filter_map(|(object, _)| promotion_for(call, get, found[number], object, &peers));

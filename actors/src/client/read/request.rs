@@ -22,6 +22,7 @@ pub struct Get<'a> {
     pub(super) locations: Locations<'a>,
     /// False for the later parts of a value that is read in several calls, so that the value is one hit.
     pub(super) is_counted: bool,
+    pub(super) may_promote: bool,
 }
 
 /// Where a read learns the places of its bytes. With an earlier lookup, the read gives that value or none.
@@ -113,6 +114,7 @@ impl<'a> Get<'a> {
             target: Destination::NewBuffer,
             locations: Locations::LookUp,
             is_counted: true,
+            may_promote: true,
         }
     }
 
@@ -141,6 +143,7 @@ impl<'a> Get<'a> {
             target: Destination::NewBuffer,
             locations: Locations::LookUp,
             is_counted: true,
+            may_promote: true,
         }
     }
 
@@ -164,8 +167,18 @@ impl<'a> Get<'a> {
         Self { locations, ..self }
     }
 
+    /// For a part of a version, which is read under its tensor's name. A promotion would need its key.
+    pub(in crate::client) fn of_version(self, shards: &'a [Option<Found>]) -> Self {
+        Self { locations: Locations::Fixed(shards), may_promote: false, ..self }
+    }
+
     pub(in crate::client) fn counted(self, is_counted: bool) -> Self {
         Self { is_counted, ..self }
+    }
+
+    /// Whether it selects from a tensor at its caller's word, unlike a KV chunk.
+    pub(super) fn is_selection(&self) -> bool {
+        matches!(self.want, Want::Tensor(_)) && !matches!(self.target, Destination::Pages(_))
     }
 
     pub(in crate::client) fn check(&self) -> Result<()> {

@@ -5,10 +5,7 @@ use shardwell_store::{Found, Object};
 use crate::{
     Get, Result,
     batch::cut,
-    client::{
-        call::ClientCore,
-        read::{Locations, read},
-    },
+    client::{call::ClientCore, read::read},
     error::invalid,
 };
 
@@ -40,9 +37,7 @@ pub(super) async fn compare(client: &ClientCore, all: &[Duplicates]) -> Result<(
         let places: Vec<_> = wave.iter().map(locate).collect();
         let gets = wave.iter().zip(&places).map(|((same, position, (start, len)), place)| {
             let start = start + same.shards[*position].tensor.as_ref().map_or(0, |shard| shard.data_offset);
-            Get::range(format!("tensor {}", same.name), start..start + len)
-                .at(Locations::Fixed(place))
-                .counted(false)
+            Get::range(format!("tensor {}", same.name), start..start + len).of_version(place).counted(false)
         });
         let gots = read(client.begin(0)?, &gets.collect::<Vec<_>>()).await;
         for ((same, position, _), got) in wave.iter().zip(gots) {

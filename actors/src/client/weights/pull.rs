@@ -22,11 +22,7 @@ use super::{
 };
 use crate::{
     Error, Get, Got, Result, Tensor, TensorTarget,
-    client::{
-        call::ClientCore,
-        read::{Locations, read},
-        targets::TargetClaim,
-    },
+    client::{call::ClientCore, read::read, targets::TargetClaim},
     cluster::OpenTicket,
     error::invalid,
 };
@@ -289,7 +285,7 @@ async fn read_shards<'g>(
         };
         let locate = |get: Get<'g>| {
             let found = shards(get.keys[0].as_bytes()).unwrap_or_default();
-            get.at(Locations::Fixed(found))
+            get.of_version(found)
         };
         let gets: Vec<_> = gets().into_iter().map(locate).collect();
         let gots = read(client.begin(gets.len())?, &gets).await.into_iter().collect();

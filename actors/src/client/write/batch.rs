@@ -1,8 +1,12 @@
 //! Puts, whose bytes are all at hand: each round allocates, copies and commits.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
-use shardwell_store::{Found, Touch, catalog::Outcome};
+use shardwell_store::{Found, Key, Touch, catalog::Outcome};
+use shardwell_tensor::TensorMeta;
 
 use super::{
     Put, PutOptions,
@@ -71,17 +75,23 @@ impl Batch<'_> {
 
     /// Finishes the puts whose key or shard is already there.
     async fn skip_existing(&self, rounds: &mut Rounds<'_, bool>) {
-        let open = rounds.open().to_vec();
-        let keys = open.iter().map(|position| self.puts[*position].key.clone()).collect();
+        let mut by_key = BTreeMap::<&Key, Vec<usize>>::new();
+        rounds
+            .open()
+            .iter()
+            .for_each(|position| by_key.entry(&self.puts[*position].key).or_default().push(*position));
+        let keys = by_key.keys().copied().cloned().collect();
         let found = self.call.catalog.lookup(keys, Touch::Peek, self.call.deadline).await;
-        for (number, position) in open.into_iter().enumerate() {
-            match found.as_ref().map(|found| &found[number]) {
-                Ok(Some(found)) if self.is_in(position, found) => {
-                    rounds.set(position, State::Finished(Ok(false)))
+        for (number, mut positions) in by_key.into_values().enumerate() {
+            let result = match found.as_ref().map(|found| &found[number]) {
+                Ok(None) => continue,
+                Ok(Some(found)) => {
+                    self.keep_those_in(found, &mut positions);
+                    Ok(false)
                 }
-                Ok(_) => {}
-                Err(error) => rounds.set(position, State::Finished(Err(error.clone()))),
-            }
+                Err(error) => Err(error.clone()),
+            };
+            positions.into_iter().for_each(|position| rounds.set(position, State::Finished(result.clone())));
         }
     }
 
@@ -93,7 +103,8 @@ impl Batch<'_> {
             .collect();
         let copies: Vec<_> =
             rooms.iter().map(|(position, room)| (*room, &self.contents[*position].plan)).collect();
-        let faults = PendingWrite::copy(&self.call, &copies, self.call.deadline).await;
+        let patience = write.patience(self.options.placement());
+        let faults = PendingWrite::copy(&self.call, &copies, patience, self.call.deadline).await;
 
         let (mut copied, mut objects) = (Vec::with_capacity(rooms.len()), Vec::with_capacity(rooms.len()));
         for ((position, room), fault) in rooms.into_iter().zip(faults) {
@@ -114,13 +125,20 @@ impl Batch<'_> {
         }
     }
 
-    fn is_in(&self, position: usize, found: &Found) -> bool {
-        let Some(shard) = self.contents[position].tensor.as_deref().filter(|_| self.puts[position].joins)
-        else {
-            return !found.is_staged();
+    /// Keeps the puts that their key holds already.
+    fn keep_those_in(&self, found: &Found, positions: &mut Vec<usize>) {
+        let place = |shard: &TensorMeta| {
+            (shard.sorted_scope(), shard.region.offset.clone(), shard.region.shape.clone())
         };
-        let mut stored = found.parts.iter().filter_map(|part| part.tensor.as_deref());
-        found.is_sharded() && stored.any(|stored| stored.same_layout(shard) && stored.same_shard(shard))
+        let shards =
+            found.parts.iter().filter(|part| part.policy.shard).filter_map(|part| part.tensor.as_deref());
+        let stored: BTreeMap<_, _> = shards.map(|shard| (place(shard), shard)).collect();
+        positions.retain(|position| match self.contents[*position].tensor.as_deref() {
+            Some(shard) if self.puts[*position].joins => {
+                stored.get(&place(shard)).is_some_and(|stored| stored.same_layout(shard))
+            }
+            _ => !found.is_staged(),
+        });
     }
 
     fn object(&self, position: usize) -> NewObject {

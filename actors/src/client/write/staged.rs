@@ -244,7 +244,8 @@ pub(in crate::client) async fn fill(call: Call<'_>, fills: &[Fill<'_>]) -> Vec<R
     let begun: Vec<_> = fills.iter().map(Fill::begin).collect();
     let copies: Vec<_> =
         begun.iter().flatten().flatten().map(|(claim, plan)| (claim.room(), *plan)).collect();
-    let mut faults = PendingWrite::copy(&call, &copies, call.deadline).await.into_iter();
+    let mut faults =
+        PendingWrite::copy(&call, &copies, crate::cluster::Patience::Full, call.deadline).await.into_iter();
     let finish = |(fill, begun): (&Fill<'_>, Result<Option<_>>)| {
         if let Some(fault) = begun?.and_then(|_| faults.next().flatten()) {
             return Err(copy_error(&fill.staged.key, fault));

@@ -140,9 +140,8 @@ impl Role for LeaderActor {
                 term.state.frees.retain(|node| node != disk);
                 reply.send(()).ok();
             }
-            Message::ClientBeat(beat, reply) => {
-                term.state.liveness.heard_client(beat.session, beat.writer, beat.progress, now);
-                reply.send(()).ok();
+            Message::ClientBeat { beat, wants_map, reply } => {
+                reply.send(term.state.hear_client(beat, wants_map, now)).ok();
             }
             Message::TakeRepairs(node, reply) => drop(reply.send(term.state.repairs.take(node))),
             Message::Nodes(reply) => drop(reply.send(term.state.nodes(&replica.catalog(), now))),

@@ -7,7 +7,7 @@ use shardwell_store::{Millis, NodeId, Ticket, catalog::Freed, liveness::WriteSta
 use tokio::sync::oneshot::Sender;
 
 use crate::{
-    protocol::{Answer, ClientBeat, MasterError, NodeBeat, NodeReport, Orders},
+    protocol::{Answer, ClientBeat, MasterError, NodeBeat, NodeReport, Orders, Pulse},
     supervise::Mailbox,
 };
 
@@ -19,7 +19,7 @@ pub(in crate::master) enum Message {
     Release(Vec<(Ticket, u64)>, Sender<()>),
     NodeBeat { beat: NodeBeat, hold: bool, reply: Sender<Orders> },
     Resuming(NodeId, Sender<()>),
-    ClientBeat(ClientBeat, Sender<()>),
+    ClientBeat { beat: ClientBeat, wants_map: bool, reply: Sender<(Pulse, bool)> },
     TakeRepairs(NodeId, Sender<Vec<Job>>),
     Nodes(Sender<Vec<NodeReport>>),
     WriteStates(Vec<Option<Ticket>>, Sender<Vec<WriteState>>),
@@ -64,8 +64,9 @@ impl LeaderHandle {
         self.ask(|reply| Message::Resuming(disk, reply)).await
     }
 
-    pub async fn hear_client(&self, beat: ClientBeat) -> Answer<()> {
-        self.ask(|reply| Message::ClientBeat(beat, reply)).await
+    /// With whether the client may have the map that it wants.
+    pub async fn hear_client(&self, beat: ClientBeat, wants_map: bool) -> Answer<(Pulse, bool)> {
+        self.ask(|reply| Message::ClientBeat { beat, wants_map, reply }).await
     }
 
     pub async fn take_repairs(&self, node: NodeId) -> Answer<Vec<Job>> {

@@ -8,7 +8,11 @@ use shardwell_store::{
     repair::{Drain, Repairs},
 };
 
-use crate::protocol::{NodeBeat, NodeReport, Orders};
+use crate::protocol::{ClientBeat, NodeBeat, NodeReport, Orders, Pulse};
+
+/// Nodes that the maps in the heartbeats of one tick describe together. Otherwise the leader's load would grow with clients
+/// times nodes.
+const MAPPED_PER_TICK: usize = 4096;
 
 /// What lasts for one term as leader. Each part can be reset without the others.
 pub(super) struct LeaderState {
@@ -16,6 +20,10 @@ pub(super) struct LeaderState {
     pub frees: FreeQueues,
     pub repairs: Repairs,
     census: Census,
+    /// As of the last tick.
+    silent: Vec<NodeId>,
+    node_count: usize,
+    mapped: usize,
 }
 
 impl LeaderState {
@@ -25,17 +33,38 @@ impl LeaderState {
             frees: FreeQueues::new(seed),
             repairs: Repairs::default(),
             census: Census::default(),
+            silent: Vec::new(),
+            node_count: 0,
+            mapped: 0,
         }
     }
 
     pub fn hear_node(&mut self, beat: NodeBeat, now: Millis) {
         self.liveness.heard_node(beat.node, beat.used, now);
         self.frees.acknowledge(beat.node, beat.freed);
+        if beat.is_stopping {
+            self.repairs.hurry(beat.node);
+        }
+    }
+
+    /// With whether the client may have the map that it wants.
+    pub fn hear_client(&mut self, beat: ClientBeat, wants_map: bool, now: Millis) -> (Pulse, bool) {
+        self.liveness.heard_client(beat.session, beat.writer, beat.progress, now);
+        let gets_map = wants_map && self.mapped < MAPPED_PER_TICK;
+        self.mapped += if gets_map { self.node_count } else { 0 };
+        let clients = self.liveness.session_count() as u64;
+        (Pulse { map: None, silent: Some(self.silent.clone()), clients }, gets_map)
     }
 
     pub fn orders(&mut self, catalog: &Catalog, node: NodeId, masters: Vec<String>) -> Orders {
         let (repairs, drain) = (self.repairs.has_work(node), self.drain(catalog, node));
-        Orders { frees: self.frees.pending(node), repairs, drain, masters }
+        Orders {
+            frees: self.frees.pending(node),
+            repairs,
+            is_urgent: self.repairs.is_urgent(),
+            drain,
+            masters,
+        }
     }
 
     /// Whether a node should hear at once of its repairs, or of the end of its drain.
@@ -55,7 +84,12 @@ impl LeaderState {
     pub fn tick(&mut self, catalog: &Catalog, now: Millis, seed: u64) -> Vec<Command> {
         self.repairs.plan(catalog, |node| self.liveness.node_health(node, now), seed);
         self.frees.retain(|node| catalog.is_member(node) || catalog.floor(node).is_some());
-        self.liveness.tick(catalog, now)
+        let commands = self.liveness.tick(catalog, now);
+        let members: Vec<_> =
+            catalog.nodes().map(|(id, ..)| id).filter(|id| catalog.is_member(*id)).collect();
+        (self.node_count, self.mapped) = (members.len(), 0);
+        self.silent = members.into_iter().filter(|id| self.liveness.node_health(*id, now).1).collect();
+        commands
     }
 
     /// Goes on looking for a published version that has lost a shard.

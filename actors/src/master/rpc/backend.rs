@@ -8,6 +8,7 @@ use shardwell_store::{
     leases::LeaseTable,
 };
 
+use super::seats::Seats;
 use crate::{
     master::{
         activity::Activity, admission::Admission, clock::Clock, engines::Engines, evictor::EvictorHandle,
@@ -28,8 +29,11 @@ pub(in crate::master) struct Backend {
     pub leases: Arc<Mutex<LeaseTable>>,
     pub activity: Arc<Mutex<Activity>>,
     pub engines: Mutex<Engines>,
+    pub seats: Seats,
     pub clock: Clock,
     pub lease_ttl: Millis,
+    /// False if eviction is off.
+    pub evicts: bool,
 }
 
 impl Backend {

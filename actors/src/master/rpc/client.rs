@@ -17,8 +17,8 @@ use crate::{
     batch::Batch,
     monitor::ModelActivity,
     protocol::{
-        Answer, Applied, BEAT_HOLD, ClientBeat, ClientRpc, ClusterMap, MasterError, Page, ShardPage, Spared,
-        Whereabouts, v1::types::recognise_report,
+        Answer, Applied, BEAT_HOLD, ClientBeat, ClientRpc, ClusterMap, MasterError, Page, Pulse, ShardPage,
+        Spared, Whereabouts, v1::types::recognise_report,
     },
 };
 
@@ -40,12 +40,13 @@ impl ClientService {
         })
     }
 
-    async fn hear_client(&self, beat: ClientBeat) -> Answer<()> {
+    /// With whether the client may have the map that it wants.
+    async fn hear_client(&self, beat: ClientBeat, wants_map: bool) -> Answer<(Pulse, bool)> {
         let (writer, report) = (beat.writer, beat.report.clone());
-        self.0.leader.hear_client(beat).await?;
+        let answer = self.0.leader.hear_client(beat, wants_map).await?;
         self.0.replica.check_lease().await?;
         self.0.activity.lock().hear(writer, &report, self.0.clock.now());
-        Ok(())
+        Ok(answer)
     }
 }
 
@@ -70,14 +71,14 @@ impl ClientRpc for ClientService {
         self.0.proposer.open_session(nonce).await
     }
 
-    async fn heartbeat(self, _: Context, beat: ClientBeat, wants_map: bool) -> Answer<Option<ClusterMap>> {
-        self.hear_client(beat).await?;
-        if wants_map { self.map().await.map(Some) } else { Ok(None) }
+    async fn heartbeat(self, _: Context, beat: ClientBeat, wants_map: bool) -> Answer<Pulse> {
+        let (pulse, gets_map) = self.hear_client(beat, wants_map).await?;
+        Ok(Pulse { map: if gets_map { Some(self.map().await?) } else { None }, ..pulse })
     }
 
     async fn close_session(self, _: Context, beat: ClientBeat) -> Answer<()> {
         let command = Command::CloseSessions(vec![beat.session]);
-        self.hear_client(beat).await?;
+        self.hear_client(beat, false).await?;
         self.0.proposer.commit(command).await
     }
 

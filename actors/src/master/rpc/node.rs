@@ -2,13 +2,13 @@ use std::sync::Arc;
 
 use shardwell_store::{
     AllocationId, Extent, NodeId, NodeInfo,
-    catalog::{Command, Outcome, Standing},
+    catalog::{Command, Outcome, Standing, Unsaved},
     eviction::{Need, Scope},
     frees::Frees,
     ledger::{Claim, Verdict},
     limits::MAX_REQUEST_KEYS,
     liveness::WriteState,
-    repair::Job,
+    repair::{Job, Worth},
 };
 use tarpc::context::Context;
 
@@ -106,7 +106,11 @@ impl NodeControlRpc for NodeService {
     }
 
     async fn drain(self, _: Context, node: NodeId, cache: bool) -> Answer<()> {
-        self.0.proposer.commit(Command::Drain { node, cache }).await
+        self.0.proposer.commit(Command::Drain { node, cache: cache || !self.0.evicts }).await
+    }
+
+    async fn unsaved(self, _: Context, node: NodeId, from: u32, wanted: Option<Worth>) -> Answer<Unsaved> {
+        self.0.read(|catalog| Ok(catalog.unsaved(node, from, wanted, self.0.evicts))).await
     }
 
     async fn leave(self, _: Context, node: NodeId) -> Answer<()> {

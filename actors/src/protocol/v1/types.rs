@@ -29,6 +29,18 @@ frozen! {
     struct Report = protocol::Report { round: u64, growth: Batch<(u8, u64)> }
 }
 
+impl Convert<Option<ClusterMap>> for protocol::Pulse {
+    fn convert(self) -> Option<ClusterMap> {
+        self.map.convert()
+    }
+}
+
+impl Convert<protocol::Pulse> for Option<ClusterMap> {
+    fn convert(self) -> protocol::Pulse {
+        protocol::Pulse { map: self.convert(), ..Default::default() }
+    }
+}
+
 frozen! {
     enum Touch = shardwell_store::Touch { Peek, Read(by: WriterId), Lease(by: WriterId), Hold(by: Ticket, ttl: u64) }
     struct Page = protocol::Page { keys: Vec<Key>, after: Option<Key> }
@@ -84,10 +96,12 @@ pub fn recognise_report(summary: models::Summary) -> models::Summary {
 }
 
 frozen! {
-    struct NodeBeat = protocol::NodeBeat { node: NodeId, used: u64, freed: Cursor }
+    struct NodeBeat = protocol::NodeBeat { node: NodeId, used: u64, freed: Cursor; without { is_stopping: false } }
     struct Cursor = frees::Cursor { list: u64, position: u64 }
     struct Frees = frees::Frees { ids: Vec<AllocationId>, cursor: Cursor }
-    struct Orders = protocol::Orders { frees: Frees, repairs: bool, drain: Option<Drain>, masters: Vec<String> }
+    struct Orders = protocol::Orders {
+        frees: Frees, repairs: bool, drain: Option<Drain>, masters: Vec<String>; without { is_urgent: false }
+    }
     enum Drain = repair::Drain { Done, Blocked, Running }
     struct Claim = ledger::Claim { id: AllocationId, owner: Option<Ticket> }
     enum Verdict = ledger::Verdict { Committed, Pending, Garbage, Abandoned }
