@@ -114,6 +114,7 @@ impl Rollback {
 /// What one pull showed.
 struct Pulled {
     step: u64,
+    edition: u64,
     rows: [u64; 2],
     began: i64,
     ended: i64,
@@ -172,9 +173,9 @@ impl Record {
         self.0.lock().set(key, began, ended, event);
     }
 
-    pub fn pulled(&self, step: u64, rows: [u64; 2], began: i64) {
+    pub fn pulled(&self, (step, edition): (u64, u64), rows: [u64; 2], began: i64) {
         let ended = self.now();
-        self.0.lock().pulls.push(Pulled { step, rows, began, ended });
+        self.0.lock().pulls.push(Pulled { step, edition, rows, began, ended });
     }
 
     /// Says that the power was cut now.
@@ -215,9 +216,9 @@ impl Record {
             return Err(violation.as_str().into());
         }
         let mut steps = BTreeMap::new();
-        for Pulled { step, rows, began, ended } in &state.pulls {
+        for Pulled { step, edition, rows, began, ended } in &state.pulls {
             let is_taken_back = state.rollback.is_some_and(|rollback| rollback.overlaps(*began, *ended));
-            if !is_taken_back && steps.insert(step, rows).is_some_and(|earlier| earlier != rows) {
+            if !is_taken_back && steps.insert((step, edition), rows).is_some_and(|earlier| earlier != rows) {
                 return Err(format!("two pulls of step {step} differ").into());
             }
         }

@@ -102,7 +102,9 @@ impl Trainee {
         if halves[0] != halves[1] || !halves[0].chunks(COLUMNS / 2).all(one_try) {
             self.record.violation(format!("a pull of step {step} gave {halves:x?}"));
         }
-        self.record.pulled(step, [halves[0][0], halves[0][COLUMNS / 2]], began);
+        // Only a reckless run loses a version, and so publishes its step again.
+        let edition = if self.reckless { version.id() } else { 0 };
+        self.record.pulled((step, edition), [halves[0][0], halves[0][COLUMNS / 2]], began);
         Ok(())
     }
 }

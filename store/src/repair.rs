@@ -157,7 +157,9 @@ impl Repairs {
                 NodeState::Draining { cache: false } | NodeState::Away => Worth::Kept,
                 _ => continue,
             };
-            let pass = self.go_on(passes.remove(&node).unwrap_or_default(), node, cheapest, &mut targets);
+            let least = if state == NodeState::Away { cheapest } else { Worth::Vital };
+            let pass = passes.remove(&node).unwrap_or(Pass { least, ..Pass::default() });
+            let pass = self.go_on(pass, node, cheapest, &mut targets);
             self.drains.insert(node, pass);
         }
     }

@@ -10,6 +10,7 @@ mod run;
 use std::{
     borrow::Borrow,
     collections::{BTreeMap, BTreeSet},
+    fmt,
 };
 
 pub use change::{Answer, Change, Failure, State, Summary, Terms, Which};
@@ -49,7 +50,7 @@ pub fn check_run(name: &str) -> Result<(), String> {
 }
 
 /// A stored format.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Version {
     terms: Terms,
     state: State,
@@ -60,6 +61,19 @@ pub struct Version {
     /// Since cluster version 2, so a snapshot has it in a record of its own.
     #[serde(skip)]
     pub(crate) provenance: Option<Provenance>,
+}
+
+/// It shows what the version's own record holds.
+impl fmt::Debug for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { terms, state, ranks, readers, provenance: _ } = self;
+        f.debug_struct("Version")
+            .field("terms", terms)
+            .field("state", state)
+            .field("ranks", ranks)
+            .field("readers", readers)
+            .finish()
+    }
 }
 
 #[derive(Debug, Clone, Default)]

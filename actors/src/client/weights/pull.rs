@@ -83,6 +83,12 @@ impl Version {
         &self.info
     }
 
+    /// Tells it from an earlier version of the same step.
+    #[doc(hidden)]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
     /// Its tensors, by name.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &TensorSpec)> {
         self.manifest.tensors.iter().map(|(name, (spec, _))| (name.as_str(), spec))
