@@ -85,7 +85,8 @@ pub(crate) fn allocation_id(address: u64) -> Option<u64> {
     driver_present().then(ask).flatten().map(|()| id).filter(|id| *id != 0)
 }
 
-pub(crate) fn numa_node(ordinal: u32) -> Option<u32> {
+/// A GPU's name in sysfs, like `0000:1b:00.0`.
+pub(crate) fn pci_address(ordinal: u32) -> Option<String> {
     let (mut handle, mut name) = (0, [0u8; 32]);
     device::Device::get(ordinal).ok()?;
     // SAFETY: the driver is initialised, and each out-pointer is a local of the stated size.
@@ -93,8 +94,7 @@ pub(crate) fn numa_node(ordinal: u32) -> Option<u32> {
         driver!(cuDeviceGet(&mut handle, ordinal as i32)).ok()?;
         driver!(cuDeviceGetPCIBusId(name.as_mut_ptr().cast(), name.len() as i32, handle)).ok()?;
     }
-    let name = CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?.to_ascii_lowercase();
-    std::fs::read_to_string(format!("/sys/bus/pci/devices/{name}/numa_node")).ok()?.trim().parse().ok()
+    Some(CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?.to_ascii_lowercase())
 }
 
 /// The GPU allocation that contains `address`, if any, and its GPU.
@@ -130,7 +130,7 @@ mod tests {
         let first = allocation_id(address).unwrap();
         assert_eq!(allocation_id(address + 4096), Some(first));
         // Both depend on the driver and the host, and callers do without either.
-        println!("dma-buf: {:?}; NUMA node: {:?}", dma_buf(0, &(address..address + 8192)), numa_node(0));
+        println!("dma-buf: {:?}; PCI: {:?}", dma_buf(0, &(address..address + 65536)), pci_address(0));
         drop(memory);
         assert_eq!(allocation_id(address), None);
         let (_memory, address) = allocate();

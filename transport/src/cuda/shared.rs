@@ -37,11 +37,23 @@ fn location(ordinal: u32) -> sys::CUmemLocation {
     sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: ordinal as i32 }
 }
 
+/// Whether NICs can reach what `cuMemCreate` allocates on this GPU.
+fn has_gpu_direct(ordinal: u32) -> bool {
+    let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    let (mut handle, mut supported) = (0, 0);
+    // SAFETY: the out-pointers are locals, and the driver checks the rest.
+    let asked = unsafe {
+        driver!(cuDeviceGet(&mut handle, ordinal as i32))
+            .and_then(|()| driver!(cuDeviceGetAttribute(&mut supported, attribute, handle)))
+    };
+    asked.is_ok() && supported != 0
+}
+
 impl SharedMemory {
     /// Returns it with its address on that GPU.
     pub fn create(ordinal: u32, len: u64) -> Result<(Self, u64), TransferError> {
         let _current = Device::get(ordinal)?.enter()?;
-        let properties = sys::CUmemAllocationProp {
+        let mut properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             requestedHandleTypes: FD,
             location: location(ordinal),
@@ -49,11 +61,19 @@ impl SharedMemory {
             // SAFETY: the flags are plain numbers, of which zero is the default.
             allocFlags: unsafe { std::mem::zeroed() },
         };
-        let (mut handle, mut file) = (0, -1);
+        let (mut handle, mut file, size) = (0, -1, len.next_multiple_of(GRANULE) as usize);
+        let mut allocate = |for_nics: bool| {
+            properties.allocFlags.gpuDirectRDMACapable = for_nics.into();
+            // SAFETY: the context is current, and both pointers are to locals.
+            unsafe { driver!(cuMemCreate(&mut handle, size, &properties, 0)) }
+        };
+        // A NIC cannot register the memory without that flag. The memory is still of use if the driver refuses it.
+        if !(has_gpu_direct(ordinal) && allocate(true).is_ok()) {
+            allocate(false)?;
+        }
         // SAFETY: the out-pointers are locals of the right types, and an exported descriptor is ours to close. It
         // keeps the memory alive without the handle.
         let file = unsafe {
-            driver!(cuMemCreate(&mut handle, len.next_multiple_of(GRANULE) as usize, &properties, 0))?;
             let exported = driver!(cuMemExportToShareableHandle((&raw mut file).cast(), handle, FD, 0));
             driver!(cuMemRelease(handle)).ok();
             exported.map(|()| OwnedFd::from_raw_fd(file))?

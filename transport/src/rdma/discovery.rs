@@ -1,92 +1,21 @@
 //! Finds the ports that can carry RDMA, and the address of each, from sysfs.
 
 use std::{
-    fmt, fs,
+    fs,
     net::Ipv6Addr,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
-use shardwell_store::size::parse_size;
+use super::{
+    port::Port,
+    settings::{PortChoice, Setting},
+    topology::Location,
+};
 
-use super::{port::Port, verbs::Device};
-use crate::pages::{HUGE_PAGE, PAGE};
-
-const MAX_NICS: usize = 64;
-/// Memory is registered in pieces of this size, each when it is first needed.
-const REGION_BYTES: u64 = 1 << 30;
-
-/// One port of an open device.
-#[derive(Debug)]
-pub struct Nic {
-    pub(super) device: Arc<Device>,
-    pub(super) region_bytes: u64,
-    pub(super) traffic_class: u8,
-    pub(super) gpu_direct: bool,
-    found: Port,
-}
-
-impl std::ops::Deref for Nic {
-    type Target = Port;
-
-    fn deref(&self) -> &Port {
-        &self.found
-    }
-}
-
-impl fmt::Display for Nic {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.found.fmt(f)
-    }
-}
-
-/// The NICs that a client or a node uses.
-#[derive(Debug, Default)]
-pub struct Nics {
-    pub usable: Vec<Nic>,
-    /// Why others that were named, or that this host has, are left out.
-    pub problems: Vec<String>,
-}
-
-impl Nics {
-    /// `choice` is empty or `auto` for all, `none`, or a list of `DEVICE[:PORT[:GID_INDEX]]`. An error is in the
-    /// settings, and not in the host.
-    pub fn open(choice: &str) -> Result<Self, String> {
-        let setting = |name: &str| std::env::var(name).ok().filter(|text| !text.trim().is_empty());
-        let region = setting("SHARDWELL_RDMA_REGION").map_or(Ok(REGION_BYTES), |text| parse_size(&text));
-        let region = region
-            .ok()
-            .filter(|bytes| *bytes >= HUGE_PAGE)
-            .ok_or("SHARDWELL_RDMA_REGION is a size from 2MiB up")?;
-        let class = setting("SHARDWELL_RDMA_TRAFFIC_CLASS").map_or(Ok(0), |text| text.trim().parse());
-        let traffic_class = class.map_err(|_| "SHARDWELL_RDMA_TRAFFIC_CLASS is a number from 0 to 255")?;
-        let gpu_direct =
-            match setting("SHARDWELL_GPUDIRECT").map(|text| text.trim().to_ascii_lowercase()).as_deref() {
-                None | Some("auto") => true,
-                Some("off") => false,
-                Some(_) => return Err("SHARDWELL_GPUDIRECT is auto or off".into()),
-            };
-
-        let (ports, mut problems) = find(Path::new("/sys/class/infiniband"), choice)?;
-        let open = |found: Port| {
-            let device = Device::open(&found.name)
-                .map_err(|error| problems.push(format!("{}: {error}", found.name)))
-                .ok()?;
-            let region_bytes = (region.min(device.max_region()) / PAGE * PAGE).max(PAGE);
-            Some(Nic { device, region_bytes, traffic_class, gpu_direct, found })
-        };
-        Ok(Self { usable: ports.into_iter().filter_map(open).take(MAX_NICS).collect(), problems })
-    }
-
-    /// For a message, when there is none.
-    pub fn why_none(&self) -> String {
-        match &self.problems[..] {
-            _ if !super::IS_BUILT_IN => "this build was made without the verbs headers".into(),
-            [] => "this host has no RDMA device, or none was chosen".into(),
-            problems => problems.join("; "),
-        }
-    }
-}
+/// The PCI vendor of EFA.
+pub(super) const AMAZON: u32 = 0x1d0f;
+pub(super) const IS_EFA: &str =
+    "is an EFA device, which lacks the reliable connections that Shardwell's RDMA needs";
 
 fn text(path: PathBuf) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().into()
@@ -100,14 +29,24 @@ fn entries<T: std::str::FromStr + Ord>(directory: &Path) -> Vec<T> {
     parsed
 }
 
-fn find(root: &Path, choice: &str) -> Result<(Vec<Port>, Vec<String>), String> {
+/// Returns the ports, and why others are left out. What the user should hear of in any case goes to `warnings`.
+pub(super) fn find(
+    root: &Path,
+    choice: &str,
+    defaults: &PortChoice,
+    warnings: &mut Vec<String>,
+) -> Result<(Vec<Port>, Vec<String>), String> {
     let (present, choice) = (entries::<String>(root), choice.trim().to_ascii_lowercase());
+    let (mut ports, mut problems) = (Vec::new(), Vec::new());
+    let is_automatic = matches!(&*choice, "" | "auto");
     let wishes: Vec<&str> = match &*choice {
         "none" => Vec::new(),
-        "" | "auto" => present.iter().map(String::as_str).collect(),
+        _ if is_automatic => present.iter().map(String::as_str).collect(),
         list => list.split(',').map(str::trim).filter(|wish| !wish.is_empty()).collect(),
     };
-    let (mut ports, mut problems) = (Vec::new(), Vec::new());
+    if is_automatic {
+        warnings.extend(defaults.unknown_devices(&present));
+    }
     for wish in wishes {
         let mut fields = wish.split(':').map(str::trim);
         let name = fields.next().unwrap_or_default();
@@ -119,37 +58,87 @@ fn find(root: &Path, choice: &str) -> Result<(Vec<Port>, Vec<String>), String> {
             problems.push(format!("there is no RDMA device {name:?}"));
             continue;
         };
-        for port in
-            numbers.first().map_or_else(|| entries(&root.join(name).join("ports")), |port| vec![*port])
-        {
-            match describe(root, name, port, numbers.get(1).copied()) {
-                Ok(port) if ports.contains(&port) => {}
-                Ok(port) => ports.push(port),
-                Err(cause) => problems.push(format!("{name}:{port} {cause}")),
+        match defaults.excluded_by(name) {
+            Some(variable) if is_automatic => {
+                problems.push(format!("{name} is excluded by {variable}"));
+                continue;
+            }
+            Some(variable) => {
+                warnings.push(format!("{variable} excludes {name}, which is used because it was named"))
+            }
+            None => {}
+        }
+        if let Some(cause) = unsupported(&root.join(name)) {
+            problems.push(format!("{name} {cause}"));
+            continue;
+        }
+        let given =
+            |position: usize| numbers.get(position).map(|value| Setting { value: *value, variable: None });
+        let (chosen, gid_index) = (given(0).or(defaults.port), given(1).or(defaults.gid_index));
+        let all: Vec<u8> = entries(&root.join(name).join("ports"));
+        if let Some(port) = chosen.filter(|port| !all.contains(&port.value)) {
+            problems.push(format!("{name} has no port {port}"));
+            warnings.extend(port.variable.and(problems.last().cloned()));
+            continue;
+        }
+        for port in chosen.map_or(all, |port| vec![port.value]) {
+            let folder = root.join(format!("{name}/ports/{port}"));
+            if !text(folder.join("state")).contains("ACTIVE") {
+                problems.push(format!("{name}:{port} has no active link"));
+                continue;
+            }
+            let is_ethernet = text(folder.join("link_layer")) == "Ethernet";
+            let indices = gid_index.map_or_else(|| entries(&folder.join("gids")), |index| vec![index.value]);
+            let Some((index, gid)) = best_gid(&folder, indices, is_ethernet, defaults.preferred_gid_index)
+            else {
+                let wanted = gid_index.map(|index| format!(" at index {index}")).unwrap_or_default();
+                problems.push(format!("{name}:{port} has no GID{wanted}"));
+                warnings.extend(gid_index.and_then(|index| index.variable).and(problems.last().cloned()));
+                continue;
+            };
+            let location = Location::of_device(&root.join(name).join("device"));
+            let port = Port { name: name.clone(), port, gid_index: index, gid, is_ethernet, location };
+            if !ports.contains(&port) {
+                ports.push(port);
             }
         }
     }
     Ok((ports, problems))
 }
 
-fn describe(root: &Path, name: &str, port: u8, gid_index: Option<u8>) -> Result<Port, &'static str> {
-    let folder = root.join(format!("{name}/ports/{port}"));
-    if !text(folder.join("state")).contains("ACTIVE") {
-        return Err("has no active link");
+/// Why a device of this kind can never be used.
+fn unsupported(device: &Path) -> Option<&'static str> {
+    let driver = fs::read_link(device.join("device/driver")).unwrap_or_default();
+    if driver.ends_with("efa") || text(device.join("device/vendor")) == format!("{AMAZON:#06x}") {
+        return Some(IS_EFA);
     }
-    let is_ethernet = text(folder.join("link_layer")) == "Ethernet";
+    let is_iwarp = text(device.join("node_type")).contains("RNIC");
+    is_iwarp.then_some("is an iWARP device, which only connects through the RDMA connection manager")
+}
+
+fn best_gid(
+    port: &Path,
+    indices: Vec<u8>,
+    is_ethernet: bool,
+    preferred: Option<u8>,
+) -> Option<(u8, [u8; 16])> {
     let candidate = |index: u8| {
-        let gid = text(folder.join(format!("gids/{index}"))).parse::<Ipv6Addr>().ok();
+        let gid = text(port.join(format!("gids/{index}"))).parse::<Ipv6Addr>().ok();
         // An unused entry has at most a subnet's prefix.
         let gid = gid.filter(|gid| gid.octets()[8..] != [0; 8])?;
-        let routable = text(folder.join(format!("gid_attrs/types/{index}"))).contains("v2");
+        let routable = text(port.join(format!("gid_attrs/types/{index}"))).contains("v2");
         let flaws = (!routable, gid.to_ipv4_mapped().is_none(), gid.is_unicast_link_local());
-        Some((is_ethernet.then_some(flaws), index, gid.octets()))
+        Some((preferred != Some(index), is_ethernet.then_some(flaws), index, gid.octets()))
     };
-    let indices = gid_index.map_or_else(|| entries(&folder.join("gids")), |index| vec![index]);
-    let (_, gid_index, gid) = indices.into_iter().filter_map(candidate).min().ok_or("has no such GID")?;
-    let numa_node = text(root.join(name).join("device/numa_node")).parse().ok();
-    Ok(Port { name: name.into(), port, gid_index, gid, is_ethernet, numa_node })
+    indices.into_iter().filter_map(candidate).min().map(|(_, _, index, gid)| (index, gid))
+}
+
+/// Whether the port's table is known to have no partition at this index.
+pub(super) fn lacks_partition(root: &Path, port: &Port, index: u16) -> bool {
+    let table = root.join(format!("{}/ports/{}/pkeys", port.name, port.port));
+    // The top bit of a key only says whether the port is a full member.
+    let key = u16::from_str_radix(text(table.join(index.to_string())).trim_start_matches("0x"), 16);
+    table.is_dir() && !key.is_ok_and(|key| key & 0x7fff != 0)
 }
 
 #[cfg(test)]
@@ -179,12 +168,24 @@ mod tests {
             }
         }
         let found = |choice| {
-            let (ports, problems) = find(root.path(), choice).unwrap();
-            (Vec::from_iter(ports.into_iter().map(|port| (port.gid_index, port.numa_node))), problems.len())
+            let (ports, problems) =
+                find(root.path(), choice, &PortChoice::default(), &mut Vec::new()).unwrap();
+            (
+                Vec::from_iter(ports.into_iter().map(|port| (port.gid_index, port.location.numa_node))),
+                problems.len(),
+            )
         };
         assert_eq!(found(" Auto\r\n"), (vec![(3, Some(1)), (0, None)], 1));
         assert_eq!(found(" IB, eth : 1 : 1,,ib"), (vec![(0, None), (1, Some(1))], 0));
         assert_eq!([found("eth:1:4,eth:2,other,../eth"), found("none")], [(vec![], 4), (vec![], 0)]);
-        assert!(["eth:x", "eth:1:2:3", "eth:300"].iter().all(|choice| find(root.path(), choice).is_err()));
+        assert!(
+            ["eth:x", "eth:1:2:3", "eth:300"].iter().all(|choice| find(
+                root.path(),
+                choice,
+                &PortChoice::default(),
+                &mut Vec::new()
+            )
+            .is_err())
+        );
     }
 }

@@ -3,24 +3,37 @@
 //! A connection is a reliable queue pair and the stream that it was set up over, and both end together. A client
 //! reads long runs straight from a segment, and then the extents' ids. For anything else it sends a request on the
 //! stream: the node gathers what is wanted, or reads the client's bytes itself.
+//!
+//! A rail is one of our NICs and one of a node's. The verbs take seconds to report that a rail does not work, so a
+//! request only takes a rail that a probe in the background has crossed.
 
 mod client;
+mod connection;
 mod discovery;
+mod health;
+mod nic;
+mod nics;
+mod pairing;
 mod pins;
 mod port;
+mod prober;
 mod pull;
 mod rails;
 mod server;
+mod settings;
+mod topology;
 #[cfg_attr(not(feature = "rdma"), path = "no_verbs.rs")]
 mod verbs;
 
 use std::{borrow::Cow, fmt, io, time::Duration};
 
 pub use client::Connections;
-pub use discovery::{Nic, Nics};
+pub use connection::Remote;
+pub use nic::Nic;
+pub use nics::Nics;
 pub use pins::Pinned;
 pub(crate) use pins::Pins;
-pub use rails::Rails;
+pub use rails::{Rails, Survey};
 use serde::{Deserialize, Serialize};
 pub use server::{Exposed, serve};
 use shardwell_store::{AllocationId, NodeId};
@@ -31,6 +44,9 @@ use crate::{TransferError, tcp::Piece};
 pub const IS_BUILT_IN: bool = cfg!(feature = "rdma");
 /// The most payload in one request, which is the most that it stages.
 pub const REQUEST_BYTES: u64 = 4 << 20;
+const MAX_NICS: usize = 64;
+/// A probe fills a packet of the largest MTU, since a switch may drop only those.
+const PROBE_BYTES: u64 = 4096;
 /// One post has at most this many reads.
 const BATCH_READS: usize = 32;
 const BATCHES_IN_FLIGHT: usize = 4;
@@ -65,6 +81,29 @@ struct Read {
     into: Vec<Run>,
 }
 
+/// One of a node's NICs, as its clients see it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct NicInfo {
+    device: String,
+    port: u8,
+    gid: [u8; 16],
+    is_ethernet: bool,
+    needs_grh: bool,
+    /// Whether another of the node's NICs is nearer to the GPU memory that it lends.
+    is_far: bool,
+}
+
+/// The first message from protocol version 2 on. In version 1 that is a bare [`Hello`].
+#[derive(Debug, Serialize, Deserialize)]
+enum Opening {
+    ListNics(NodeId),
+    /// A port may drop packets that differ from its own in having a global routing header, so the client decides.
+    Connect {
+        hello: Hello,
+        with_grh: bool,
+    },
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
     node: NodeId,
@@ -82,6 +121,8 @@ pub(crate) enum Ask<'a> {
     Done,
     /// The payload is in these runs.
     Write(Cow<'a, [Piece]>, Vec<Run>),
+    /// From version 2 on. The node reads this run, only to show that it can.
+    Probe(Run),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -95,6 +136,8 @@ pub(crate) enum Answer {
     Working,
     /// The node's side of the fabric failed, and it has closed the connection.
     Failed(String),
+    /// From version 2 on.
+    NicList(Vec<NicInfo>),
 }
 
 fn fabric(cause: impl fmt::Display) -> TransferError {

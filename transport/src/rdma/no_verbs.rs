@@ -1,8 +1,8 @@
-//! Stands in for `verbs.rs` in a build without the verbs headers. No device opens, so nothing else can exist.
+//! Stands in for `verbs/` in a build without the verbs headers. No device opens, so nothing else can exist.
 
 use std::{io, ops::Range, os::fd::BorrowedFd, sync::Arc};
 
-use super::{Endpoint, Read, port::Port};
+use super::{Endpoint, Read, port::Port, settings::PathSettings};
 
 #[derive(Debug)]
 pub(super) enum Device {}
@@ -22,6 +22,10 @@ impl Device {
         match *self {}
     }
 
+    pub fn vendor(&self) -> u32 {
+        match *self {}
+    }
+
     pub fn copies_on_fork(&self) -> bool {
         match *self {}
     }
@@ -29,7 +33,12 @@ impl Device {
     /// # Safety
     ///
     /// It cannot be called.
-    pub unsafe fn register(self: &Arc<Self>, _: Range<u64>, _: Option<BorrowedFd<'_>>) -> io::Result<Region> {
+    pub unsafe fn register(
+        self: &Arc<Self>,
+        _: Range<u64>,
+        _: Option<BorrowedFd<'_>>,
+        _: bool,
+    ) -> io::Result<Region> {
         match **self {}
     }
 }
@@ -41,7 +50,15 @@ impl Region {
 }
 
 impl QueuePair {
-    pub fn new(device: Arc<Device>, _: &Port) -> io::Result<Self> {
+    pub fn check_support(device: Arc<Device>, _: &Port, _: &PathSettings) -> io::Result<()> {
+        match *device {}
+    }
+
+    pub fn needs_grh(device: &Device, _: &Port) -> io::Result<bool> {
+        match *device {}
+    }
+
+    pub fn new(device: Arc<Device>, _: &Port, _: &PathSettings) -> io::Result<Self> {
         match *device {}
     }
 
@@ -53,7 +70,7 @@ impl QueuePair {
         match *self {}
     }
 
-    pub fn connect(&mut self, _: &Port, _: u8, _: &Endpoint) -> io::Result<()> {
+    pub fn connect(&mut self, _: &Port, _: &PathSettings, _: &Endpoint, _: bool) -> io::Result<()> {
         match *self {}
     }
 

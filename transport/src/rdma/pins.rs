@@ -5,7 +5,7 @@ use std::{
     collections::BTreeMap,
     io,
     ops::Range,
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     sync::{Arc, OnceLock, Weak},
     time::{Duration, Instant},
 };
@@ -14,8 +14,8 @@ use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, getrlimit};
 use shardwell_store::size::format_size;
 
-use super::{Nic, Run, verbs::Region};
-use crate::{Place, cuda, pages::PAGE};
+use super::{Nic, Run, topology::Location, verbs::Region};
+use crate::{Place, cuda};
 
 /// How long a refusal stands, since asking may take a long time.
 const RETRY_AFTER: Duration = Duration::from_secs(30);
@@ -35,7 +35,7 @@ pub struct Pinned {
     piece_bytes: u64,
     /// By device and start.
     regions: Mutex<BTreeMap<(usize, u64), Attempt>>,
-    numa_node: OnceLock<Option<u32>>,
+    location: OnceLock<Location>,
 }
 
 /// A region, or when and why it was refused.
@@ -68,7 +68,7 @@ impl Pinned {
             fork_safe,
             piece_bytes,
             regions: Mutex::default(),
-            numa_node: OnceLock::new(),
+            location: OnceLock::new(),
         })
     }
 
@@ -106,10 +106,17 @@ impl Pinned {
         self.regions.lock().retain(|(device, _), _| *device != Arc::as_ptr(&nic.device) as usize);
     }
 
-    pub(super) fn numa_node(&self) -> Option<u32> {
-        *self
-            .numa_node
-            .get_or_init(|| self.gpu.map_or_else(|| numa_node_of(self.range.start), cuda::numa_node))
+    pub(super) fn is_on_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    pub(super) fn location(&self) -> &Location {
+        self.location.get_or_init(|| match self.gpu {
+            Some(ordinal) => {
+                cuda::pci_address(ordinal).map(|address| Location::of_pci(&address)).unwrap_or_default()
+            }
+            None => Location::of_memory(self.range.start),
+        })
     }
 
     fn is_current(&self) -> bool {
@@ -117,22 +124,41 @@ impl Pinned {
             || self.allocation.is_some_and(|id| cuda::allocation_id(self.range.start) == Some(id))
     }
 
-    fn register(&self, nic: &Nic, mut range: Range<u64>) -> io::Result<Region> {
-        let mut file = None;
-        if let Some(ordinal) = self.gpu {
-            if !nic.gpu_direct {
-                return Err(io::Error::other("SHARDWELL_GPUDIRECT is off"));
+    fn register(&self, nic: &Nic, range: Range<u64>) -> io::Result<Region> {
+        let register = |range, dma_buf: Option<OwnedFd>| {
+            // SAFETY: the promise made to `new`. The driver only exports pages that belong to the allocation.
+            unsafe {
+                nic.device.register(range, dma_buf.as_ref().map(AsFd::as_fd), nic.settings.relaxed_ordering)
             }
-            range = range.start / PAGE * PAGE..range.end.next_multiple_of(PAGE);
-            file = Some(cuda::dma_buf(ordinal, &range).map_err(io::Error::other)?);
-        } else if !self.fork_safe && !nic.device.copies_on_fork() {
-            return Err(io::Error::other(
+        };
+        match self.gpu {
+            None if self.fork_safe || nic.device.copies_on_fork() => register(range, None),
+            None => Err(io::Error::other(
                 "a fork could take its pages away; that needs Linux 5.13 and rdma-core 35",
-            ));
+            )),
+            Some(_) if !nic.settings.gpu_direct => Err(io::Error::other("SHARDWELL_GPUDIRECT is off")),
+            Some(ordinal) => {
+                let page = host_page();
+                let pages = range.start / page * page..range.end.next_multiple_of(page);
+                let exported = cuda::dma_buf(ordinal, &pages).map_err(io::Error::other);
+                // With nvidia-peermem the kernel takes a GPU's address like any other. Without it, the call fails.
+                exported.and_then(|file| register(pages, Some(file))).or_else(|first| {
+                    register(range, None).map_err(|second| {
+                        io::Error::new(
+                            second.kind(),
+                            format!("by dma-buf: {first}; by nvidia-peermem: {second}"),
+                        )
+                    })
+                })
+            }
         }
-        // SAFETY: the promise made to `new`. Whole pages of a GPU belong to the same allocation.
-        unsafe { nic.device.register(range, file.as_ref().map(AsFd::as_fd)) }
     }
+}
+
+/// The driver exports GPU memory in the host's pages, which have 64 KiB on many ARM hosts.
+fn host_page() -> u64 {
+    // SAFETY: the call has no conditions, and cannot fail for this name.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
 }
 
 fn explain(nic: &Nic, range: &Range<u64>, error: &io::Error) -> String {
@@ -148,16 +174,6 @@ fn explain(nic: &Nic, range: &Range<u64>, error: &io::Error) -> String {
         None => String::new(),
     };
     format!("cannot register {} with {nic}: {error}{remedy}", format_size(range.end - range.start))
-}
-
-fn numa_node_of(address: u64) -> Option<u32> {
-    const NODE_OF_ADDRESS: libc::c_ulong = 1 | 2;
-    let mut node: libc::c_int = -1;
-    // SAFETY: the call only writes `node`, and fails if the address is not mapped.
-    unsafe {
-        libc::syscall(libc::SYS_get_mempolicy, &raw mut node, 0usize, 0usize, address, NODE_OF_ADDRESS)
-    };
-    node.try_into().ok()
 }
 
 /// Finds the [`Pinned`] range that an address lies in.

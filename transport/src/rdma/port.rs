@@ -1,5 +1,7 @@
 use std::fmt;
 
+use super::topology::Location;
+
 /// A device's port, and its address.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Port {
@@ -8,7 +10,7 @@ pub struct Port {
     pub(super) gid_index: u8,
     pub(super) gid: [u8; 16],
     pub(super) is_ethernet: bool,
-    pub(super) numa_node: Option<u32>,
+    pub(super) location: Location,
 }
 
 impl fmt::Display for Port {

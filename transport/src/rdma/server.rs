@@ -3,14 +3,14 @@ use std::{io, pin::pin, time::Duration};
 use tokio::time::{Instant, timeout};
 
 use super::{
-    Answer, Ask, Hello, Nic, Nics, REQUEST_BYTES, Run, SIGN_OF_LIFE, fabric,
+    Answer, Ask, Hello, Nic, NicInfo, Nics, Opening, PROBE_BYTES, REQUEST_BYTES, Run, SIGN_OF_LIFE, fabric,
     pins::Side,
     pull::{Held, cut, pull},
     unexpected,
     verbs::QueuePair,
 };
 use crate::{
-    Memory, Owner, Place, Segment, TransferError,
+    Memory, Owner, Place, Plan, Segment, Target, TransferError,
     codec::malformed,
     net::{BoxStream, within},
     tcp::{self, Piece, REQUEST_TIMEOUT, STALL_TIMEOUT, frames},
@@ -21,7 +21,10 @@ const GATHER_HOLD: Duration = Duration::from_secs(10);
 
 /// A node's NICs, with its segment registered on those that take it.
 #[derive(Debug, Default)]
-pub struct Exposed(Vec<(Nic, Vec<Run>)>);
+pub struct Exposed {
+    nics: Vec<(Nic, Vec<Run>)>,
+    listing: Vec<NicInfo>,
+}
 
 impl Exposed {
     /// It takes a while for a large segment.
@@ -39,17 +42,28 @@ impl Exposed {
             }
             (nic, regions)
         };
-        Self(nics.usable.into_iter().map(expose).collect())
+        // DRAM is spread over the host's NUMA nodes, so only a GPU's memory has nearer and farther NICs.
+        let gpu = segment.pinned().filter(|pinned| pinned.is_on_gpu()).map(|pinned| pinned.location());
+        let distance = |nic: &Nic| gpu.map(|gpu| gpu.distance(&nic.location));
+        let least = nics.usable.iter().map(distance).min().flatten();
+        let listing =
+            nics.usable.iter().map(|nic| NicInfo { is_far: distance(nic) > least, ..nic.info() }).collect();
+        Self { nics: nics.usable.into_iter().map(expose).collect(), listing }
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.0.iter().map(|(nic, _)| nic.to_string()).collect()
+        self.nics.iter().map(|(nic, _)| nic.to_string()).collect()
     }
 }
 
 /// Answers one connection until it closes or fails.
-pub async fn serve(mut stream: BoxStream, owner: &impl Owner, exposed: &Exposed) -> io::Result<()> {
-    match converse(&mut stream, owner, exposed).await {
+pub async fn serve(
+    mut stream: BoxStream,
+    version: u16,
+    owner: &impl Owner,
+    exposed: &Exposed,
+) -> io::Result<()> {
+    match converse(&mut stream, version, owner, exposed).await {
         Ok(()) => Ok(()),
         Err(TransferError::Fabric(cause)) => {
             within(STALL_TIMEOUT, frames::send(&mut stream, &Answer::Failed(cause))).await
@@ -67,19 +81,28 @@ struct Served {
 
 async fn converse(
     stream: &mut BoxStream,
+    version: u16,
     owner: &impl Owner,
     exposed: &Exposed,
 ) -> Result<(), TransferError> {
-    let Some(Hello { node, nic, endpoint }) = within(STALL_TIMEOUT, frames::receive(stream)).await? else {
-        return Ok(());
+    let opening = match version {
+        1 => within(STALL_TIMEOUT, frames::receive(stream))
+            .await?
+            .map(|hello| Opening::Connect { hello, with_grh: false }),
+        _ => within(STALL_TIMEOUT, frames::receive(stream)).await?,
     };
     // Another process may have had this address, and used the same ids.
-    let Some((nic, regions)) = exposed.0.get(usize::from(nic)).filter(|_| owner.is_incarnation(node)) else {
-        return Ok(());
+    let (Hello { node, nic, endpoint }, with_grh) = match opening {
+        Some(Opening::Connect { hello, with_grh }) if owner.is_incarnation(hello.node) => (hello, with_grh),
+        Some(Opening::ListNics(node)) if owner.is_incarnation(node) => {
+            let listing = Answer::NicList(exposed.listing.clone());
+            return Ok(within(STALL_TIMEOUT, frames::send(stream, &listing)).await?);
+        }
+        _ => return Ok(()),
     };
-    let mut served =
-        Served { pair: QueuePair::new(nic.device.clone(), nic).map_err(fabric)?, gathered: None };
-    served.pair.connect(nic, nic.traffic_class, &endpoint).map_err(fabric)?;
+    let Some((nic, regions)) = exposed.nics.get(usize::from(nic)) else { return Ok(()) };
+    let pair = nic.connect(nic.queue_pair()?, endpoint, with_grh || nic.needs_grh).await?;
+    let mut served = Served { pair, gathered: None };
     let mut answer = Answer::Welcome(served.pair.endpoint(), regions.clone());
     loop {
         within(STALL_TIMEOUT, frames::send(stream, &answer)).await?;
@@ -135,6 +158,12 @@ async fn converse(
                     }
                 }
                 Answer::Moved(vec![writing.is_some(); pieces.len()], Vec::new())
+            }
+            Ask::Probe(run) => {
+                let (mut bytes, mut plan) = ([0; PROBE_BYTES as usize], Plan::default());
+                plan.push_pieces(&[Target::from(&mut bytes[..])], 0..PROBE_BYTES)?;
+                pull(&mut served.pair, owner.engine(), nic, &[run], &plan, deadline).await?;
+                Answer::Moved(Vec::new(), Vec::new())
             }
             Ask::Done => return Err(unexpected()),
         };

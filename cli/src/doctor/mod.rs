@@ -1,12 +1,15 @@
 //! `shardwell doctor`: what this host can do, and what to change where it cannot.
 
+mod finding;
+mod rdma;
+
 use anyhow::ensure;
 use futures::{StreamExt, stream};
 use rustix::process::{Resource, getrlimit};
-use serde::Serialize;
-use shardwell::{Admin, format_size, monitor::NEWEST_VERSION, parse_addresses};
+use shardwell::{Admin, Transport, format_size, monitor::NEWEST_VERSION, parse_addresses};
 use shardwell_transport::{host, net, rdma::Nics};
 
+use self::finding::{Finding, State, amiss, fine};
 use crate::{
     arguments::Doctor,
     show::{escaped, print},
@@ -16,42 +19,23 @@ use crate::{
 const ENOUGH_FILES: u64 = 8192;
 const DIALS_AT_ONCE: usize = 64;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum State {
-    Ok,
-    /// Something optional is not there.
-    Absent,
-    Warning,
-    Failed,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    check: String,
-    state: State,
-    detail: String,
-    remedy: Option<&'static str>,
-}
-
-fn fine(check: &str, detail: String) -> Finding {
-    Finding { check: check.into(), state: State::Ok, detail, remedy: None }
-}
-
-fn amiss(check: &str, state: State, detail: impl ToString, remedy: &'static str) -> Finding {
-    Finding { check: check.into(), state, detail: detail.to_string(), remedy: Some(remedy) }
-}
-
 pub async fn doctor(arguments: &Doctor) -> anyhow::Result<()> {
     let nics = Nics::open(arguments.paths.rdma_devices.as_deref().unwrap_or_default())
         .map_err(anyhow::Error::msg)?;
-    let mut findings = vec![cuda(), nccl(), rdma(&nics), locked_memory(&nics), open_files()];
+    let (admin, transport) = (arguments.leader.admin()?, arguments.paths.transport.unwrap_or_default());
+    let of_cluster = cluster(&admin, parse_addresses(&arguments.leader.cluster.masters)?).await;
+    let has_leader = of_cluster.first().is_some_and(|finding| finding.state != State::Failed);
+    let paths = match has_leader && transport != Transport::Tcp && !nics.usable.is_empty() {
+        true => rdma::paths(&admin, &nics, transport).await,
+        false => rdma::Paths::default(),
+    };
+
+    let mut findings = vec![cuda(), nccl(), rdma::devices(&nics, transport, &paths)];
+    findings.extend(rdma::variables(&nics).chain([rdma::locked_memory(&nics), open_files()]));
     findings.extend(
         host::available_memory().map(|bytes| fine("memory", format!("{} available", format_size(bytes)))),
     );
-    findings.extend(
-        cluster(&arguments.leader.admin()?, parse_addresses(&arguments.leader.cluster.masters)?).await,
-    );
+    findings.extend(of_cluster.into_iter().chain(paths.findings));
 
     let lines = findings.iter().map(|Finding { check, state, detail, remedy }| {
         let state = ["ok", "absent", "warning", "FAILED"][*state as usize];
@@ -92,44 +76,6 @@ fn nccl() -> Finding {
             State::Absent,
             error,
             "Only the window pool needs it: pip install nvidia-nccl-cu12 has the library.",
-        ),
-    }
-}
-
-fn rdma(nics: &Nics) -> Finding {
-    const CHECK_PORTS: &str =
-        "Install libibverbs and its providers, and check `rdma link`; give a container /dev/infiniband.";
-    let ports = Vec::from_iter(nics.usable.iter().map(ToString::to_string)).join(", ");
-    match (nics.usable.is_empty(), nics.problems.is_empty()) {
-        _ if !shardwell::HAS_RDMA => amiss(
-            "RDMA",
-            State::Absent,
-            nics.why_none(),
-            "Install pkg-config, libibverbs-dev, librdmacm-dev and libclang-dev, and build again.",
-        ),
-        (true, true) => amiss(
-            "RDMA",
-            State::Absent,
-            nics.why_none(),
-            "Other hosts are reached over TCP. If there is a card, load its driver.",
-        ),
-        (true, false) => amiss("RDMA", State::Warning, nics.why_none(), CHECK_PORTS),
-        (false, true) => fine("RDMA", ports),
-        (false, false) => fine("RDMA", format!("{ports}; left out: {}", nics.problems.join("; "))),
-    }
-}
-
-fn locked_memory(nics: &Nics) -> Finding {
-    match getrlimit(Resource::Memlock).current {
-        None => fine("memlock", "unlimited".into()),
-        Some(bytes) if nics.usable.is_empty() => {
-            fine("memlock", format!("{}, which only matters for RDMA", format_size(bytes)))
-        }
-        Some(bytes) => amiss(
-            "memlock",
-            State::Warning,
-            format_args!("{}; RDMA is slower for memory beyond that", format_size(bytes)),
-            "Lift it: ulimit -l unlimited, LimitMEMLOCK=infinity, or --ulimit memlock=-1 for a container.",
         ),
     }
 }
