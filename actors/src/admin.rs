@@ -1,7 +1,10 @@
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use shardwell_store::{Medium, Namespace, NodeInfo, repair::Drain};
-use shardwell_transport::net::{self, Service};
+use shardwell_transport::{
+    net::{self, Network, Service},
+    rdma::Remote,
+};
 use tokio::time::Instant;
 
 use crate::{
@@ -18,6 +21,7 @@ const POLL: Duration = Duration::from_millis(100);
 /// Looks at and changes a cluster's members, without joining it.
 pub struct Admin {
     leader: LeaderClient,
+    network: Arc<dyn Network>,
     timeout: Duration,
 }
 
@@ -34,7 +38,7 @@ impl Admin {
 
     #[doc(hidden)]
     pub fn in_env(masters: &str, timeout: Duration, env: Env) -> Result<Self> {
-        Ok(Self { leader: LeaderClient::new(env.network, masters)?, timeout })
+        Ok(Self { leader: LeaderClient::new(env.network.clone(), masters)?, network: env.network, timeout })
     }
 
     /// The cluster as its leader sees it.
@@ -131,6 +135,19 @@ impl Admin {
         net::dial(self.leader.network(), address, service)
             .await
             .map(|(_, version)| (began.elapsed(), version))
+    }
+
+    /// The nodes that lend memory, for probing the RDMA rails to them. A disk has the NICs of the memory that it backs.
+    #[doc(hidden)]
+    pub async fn rdma_remotes(&self) -> Result<Vec<Remote>> {
+        let nodes = self.map().await?.nodes.into_iter();
+        let remotes = nodes.filter(|node| node.info.medium != Medium::Disk).map(|node| Remote {
+            network: self.network.clone(),
+            node: node.id,
+            address: node.info.address,
+            nics: node.info.nics,
+        });
+        Ok(remotes.collect())
     }
 
     async fn map(&self) -> Result<ClusterMap> {

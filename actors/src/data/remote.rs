@@ -60,6 +60,7 @@ struct DataLinks {
 impl Sweep for DataLinks {
     fn sweep(&self) {
         self.tcp.close_idle();
+        self.rdma.close_idle();
     }
 }
 
@@ -190,20 +191,36 @@ impl RemoteSender {
         });
         let count =
             |path| self.counters.add(Counter::Bytes { path, read: A::FILLS_MEMORY }, data.payload_len());
-        if request.by_rdma && (self.is_bound_to_rdma || !peer.rails.is_given_up()) {
-            match Box::pin(links.rdma.exchange(&self.engine, &self.nics, &peer.rails, data, deadline)).await {
-                Err(TransferError::Fabric(cause)) if !self.is_bound_to_rdma => {
+        if request.by_rdma {
+            let is_bound = self.is_bound_to_rdma;
+            match Box::pin(links.rdma.exchange(
+                &self.engine,
+                &self.nics,
+                &peer.rails,
+                is_bound,
+                data,
+                deadline,
+            ))
+            .await
+            {
+                Ok(Some(valid)) => {
+                    count(Path::Rdma);
+                    return Ok(valid);
+                }
+                // No rail has answered its probe yet, which is not a failure.
+                Ok(None) => {}
+                Err(TransferError::Fabric(cause)) if !is_bound => {
                     if peer.rails.give_up() {
                         tracing::warn!(
                             "using TCP for node {:?} for a while: RDMA failed {cause}",
                             peer.info.name
                         );
                     }
+                    self.counters.add(Counter::RdmaFallbacks, 1);
                 }
-                exchanged => return exchanged.inspect(|_| count(Path::Rdma)),
+                Err(error) => return Err(error),
             }
         }
-        self.counters.add(Counter::RdmaFallbacks, request.by_rdma.into());
         links.tcp.exchange(&self.engine, data, deadline).await.inspect(|_| count(Path::Tcp))
     }
 }

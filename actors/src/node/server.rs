@@ -181,7 +181,7 @@ impl Node {
             listener,
             credentials,
             &[Service::Node, Service::Data, Service::Rdma],
-            move |agreement, stream| service::serve(served.clone(), agreement.service, stream),
+            move |agreement, stream| service::serve(served.clone(), agreement, stream),
         ));
         heartbeat::join(&state, deadline_after(config.join_timeout)).await?;
         let [for_beat, for_audit, for_reclaim, for_repair] = [(); 4].map(|()| state.clone());

@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use shardwell_store::v1::Convert;
 use shardwell_transport::{
-    net::{BoxStream, Service, rpc},
+    net::{Agreement, BoxStream, Service, rpc},
     rdma, tcp,
 };
 use tarpc::context::Context;
@@ -19,10 +19,10 @@ use crate::{
     },
 };
 
-pub(super) async fn serve(state: Arc<NodeState>, kind: Service, stream: BoxStream) -> io::Result<()> {
-    match kind {
+pub(super) async fn serve(state: Arc<NodeState>, agreed: Agreement, stream: BoxStream) -> io::Result<()> {
+    match agreed.service {
         Service::Data => tcp::serve(stream, &*state.storage).await,
-        Service::Rdma => rdma::serve(stream, &*state.storage, &state.exposed).await,
+        Service::Rdma => rdma::serve(stream, agreed.version, &*state.storage, &state.exposed).await,
         _ => rpc::serve(stream, move |request| request.execute(Server(state.clone()).serve())).await,
     }
 }

@@ -22,7 +22,7 @@ use super::{
 use crate::codec::malformed;
 
 const MAGIC: &[u8; 8] = b"SHRDWELL";
-/// Version 2 has other messages for [`Service::Master`]. Those of the other services are the same in both.
+/// Version 2 has other messages for [`Service::Master`] and [`Service::Rdma`]. The rest are the same in both.
 const VERSIONS: RangeInclusive<u16> = 1..=NEWEST_VERSION;
 /// In an answer: the service asked for is not offered here.
 const NO_SERVICE: u8 = 0;
