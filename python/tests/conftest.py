@@ -5,6 +5,7 @@ import pytest
 
 import shardwell
 from cluster import Cluster
+from fabric import Fabric, build_libraries
 from mooncake_helpers import join
 
 
@@ -62,6 +63,16 @@ def mooncake(shared_cluster):
     with contextlib.closing(join(shared_cluster.masters)) as store:
         yield store
     shared_cluster.observer.remove_prefix("")
+
+
+@pytest.fixture(scope="session")
+def standin_libraries(tmp_path_factory):
+    return build_libraries(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def fabric(standin_libraries, make_cluster):
+    return Fabric(make_cluster(), standin_libraries)
 
 
 def pytest_configure(config):

@@ -95,6 +95,8 @@ def round_trips(*sizes):
     """Yields the bytes read by RDMA and by TCP, and the fallbacks so far."""
 
     def steps(store):
+        # The first calls take TCP if a probe is slow, as it may be in the lab.
+        wait_for(lambda: (store.upsert("key", b"x"), store.traffic().rdma_written)[1], "a probe is answered")
         for size in sizes:
             store.upsert("key", value := os.urandom(size))
             before = store.traffic()
@@ -229,9 +231,13 @@ def test_a_transfer_that_times_out_never_touches_its_buffer_again(cluster):
 def test_a_failed_nic_is_retried_on_another(cluster):
     cluster.start_node("a", "32MiB")
     store, value = cluster.strict("rxe0,rxe1"), noise(8 * MIB).tobytes()
-    before = [packets("rxe0"), packets("rxe1")]
-    store.put("key", value)
-    assert min(packets(f"rxe{n}") - before[n] for n in (0, 1)) * 4096 >= 2 * MIB
+
+    def is_spread():
+        before = [packets("rxe0"), packets("rxe1")]
+        store.upsert("key", value)
+        return min(packets(f"rxe{n}") - before[n] for n in (0, 1)) * 4096 >= 2 * MIB
+
+    wait_for(is_spread, "both NICs carry a value")
     try:
         failing = when_flowing("rxe1", lambda: shell("ip address flush dev lab1"))
         assert [store.get("key") == value for _ in range(2)] == [True, True] and failing.result()
@@ -239,6 +245,21 @@ def test_a_failed_nic_is_retried_on_another(cluster):
         assert cluster.connect().get("key") == value[1:] and store.traffic().tcp_read == 0
     finally:
         shell("ip address add 10.77.0.2/24 dev lab1")
+
+
+def test_the_doctor_sends_bytes_over_each_rail(cluster):
+    cluster.start_node("a", "1MiB", "--rdma-devices", "rxe1")
+
+    def path():
+        output = shell(f"{PROGRAM} doctor --json --masters {cluster.masters} --rdma-devices rxe0")
+        return next(finding for finding in json.loads(output) if "RDMA to" in finding["check"])
+
+    assert path()["detail"] == "rxe0:1:1 to rxe1:1"
+    shell("tc qdisc add dev lab1 root netem loss 100%")
+    try:
+        assert path()["state"] == "warning"
+    finally:
+        shell("tc qdisc del dev lab1 root")
 
 
 def test_the_memlock_limit_is_named_with_its_remedy(cluster, forked, capfd):
