@@ -26,7 +26,7 @@ pub struct Site {
 
 impl Site {
     pub async fn bind(address: &str, what: &'static str) -> anyhow::Result<Self> {
-        let bound = TcpListener::bind(address.trim()).await;
+        let bound = shardwell_transport::net::bind(address.trim()).await;
         let listener = bound.with_context(|| format!("cannot serve {what} on {address}"))?;
         Ok(Self { address: listener.local_addr()?, listener, what })
     }

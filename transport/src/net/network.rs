@@ -22,6 +22,11 @@ pub trait Network: Send + Sync {
 
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>>;
 
+    /// Returns once `connect` need not wait for a name server.
+    fn look_up<'a>(&'a self, _address: &'a str) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+
     /// What both ends of a connection must have.
     fn credentials(&self) -> &Credentials {
         Credentials::NONE
@@ -43,6 +48,10 @@ impl Network for Guarded {
 
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
         self.0.listen(address)
+    }
+
+    fn look_up<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<()>> {
+        self.0.look_up(address)
     }
 
     fn credentials(&self) -> &Credentials {

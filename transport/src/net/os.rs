@@ -1,18 +1,19 @@
 use std::{
     io::{self, IoSliceMut},
-    net::SocketAddr,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     task::{Context, Poll, ready},
 };
 
 use futures::future::BoxFuture;
 use rustix::net::sockopt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use super::wrapper::{Wrapped, Wrapper};
-use super::{BoxStream, Listener, Network, Stream};
+use super::{BoxStream, Listener, Network, Resolver, Stream};
 use crate::fork::Uninherited;
 
 const SAME_HOST_SEND_BUFFER: usize = 256 << 10;
+const BACKLOG: u32 = 1024;
 
 /// The operating system's TCP.
 #[derive(Debug, Clone, Copy, Default)]
@@ -20,12 +21,18 @@ pub struct OsNetwork;
 
 impl Network for OsNetwork {
     fn connect<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<BoxStream>> {
-        Box::pin(async move { tuned(TcpStream::connect(address).await?) })
+        Box::pin(
+            async move { tuned(TcpStream::connect(&*Resolver::system().resolve(address).await?).await?) },
+        )
+    }
+
+    fn look_up<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(async move { Resolver::system().learn(address).await })
     }
 
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {
         Box::pin(async move {
-            let listener = TcpListener::bind(address).await?;
+            let listener = bind(address).await?;
             Ok(Box::new(OsListener { address: listener.local_addr()?, listener: Uninherited::new(listener) })
                 as _)
         })
@@ -34,6 +41,22 @@ impl Network for OsNetwork {
     fn uses_descriptors(&self) -> bool {
         true
     }
+}
+
+/// Listens at `HOST:PORT`. `[::]` means every address, on any host: of both families, or of IPv4 where that is all.
+pub async fn bind(address: &str) -> io::Result<TcpListener> {
+    let any = address.parse().ok().filter(|any: &SocketAddr| any.ip() == Ipv6Addr::UNSPECIFIED);
+    let Some(any) = any else { return TcpListener::bind(address).await };
+    let socket = match TcpSocket::new_v6() {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+            return TcpListener::bind((Ipv4Addr::UNSPECIFIED, any.port())).await;
+        }
+        socket => socket?,
+    };
+    sockopt::set_ipv6_v6only(&socket, false)?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(any)?;
+    socket.listen(BACKLOG)
 }
 
 struct OsListener {
