@@ -79,7 +79,8 @@ pub struct Leader {
     #[command(flatten)]
     pub cluster: Cluster,
     /// How long to look for the leader.
-    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = parse_duration, help_heading = SETTINGS)]
+    // A name server that is silent costs 5 s for the first master's name, and as much for the leader's.
+    #[arg(long, default_value = "12s", value_name = "TIME", value_parser = parse_duration, help_heading = SETTINGS)]
     pub timeout: Duration,
 }
 

@@ -70,6 +70,8 @@ pub async fn dial(network: &dyn Network, address: &str, service: Service) -> io:
         }
         prove_first(&mut stream, token.as_ref(), &transcript).await.map(|()| (stream, version))
     };
+    // A slow name server is not the peer's fault, so its time does not count.
+    network.look_up(address).await?;
     // Boxed, since a TLS handshake is large and would weigh on every call that might dial.
     within(trips * DIAL_TIMEOUT, Box::pin(dialling)).await
 }
