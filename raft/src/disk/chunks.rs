@@ -1,8 +1,6 @@
 //! The log as numbered files. A change is written on its caller's thread and only syncs have a thread of their own,
 //! so a lone master's commit neither waits for another thread nor queues behind a sync.
 //!
-//! A record is a length, its complement, an encoded [`Change`] and that one's CRC-32, the numbers being four bytes,
-//! little-endian. Without the complement, a damaged length could pass for a torn end and cut the log short.
 //! Each file restates the identity, vote and purge, so that those before it can go.
 
 use std::{
@@ -11,17 +9,23 @@ use std::{
     ops::Range,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    sync::{Arc, mpsc},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
     thread::{self, JoinHandle},
 };
 
-use shardwell_transport::codec::{self, malformed};
+use shardwell_transport::codec::malformed;
 
-use super::{Change, Flushed, Log, LogState, image::Image};
+use super::{
+    Change, Flushed, Log, LogState,
+    image::Image,
+    records::{self, Reader},
+};
 use crate::stored::{LogId, Payload};
 
-const HEAD: usize = 8;
-const SECTOR: usize = 512;
 /// Far more than a full file and the largest record.
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
@@ -33,12 +37,16 @@ pub(super) struct Chunks {
     newest: Arc<Chunk>,
     /// The newest file's length. It is unknown after a failed write, so none may follow that.
     end: Option<u64>,
-    syncer: Option<(mpsc::Sender<Sync>, JoinHandle<()>)>,
+    /// How much of the newest file its last mark calls synced.
+    marked: u64,
+    syncer: Option<(SyncQueue, JoinHandle<()>)>,
 }
 
 struct Chunk {
     number: u64,
     file: File,
+    /// The bytes that this process has synced.
+    synced: AtomicU64,
 }
 
 struct Place {
@@ -46,8 +54,14 @@ struct Place {
     bytes: Range<u64>,
 }
 
-/// The file to sync, and those that can go once it is.
-type Sync = (Arc<Chunk>, Range<u64>, Flushed);
+type SyncQueue = mpsc::Sender<(Sync, Flushed)>;
+
+struct Sync {
+    chunk: Arc<Chunk>,
+    len: u64,
+    /// The files that can go once this one is synced.
+    spent: Range<u64>,
+}
 
 impl Chunks {
     pub fn open(folder: PathBuf, chunk_bytes: u64) -> io::Result<Self> {
@@ -61,23 +75,21 @@ impl Chunks {
             return Err(malformed(format!("the log file after {} is missing", name_of(pair[0]))));
         }
         let (oldest, last) = (numbers.first().copied().unwrap_or(0), numbers.last().copied().unwrap_or(0));
-        let mut image = Image::default();
+        let (mut reader, mut image) = (Reader::default(), Image::default());
         for number in oldest..last {
-            replay(&Chunk::open(&folder, number)?, &mut image, false)?;
+            replay(&Chunk::open(&folder, number)?, &mut reader, &mut image, false)?;
         }
         let newest = Chunk::open(&folder, last)?;
-        let end = replay(&newest, &mut image, true)?;
+        let end = replay(&newest, &mut reader, &mut image, true)?;
         let first = image.entries.keys().next().filter(|_| oldest > 0);
         if first.is_some_and(|first| first.checked_sub(1) != image.state.purged.map(|id| id.index)) {
             return Err(malformed(format!("the log file before {} is missing", name_of(oldest))));
         }
-        newest.file.set_len(end)?;
 
-        let ((sender, syncs), place) = (mpsc::channel::<Sync>(), folder.clone());
-        let sync_each =
-            move || syncs.into_iter().for_each(|(chunk, spent, done)| done(sync(&place, &chunk, spent)));
+        let ((sender, syncs), place) = (mpsc::channel::<(Sync, Flushed)>(), folder.clone());
+        let sync_each = move || syncs.into_iter().for_each(|(job, done)| done(sync(&place, job)));
         let syncer = Some((sender, thread::Builder::new().name("shardwell-sync".into()).spawn(sync_each)?));
-        let mut log = Self { folder, chunk_bytes, image, oldest, newest, end: Some(end), syncer };
+        let mut log = Self { folder, chunk_bytes, image, oldest, newest, end: Some(end), marked: 0, syncer };
         // A crash may have come before the newest file had it all.
         log.restate().map(|()| log)
     }
@@ -88,9 +100,33 @@ impl Chunks {
         changes.into_iter().flatten().try_for_each(|change| self.append(change))
     }
 
+    fn end(&self) -> io::Result<u64> {
+        self.end.ok_or_else(|| io::Error::other("an earlier write to the log failed"))
+    }
+
+    /// Records what has been synced since the last call, with a mark or by beginning the next file.
+    fn note_syncs(&mut self) -> io::Result<()> {
+        let (end, synced) = (self.end()?, self.newest.synced.load(Relaxed));
+        // Only the newest file may ever be torn. A sync on this thread stalls Raft, so a full file first waits for a moment
+        // at which it needs none.
+        if end >= if synced == end { self.chunk_bytes } else { self.chunk_bytes * 3 / 2 } {
+            self.end = None;
+            if synced < end {
+                self.newest.sync(&self.folder, end)?;
+            }
+            self.newest = Chunk::open(&self.folder, self.newest.number + 1)?;
+            (self.end, self.marked) = (Some(0), 0);
+            self.restate()
+        } else if std::mem::replace(&mut self.marked, synced) < synced {
+            self.append(records::mark(synced))
+        } else {
+            Ok(())
+        }
+    }
+
     fn append(&mut self, change: Change) -> io::Result<()> {
-        let record = encode(&change)?;
-        let start = self.end.take().ok_or_else(|| io::Error::other("an earlier write to the log failed"))?;
+        let (record, start) = (records::encode(&change)?, self.end()?);
+        self.end = None;
         self.newest.file.write_all_at(&record, start)?;
         let bytes = start..*self.end.insert(start + record.len() as u64);
         self.image.apply(change, |_| Place { chunk: self.newest.clone(), bytes });
@@ -104,12 +140,7 @@ impl Log for Chunks {
     }
 
     fn write(&mut self, change: Change) -> io::Result<()> {
-        if self.end.take_if(|end| *end >= self.chunk_bytes).is_some() {
-            // So only the newest file can ever be torn.
-            self.newest.file.sync_data()?;
-            (self.newest, self.end) = (Chunk::open(&self.folder, self.newest.number + 1)?, Some(0));
-            self.restate()?;
-        }
+        self.note_syncs()?;
         self.append(change)
     }
 
@@ -117,14 +148,15 @@ impl Log for Chunks {
         Box::new(self.image.entries.range(range).map(|(_, (_, Place { chunk, bytes }))| {
             let mut record = vec![0; (bytes.end - bytes.start) as usize];
             chunk.file.read_exact_at(&mut record, bytes.start)?;
-            match decode(&record) {
-                Some(Change::Append(id, payload)) => Ok((id, payload)),
+            match records::decode(&record) {
+                Some((Change::Append(id, payload), _)) => Ok((id, payload)),
                 _ => Err(chunk.damaged(bytes.start)),
             }
         }))
     }
 
     fn flush(&mut self, sync: bool, done: Flushed) -> io::Result<()> {
+        self.note_syncs()?;
         let Some((syncer, _)) = self.syncer.as_ref().filter(|_| sync) else {
             done(Ok(()));
             return Ok(());
@@ -133,7 +165,7 @@ impl Log for Chunks {
             self.image.entries.values().next().map_or(&self.newest, |(_, place)| &place.chunk).number;
         let spent = std::mem::replace(&mut self.oldest, needed)..needed;
         syncer
-            .send((self.newest.clone(), spent, done))
+            .send((Sync { chunk: self.newest.clone(), len: self.end()?, spent }, done))
             .map_err(|_| io::Error::other("the log's syncs have stopped"))
     }
 }
@@ -151,8 +183,17 @@ impl Chunk {
     fn open(folder: &Path, number: u64) -> io::Result<Arc<Self>> {
         let path = folder.join(name_of(number));
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
-        File::open(folder)?.sync_all()?;
-        Ok(Arc::new(Self { number, file }))
+        Ok(Arc::new(Self { number, file, synced: 0.into() }))
+    }
+
+    /// `len` is the file's length before the call.
+    fn sync(&self, folder: &Path, len: u64) -> io::Result<()> {
+        self.file.sync_data()?;
+        if self.synced.load(Relaxed) == 0 {
+            File::open(folder)?.sync_all()?;
+        }
+        self.synced.fetch_max(len, Relaxed);
+        Ok(())
     }
 
     fn damaged(&self, offset: u64) -> io::Error {
@@ -164,54 +205,41 @@ fn name_of(number: u64) -> String {
     format!("{number:020}.wal")
 }
 
-fn sync(folder: &Path, chunk: &Chunk, mut spent: Range<u64>) -> io::Result<()> {
-    chunk.file.sync_data()?;
+fn sync(folder: &Path, Sync { chunk, len, mut spent }: Sync) -> io::Result<()> {
+    chunk.sync(folder, len)?;
     // One at a time, so that no power cut leaves a gap.
     spent.try_for_each(|number| {
         fs::remove_file(folder.join(name_of(number))).and(File::open(folder)?.sync_all())
     })
 }
 
-/// Returns where its last whole record ends.
-fn replay(chunk: &Arc<Chunk>, image: &mut Image<Place>, may_be_torn: bool) -> io::Result<u64> {
+/// Cuts off a torn end, and returns the length that is left.
+fn replay(
+    chunk: &Arc<Chunk>,
+    reader: &mut Reader,
+    image: &mut Image<Place>,
+    may_be_torn: bool,
+) -> io::Result<u64> {
     if chunk.file.metadata()?.len() > MAX_FILE_BYTES {
         return Err(chunk.damaged(MAX_FILE_BYTES));
     }
-    let (mut bytes, mut start) = (Vec::new(), 0);
-    (&chunk.file).read_to_end(&mut bytes)?;
-    while start < bytes.len() {
-        let end = start + record_len(&bytes[start..]).unwrap_or(HEAD);
-        let Some(change) = bytes.get(start..end).and_then(decode) else {
-            // A power cut can leave zeros in place of the last sectors.
-            let written = bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
-            let is_torn = written <= start || written.next_multiple_of(SECTOR).min(bytes.len()) < end;
-            return if may_be_torn && is_torn { Ok(start as u64) } else { Err(chunk.damaged(start as u64)) };
-        };
-        image.apply(change, |_| Place { chunk: chunk.clone(), bytes: start as u64..end as u64 });
-        start = end;
+    let mut file = Vec::new();
+    (&chunk.file).read_to_end(&mut file)?;
+    let end =
+        reader.replay(&file, |change, bytes| image.apply(change, |_| Place { chunk: chunk.clone(), bytes }));
+    if end < file.len() {
+        if !(may_be_torn && reader.is_torn(&file, end)) {
+            return Err(chunk.damaged(end as u64));
+        }
+        let (name, bytes) = (name_of(chunk.number), file.len() - end);
+        tracing::warn!(
+            "the log file {name} ends in {bytes} bytes that were not written whole; dropping them"
+        );
+        chunk.file.set_len(end as u64)?;
+        // Otherwise a second power cut could bring dropped records back among the new ones.
+        chunk.file.sync_all()?;
     }
-    Ok(start as u64)
-}
-
-fn encode(change: &Change) -> io::Result<Vec<u8>> {
-    let size = if let Change::Append(_, payload) = change { payload.weight() } else { 64 };
-    let mut record = Vec::with_capacity(size as usize);
-    record.resize(HEAD, 0);
-    codec::encode_into(&mut record, change)?;
-    let len = (record.len() - HEAD) as u32;
-    record[..HEAD].copy_from_slice([len, !len].map(u32::to_le_bytes).as_flattened());
-    record.extend(crc32fast::hash(&record[HEAD..]).to_le_bytes());
-    Ok(record)
-}
-
-fn record_len(bytes: &[u8]) -> Option<usize> {
-    let head = u64::from_le_bytes(*bytes.first_chunk()?);
-    (head as u32 == !(head >> 32) as u32).then_some(HEAD + head as u32 as usize + 4)
-}
-
-fn decode(record: &[u8]) -> Option<Change> {
-    let (body, checksum) = record.get(HEAD..)?.split_last_chunk()?;
-    (crc32fast::hash(body) == u32::from_le_bytes(*checksum)).then(|| codec::decode(body).ok())?
+    Ok(end as u64)
 }
 
 #[cfg(test)]
@@ -262,10 +290,10 @@ mod tests {
     fn zeroed_last_sectors_are_a_torn_end_and_a_missing_or_short_file_is_damage() {
         let reopened = |harm: fn(&Path) -> io::Result<()>| {
             let folder = tempfile::tempdir()?;
-            let mut log = Chunks::open(folder.path().into(), 1000)?;
+            let mut log = Chunks::open(folder.path().into(), 600)?;
             (0..3).try_for_each(|index| log.write(entry(1, index, 1000)))?;
             harm(folder.path())?;
-            Chunks::open(folder.path().into(), 1000).map(|log| log.image.entries.len())
+            Chunks::open(folder.path().into(), 600).map(|log| log.image.entries.len())
         };
         fn file(folder: &Path, number: u64) -> File {
             File::options().write(true).open(folder.join(name_of(number))).unwrap()

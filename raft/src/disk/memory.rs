@@ -1,15 +1,19 @@
 use std::{convert::identity, io, ops::Range, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use shardwell_transport::codec::malformed;
 
-use super::{Blob, Change, Disk, Flushed, Log, LogState, image::Image};
+use super::{
+    Blob, Change, Disk, Flushed, Log, LogState,
+    image::Image,
+    records::{self, Reader, SECTOR},
+};
 use crate::stored::{LogId, Payload};
 
 /// Storage for an embedded master, whose data ends with its process anyway, and for simulations.
 #[derive(Debug, Clone, Default)]
 pub struct MemoryDisk {
     contents: Arc<Mutex<Contents>>,
-    sync_time: Duration,
 }
 
 #[derive(Debug, Default)]
@@ -23,12 +27,17 @@ struct Contents {
     snapshot: Option<Arc<Vec<u8>>>,
     /// Whether syncs hang, until the power is cut.
     is_stalled: bool,
+    sync_time: Duration,
 }
 
 impl MemoryDisk {
     /// A disk on which each sync takes this long on tokio's clock.
     pub fn with_sync_time(sync_time: Duration) -> Self {
-        Self { sync_time, ..Self::default() }
+        Self { contents: Arc::new(Mutex::new(Contents { sync_time, ..Contents::default() })) }
+    }
+
+    pub fn set_sync_time(&self, sync_time: Duration) {
+        self.contents.lock().sync_time = sync_time;
     }
 
     /// Loses all but the first `kept` of the changes that were not synced. The log must not be open.
@@ -36,6 +45,27 @@ impl MemoryDisk {
         let mut contents = self.contents.lock();
         contents.flushed = contents.flushed.min(kept);
         contents.is_stalled = false;
+    }
+
+    /// Cuts the power as on a log file, of whose unsynced sectors those that `is_written` picks have reached the disk.
+    /// Returns how many changes were dropped, and fails where opening that file would.
+    pub fn tear(&self, mut is_written: impl FnMut(usize) -> bool) -> io::Result<usize> {
+        let mut file = records::encode(&records::mark(0))?;
+        let (synced, flushed) = (file.len(), self.contents.lock().flushed);
+        for change in &self.contents.lock().unsynced[..flushed] {
+            file.extend(records::encode(change)?);
+        }
+        for (number, sector) in file.chunks_mut(SECTOR).enumerate().filter(|(number, _)| !is_written(*number))
+        {
+            sector[if number == 0 { synced } else { 0 }..].fill(0);
+        }
+        let (mut reader, mut kept) = (Reader::default(), 0);
+        let end = reader.replay(&file, |_, _| kept += 1);
+        if end < file.len() && !reader.is_torn(&file, end) {
+            return Err(malformed(format!("a torn log was taken for one that is damaged after byte {end}")));
+        }
+        self.cut_power(kept);
+        Ok(flushed - kept)
     }
 
     /// No sync ends from now until the power is cut. It needs a sync time above zero.
@@ -97,7 +127,7 @@ impl Log for MemoryLog {
             contents.flushed = contents.unsynced.len();
             contents.synced_count + contents.flushed
         };
-        let (contents, sync_time) = (self.disk.contents.clone(), self.disk.sync_time);
+        let (contents, sync_time) = (self.disk.contents.clone(), self.disk.contents.lock().sync_time);
         let finish = move || {
             if sync {
                 let contents = &mut *contents.lock();

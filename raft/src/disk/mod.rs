@@ -4,6 +4,9 @@ mod chunks;
 mod files;
 mod image;
 mod memory;
+mod records;
+#[cfg(test)]
+mod tear_tests;
 
 use std::{io, ops::Range};
 
@@ -72,6 +75,7 @@ pub trait Log: Send {
 
     fn read(&self, range: Range<u64>) -> Box<dyn Iterator<Item = io::Result<(LogId, Payload)>> + '_>;
 
-    /// Hands all changes so far to the operating system and, with `sync`, to stable storage.
+    /// Hands all changes so far to the operating system and, with `sync`, to stable storage. A log may also note
+    /// which syncs have ended, so as to tell damage from a power cut later.
     fn flush(&mut self, sync: bool, done: Flushed) -> io::Result<()>;
 }
