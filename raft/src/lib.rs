@@ -13,6 +13,7 @@ mod replica;
 mod server;
 mod snapshot;
 pub mod stored;
+mod timing;
 mod types;
 mod upgrade;
 

@@ -15,16 +15,22 @@ use openraft::{
 };
 use parking_lot::Mutex;
 use shardwell_store::limits::REQUEST_BYTES_TARGET;
-use tokio::sync::{Notify, oneshot};
+use tokio::{
+    sync::{Notify, oneshot},
+    time::Instant,
+};
 
 use crate::{
     Types,
     disk::{Change, Flushed, Log},
     stored::{self, LogId, Payload, Vote},
+    timing::SHORTEST_ELECTION_TIMEOUT,
 };
 
 /// How long a lone master leaves entries unsynced.
 const LAZY_SYNC: Duration = Duration::from_millis(10);
+/// A log notes each sync with its next write, or else after this long.
+const IDLE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(crate) struct LogStore(Arc<Inner>);
@@ -45,6 +51,14 @@ struct State {
     syncing: bool,
     waiters: Vec<Flushed>,
     failure: Option<Arc<io::Error>>,
+    last_vote: LastVote,
+}
+
+#[derive(Clone, Copy)]
+enum LastVote {
+    None,
+    Syncing,
+    Synced(Instant),
 }
 
 impl LogStore {
@@ -59,6 +73,7 @@ impl LogStore {
             syncing: false,
             waiters: Vec::new(),
             failure: None,
+            last_vote: LastVote::None,
         };
         let store =
             Self(Arc::new(Inner { state: Mutex::new(state), dirtied: Notify::new(), urgent: Notify::new() }));
@@ -87,6 +102,22 @@ impl LogStore {
         receiver.await.map_err(io::Error::other)?
     }
 
+    /// Fails while a vote is being synced, and for an election timeout after that. openraft's timers run on during the
+    /// sync, so on slow disks each election would be overtaken by the next. No pre-vote is asked or given meanwhile.
+    pub fn check_not_voting(&self) -> Result<(), &'static str> {
+        let is_voting = match self.0.state.lock().last_vote {
+            LastVote::None => false,
+            LastVote::Syncing => true,
+            LastVote::Synced(at) => at.elapsed() < SHORTEST_ELECTION_TIMEOUT,
+        };
+        if is_voting { Err("an election is under way") } else { Ok(()) }
+    }
+
+    /// Has the log note that it is synced. If that fails, so does its next write.
+    pub fn note_syncs(&self) {
+        self.0.state.lock().log.flush(false, Box::new(drop)).ok();
+    }
+
     fn after_sync(&self, done: Flushed) {
         let mut state = self.0.state.lock();
         if !state.dirty && !state.syncing && state.failure.is_none() {
@@ -112,7 +143,10 @@ impl LogStore {
     /// One sync at a time covers everything that arrived during the one before.
     async fn sync_forever(self) {
         loop {
-            self.0.dirtied.notified().await;
+            if tokio::time::timeout(IDLE, self.0.dirtied.notified()).await.is_err() {
+                self.note_syncs();
+                self.0.dirtied.notified().await;
+            }
             tokio::time::timeout(LAZY_SYNC, self.0.urgent.notified()).await.ok();
             let (sender, receiver) = oneshot::channel();
             let (waiters, begun) = {
@@ -200,8 +234,17 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        self.write(Change::Vote(Vote::of(vote)))?;
-        self.sync().await
+        let (vote, earlier) = (Vote::of(vote), self.0.state.lock().log.state().vote);
+        // That the candidate has won promises nothing new, so it is synced with the winner's first entry. Raft's task would
+        // handle no heartbeat during a sync of its own.
+        if earlier == Some(Vote { committed: false, ..vote }) {
+            return self.0.state.lock().log.write(Change::Vote(vote));
+        }
+        self.write(Change::Vote(vote))?;
+        self.0.state.lock().last_vote = LastVote::Syncing;
+        let synced = self.sync().await;
+        self.0.state.lock().last_vote = LastVote::Synced(Instant::now());
+        synced
     }
 
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>

@@ -15,7 +15,8 @@ use shardwell_transport::net::{Network, Service};
 
 use crate::{
     MasterInfo, NotLeader, ProposeError, Replica,
-    network::{CALL_TIMEOUT, PeerLink, PeersClient},
+    network::{PeerLink, PeersClient},
+    timing::CALL_TIMEOUT,
 };
 
 const RETRY: Duration = Duration::from_millis(50);
@@ -23,6 +24,7 @@ const RETRY: Duration = Duration::from_millis(50);
 const ROUNDS_PER_NOTICE: u32 = 100;
 /// How long one request to be admitted waits for the newcomer to catch up. It then asks again.
 const CATCH_UP: Duration = Duration::from_secs(1);
+const LOOK_UP_EVERY: Duration = Duration::from_secs(1);
 
 impl Replica {
     /// Returns once this master is a voter.
@@ -144,6 +146,15 @@ impl Replica {
             self.change_members(voters, &leaving).await.map_err(|_| ProposeError::OutcomeUnknown)?;
         }
         Ok(())
+    }
+
+    /// Followers have nothing to say to each other, and would first look up each other's names in an election.
+    pub(crate) async fn look_up_members_forever(self) {
+        loop {
+            let others = Vec::from_iter(self.masters().into_iter().filter(|master| master.id != self.id()));
+            join_all(others.iter().map(|master| self.network().look_up(&master.address))).await;
+            tokio::time::sleep(LOOK_UP_EVERY).await;
+        }
     }
 
     /// Completes a change whose leader fell between its two entries. Until then both sets of voters are needed.

@@ -74,12 +74,16 @@ async fn a_newcomer_joins_although_the_leader_that_added_it_fell_before_committi
 #[tokio::test(start_paused = true)]
 async fn the_cluster_version_gates_new_commands_and_then_keeps_older_masters_out() {
     let (network, mut masters) = (Arc::new(InProcess::default()), Vec::new());
-    for address in FOUNDERS {
-        masters.push(start(&network, address, &MemoryDisk::default()).await);
+    let disks = FOUNDERS.map(|_| MemoryDisk::default());
+    for (address, disk) in FOUNDERS.iter().zip(&disks) {
+        masters.push(start(&network, address, disk).await);
     }
     let is_raised = |(replica, _): &(Replica, _)| replica.catalog().cluster_version() == NEWEST_VERSION;
     until("a leader", || masters.iter().any(|(replica, _)| replica.leading_term().is_some())).await;
     let leader = masters.iter().find(|(replica, _)| replica.leading_term().is_some()).unwrap().0.clone();
+    let absent = masters.iter().position(|(replica, _)| replica.id() != leader.id()).unwrap();
+    masters[absent].0.shut_down().await;
+    masters[absent].1.shutdown().await;
     let report = Command::Model(Change::Report { id: 1, failure: Failure { rank: 0, cause: String::new() } });
     let refusal = leader.propose(&report).await;
     assert!(
@@ -87,8 +91,9 @@ async fn the_cluster_version_gates_new_commands_and_then_keeps_older_masters_out
         "{refusal:?}"
     );
 
-    until("the version rises", || masters.iter().all(is_raised)).await;
+    masters[absent] = start(&network, FOUNDERS[absent], &disks[absent]).await;
     leader.propose(&report).await.unwrap();
+    until("the version rises", || masters.iter().all(is_raised)).await;
     let refusal = leader.admit(7, "old:1".into(), 1).await.unwrap_err();
     assert_eq!(refusal, "the cluster is at version 2, and the newest of the master at old:1 is 1");
 }

@@ -16,10 +16,16 @@ use tarpc::{
     client::{Channel, RpcError},
     context::Context,
 };
+use tokio::time::Instant;
 
-use crate::{Types, machine::SnapshotData, snapshot};
+use crate::{
+    Types,
+    log_store::LogStore,
+    machine::SnapshotData,
+    snapshot,
+    timing::{CALL_TIMEOUT, SYNC_TIMEOUT},
+};
 
-pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The receiver loads the whole catalog before it answers.
 const INSTALL_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -48,19 +54,27 @@ pub(crate) trait Peers {
 
 pub(crate) type PeerLink = rpc::Link<Channel<PeersRequest, PeersResponse>>;
 
-pub(crate) struct Dialer(pub Arc<dyn Network>);
+pub(crate) struct Dialer {
+    pub network: Arc<dyn Network>,
+    pub log: LogStore,
+}
 
 impl RaftNetworkFactory<Types> for Dialer {
     type Network = Peer;
 
     async fn new_client(&mut self, id: u64, node: &BasicNode) -> Peer {
-        Peer { id, link: PeerLink::new(self.0.clone(), &node.addr, Service::Raft) }
+        let link = PeerLink::new(self.network.clone(), &node.addr, Service::Raft);
+        Peer { id, link, log: self.log.clone(), append_timeout: CALL_TIMEOUT }
     }
 }
 
 pub(crate) struct Peer {
     id: u64,
     link: PeerLink,
+    /// This master's own.
+    log: LogStore,
+    /// It follows the peer's disk. A fixed long one would be slow to notice a dead connection.
+    append_timeout: Duration,
 }
 
 impl Peer {
@@ -81,9 +95,8 @@ impl Peer {
         request: VoteRequest<Types>,
         trial: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Ok(self
-            .call(CALL_TIMEOUT, async |peer, context| peer.vote(context, self.id, request, trial).await)
-            .await?)
+        let limit = if trial { CALL_TIMEOUT } else { SYNC_TIMEOUT };
+        Ok(self.call(limit, async |peer, context| peer.vote(context, self.id, request, trial).await).await?)
     }
 
     async fn send_snapshot(
@@ -93,13 +106,13 @@ impl Peer {
     ) -> Result<SnapshotResponse<Types>, Unreachable<Types>> {
         for chunk in snapshot::chunks(&*blob) {
             let (offset, bytes) = chunk.map_err(|error| Unreachable::new(&error))?;
-            self.call(CALL_TIMEOUT, async |peer, context| {
+            self.call(SYNC_TIMEOUT, async |peer, context| {
                 peer.snapshot_chunk(context, self.id, offset, bytes.into()).await
             })
             .await?;
         }
         // Small snapshots load quickly, and a lost answer should not hold up a small cluster for minutes.
-        let limit = (CALL_TIMEOUT + Duration::from_secs(blob.size() >> 22)).min(INSTALL_TIMEOUT);
+        let limit = (SYNC_TIMEOUT + Duration::from_secs(blob.size() >> 22)).min(INSTALL_TIMEOUT);
         self.call(limit, async |peer, context| peer.snapshot_end(context, self.id, vote).await).await
     }
 }
@@ -112,9 +125,14 @@ impl RaftNetworkV2<Types> for Peer {
         request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        Ok(self
-            .call(CALL_TIMEOUT, async |peer, context| peer.append(context, self.id, request).await)
-            .await?)
+        let (began, needs_sync) = (Instant::now(), !request.entries.is_empty());
+        let answer = self
+            .call(self.append_timeout, async |peer, context| peer.append(context, self.id, request).await)
+            .await;
+        if needs_sync {
+            self.append_timeout = (3 * began.elapsed()).clamp(CALL_TIMEOUT, SYNC_TIMEOUT);
+        }
+        Ok(answer?)
     }
 
     async fn vote(
@@ -130,6 +148,7 @@ impl RaftNetworkV2<Types> for Peer {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.log.check_not_voting().map_err(|cause| Unreachable::new(&io::Error::other(cause)))?;
         self.ask_vote(request, true).await
     }
 

@@ -10,8 +10,7 @@ use std::{
 
 use futures::future::BoxFuture;
 use openraft::{
-    Instant as _, ReadPolicy, ServerState, SnapshotPolicy, async_runtime::WatchReceiver,
-    type_config::alias::WatchReceiverOf,
+    Instant as _, ReadPolicy, ServerState, async_runtime::WatchReceiver, type_config::alias::WatchReceiverOf,
 };
 use parking_lot::RwLockReadGuard;
 use shardwell_store::catalog::{Catalog, Command, Freed, Reply};
@@ -25,6 +24,7 @@ use crate::{
     machine::{Machine, Shared},
     network::Dialer,
     stored::Proposal,
+    timing::raft_config,
 };
 
 const SNAPSHOT_CHECK: Duration = Duration::from_millis(250);
@@ -110,6 +110,7 @@ struct Inner {
     server: WatchReceiverOf<Types, openraft::metrics::RaftServerMetrics<Types>>,
     shared: Arc<Shared>,
     log: LogStore,
+    network: Arc<dyn Network>,
     /// The latest term in which this master, as leader, has caught up with its log.
     caught_up_in: AtomicU64,
     changing_members: tokio::sync::Mutex<()>,
@@ -130,7 +131,7 @@ impl Replica {
         let id = log.identity(config.seed).await?;
         let machine = Machine::open(config.disk, config.seed, config.on_freed).await?;
         let shared = machine.shared.clone();
-        let dialer = Dialer(config.network.clone());
+        let dialer = Dialer { network: config.network.clone(), log: log.clone() };
         let raft =
             Raft::new(id, raft_config()?, dialer, log.clone(), machine).await.map_err(io::Error::other)?;
         let stored = raft.with_raft_state(|state| state.membership_state.effective().membership().clone());
@@ -148,11 +149,14 @@ impl Replica {
 
         let (server, caught_up_in, changing_members) =
             (raft.server_metrics(), u64::MAX.into(), Default::default());
-        let replica = Self(Arc::new(Inner { id, raft, server, shared, log, caught_up_in, changing_members }));
+        let network = config.network.clone();
+        let replica =
+            Self(Arc::new(Inner { id, raft, server, shared, log, network, caught_up_in, changing_members }));
         if alone {
             replica.lead_alone(&config.address).await?;
         }
         tasks.spawn(replica.clone().raise_version_when_possible(config.network.clone()));
+        tasks.spawn(replica.clone().look_up_members_forever());
         tasks.spawn(replica.clone().take_seat(config.network, config.address, config.peers));
         tasks.spawn(replica.clone().finish_changes_forever());
         tasks.spawn(replica.clone().snapshot_forever(config.snapshot_after));
@@ -188,13 +192,8 @@ impl Replica {
     /// Commits and applies a command, if every master can apply it.
     pub async fn propose(&self, command: &Command) -> Result<Reply, ProposeError> {
         self.leading_term().ok_or(NotLeader)?;
-        if let needed @ 2.. = command.first_version()
-            && let current = self.catalog().cluster_version()
-            && current < needed
-        {
-            return Err(ProposeError::Refused(format!(
-                "this needs cluster version {needed}, and the cluster is at {current}; upgrade every master"
-            )));
+        if let needed @ 2.. = command.first_version() {
+            self.require_version(needed).await?;
         }
         self.commit(command).await
     }
@@ -298,10 +297,19 @@ impl Replica {
     pub async fn shut_down(&self) {
         self.raft().shutdown().await.ok();
         self.0.log.sync().await.ok();
+        self.0.log.note_syncs();
     }
 
     pub(crate) fn raft(&self) -> &Raft {
         &self.0.raft
+    }
+
+    pub(crate) fn network(&self) -> &dyn Network {
+        &*self.0.network
+    }
+
+    pub(crate) fn log(&self) -> &LogStore {
+        &self.0.log
     }
 
     pub(crate) fn shared(&self) -> &Shared {
@@ -331,24 +339,4 @@ impl Replica {
             }
         }
     }
-}
-
-fn raft_config() -> io::Result<Arc<openraft::Config>> {
-    let config = openraft::Config {
-        cluster_name: "shardwell".into(),
-        // A follower stands for election after the longest timeout plus a random one: 650 to 800 ms.
-        heartbeat_interval: 75,
-        election_timeout_min: 250,
-        election_timeout_max: 400,
-        enable_pre_vote: Some(true),
-        // A leader that reaches its followers but cannot hear them must fall silent, or they never replace it.
-        quorum_loss_probe_interval: Some(1600),
-        // Neither the catalog nor the commit index is durable, so a restarted leader must be elected anew.
-        enable_leader_restore: Some(false),
-        snapshot_policy: SnapshotPolicy::Never,
-        max_in_snapshot_log_to_keep: 32,
-        backoff: "20ms 40ms ...200ms".into(),
-        ..Default::default()
-    };
-    config.validate().map(Arc::new).map_err(io::Error::other)
 }

@@ -1,12 +1,12 @@
 //! Answers other masters.
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use openraft::{
     raft::{AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse},
-    type_config::alias::VoteOf,
+    type_config::alias::{LogIdOf, VoteOf},
 };
 use shardwell_transport::net::{BoxStream, rpc};
 use tarpc::context::Context;
@@ -17,6 +17,9 @@ use crate::{
     network::{Answer, Introduction, Peers},
     snapshot,
 };
+
+/// A heartbeat that takes longer than this is probably waiting for a sync.
+const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(5);
 
 /// The serving end of one connection.
 #[derive(Clone)]
@@ -45,6 +48,21 @@ impl Server {
     }
 }
 
+/// Returns if this master still follows `leader`, and has synced its log up to `last`. That is all that the answer to a
+/// request without entries says, but openraft holds it back until later entries are synced too. Behind a slow disk the
+/// leader would lose its lease.
+async fn confirm_heartbeat(
+    raft: &crate::Raft,
+    leader: VoteOf<Types>,
+    last: Option<LogIdOf<Types>>,
+) -> Option<()> {
+    tokio::time::sleep(HEARTBEAT_PATIENCE).await;
+    // This queues behind the heartbeat itself, which has therefore renewed the lease.
+    let vote = raft.with_raft_state(|state| *state.vote_ref()).await.ok()?;
+    let synced = raft.watch_log_progress().get()?;
+    (vote == leader && synced.vote == leader && synced.last_log_id >= last).then_some(())
+}
+
 fn words(error: impl ToString) -> String {
     error.to_string()
 }
@@ -56,7 +74,13 @@ impl Peers for Server {
         to: u64,
         request: AppendEntriesRequest<Types>,
     ) -> Answer<AppendEntriesResponse<Types>> {
-        self.raft(to)?.append_entries(request).await.map_err(words)
+        let (raft, leader, last) = (self.raft(to)?, request.vote, request.prev_log_id);
+        let is_heartbeat = request.entries.is_empty();
+        tokio::select! {
+            biased;
+            answer = raft.append_entries(request) => answer.map_err(words),
+            Some(()) = confirm_heartbeat(raft, leader, last), if is_heartbeat => Ok(AppendEntriesResponse::Success),
+        }
     }
 
     async fn vote(
@@ -67,7 +91,14 @@ impl Peers for Server {
         trial: bool,
     ) -> Answer<VoteResponse<Types>> {
         let raft = self.raft(to)?;
-        if trial { raft.pre_vote(request).await } else { raft.vote(request).await }.map_err(words)
+        if !trial {
+            return raft.vote(request).await.map_err(words);
+        }
+        self.replica.log().check_not_voting()?;
+        let answer = raft.pre_vote(request).await.map_err(words)?;
+        // A vote may have been ahead of it in Raft's queue.
+        self.replica.log().check_not_voting()?;
+        Ok(answer)
     }
 
     async fn snapshot_chunk(self, _: Context, to: u64, offset: u64, bytes: Bytes) -> Answer<()> {

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use shardwell_store::catalog::Reply;
 
-openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = Reply);
+use crate::timing::PatientRuntime;
+
+openraft::declare_raft_types!(pub(crate) Types: D = Proposal, R = Reply, AsyncRuntime = PatientRuntime);
 
 /// An encoded catalog command. It is encoded once and then only shared, until each master applies it.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

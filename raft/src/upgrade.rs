@@ -10,11 +10,25 @@ use futures::future::try_join_all;
 use shardwell_store::catalog::{Command, NEWEST_VERSION};
 use shardwell_transport::net::{self, Network, Service};
 
-use crate::Replica;
+use crate::{ProposeError, Replica};
 
 const SURVEY_EVERY: Duration = Duration::from_secs(1);
 
 impl Replica {
+    /// Fails unless the cluster has this version, or can be raised to it now. A new cluster may not have been surveyed yet.
+    pub(crate) async fn require_version(&self, needed: u16) -> Result<(), ProposeError> {
+        if self.catalog().cluster_version() < needed {
+            self.barrier().await?;
+            Box::pin(self.raise_version(self.network())).await;
+        }
+        match self.catalog().cluster_version() {
+            current if current >= needed => Ok(()),
+            current => Err(ProposeError::Refused(format!(
+                "this needs cluster version {needed}, and the cluster is at {current}; upgrade every master"
+            ))),
+        }
+    }
+
     /// Returns once the cluster has this release's newest version.
     pub(crate) async fn raise_version_when_possible(self, network: Arc<dyn Network>) {
         while self.catalog().cluster_version() < NEWEST_VERSION {
@@ -34,7 +48,7 @@ impl Replica {
         let version =
             agreed.await.ok()?.into_iter().map(|(_, version)| version).min().unwrap_or(NEWEST_VERSION);
         // The lock keeps a master from being admitted between this check and the log entry.
-        let _alone = self.changing_members().try_lock().ok()?;
+        let _alone = self.changing_members().lock().await;
         if version > self.catalog().cluster_version() && self.masters() == masters {
             self.commit(&Command::RaiseVersion(version)).await.ok()?;
             tracing::info!(version, "every master can apply this cluster version, so it is now in force");

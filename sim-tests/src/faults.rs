@@ -6,7 +6,7 @@ use crate::{
     checks,
     failure::Failure,
     plan::Script,
-    power,
+    power, slowness,
     volume::Health,
     workload::Mode,
     world::{World, address},
@@ -39,11 +39,13 @@ enum Fault {
     BreakDisk,
     /// A node is down until its disk counts as away. Little is written meanwhile, so its objects live to come back.
     LongOutage,
+    /// Some masters' syncs take longer than Raft's timeouts.
+    SlowSyncs,
 }
 
 use Fault::*;
 
-const FAULTS: [Fault; 19] = [
+const FAULTS: [Fault; 20] = [
     Partition,
     Partition,
     OneWayPartition,
@@ -63,6 +65,7 @@ const FAULTS: [Fault; 19] = [
     BreakDisk,
     LongOutage,
     LongOutage,
+    SlowSyncs,
 ];
 
 /// The faults of one episode, and what it takes to mend them.
@@ -84,6 +87,9 @@ pub fn run(world: &mut World) -> Result<(), Failure> {
     }
     if world.plan.script == Script::PowerCut {
         return Ok(());
+    }
+    if let Script::Slow(slow) = world.plan.script {
+        return slowness::fail_over(world, slow);
     }
     if world.plan.script == Script::Failover {
         return [Partition, CrashLeader]
@@ -164,10 +170,15 @@ impl Episode<'_> {
                 let longest = Duration::from_millis(self.world.random.u64(20..60));
                 self.world.set_latency(longest);
             }
+            SlowSyncs => {
+                for disk in self.world.stage.disks.borrow().values() {
+                    disk.set_sync_time(Duration::from_millis(1000 >> self.world.random.u8(..8)));
+                }
+            }
             SlowRepair => self.slow_repair(node)?,
             LongOutage if !self.world.stage.volumes.is_empty() => self.long_outage(node)?,
             CrashLeader => self.world.leader().into_iter().for_each(|leader| self.crash(leader)),
-            CrashMasters => self.crash_masters(),
+            CrashMasters => self.crash_masters()?,
             CrashNode | LongOutage => self.crash(node),
             CrashClient => self.crash(client),
             PauseClient => {
@@ -274,23 +285,23 @@ impl Episode<'_> {
         }
     }
 
-    fn crash_masters(&mut self) {
-        let all = self.world.random.bool();
+    fn crash_masters(&mut self) -> Result<(), Failure> {
+        let (all, mut victims) = (self.world.random.bool(), self.world.masters.clone());
+        victims.retain(|_| all || self.world.random.bool());
         // A lone master that syncs lazily may lose its last entries in a power cut, which `power` deals with.
-        let power_cut = !self.world.plan.syncs_lazily();
-        for master in self.world.masters.clone() {
-            if all || self.world.random.bool() {
-                self.crash(master.clone());
-                let kept = if power_cut { self.world.random.usize(..3) } else { usize::MAX };
-                self.world
-                    .stage
-                    .disks
-                    .borrow()
-                    .get(&master)
-                    .into_iter()
-                    .for_each(|disk| disk.cut_power(kept));
-            }
+        let disks: Vec<_> = (victims.iter().filter(|_| !self.world.plan.syncs_lazily()))
+            .filter_map(|master| self.world.stage.disks.borrow().get(master).cloned())
+            .collect();
+        // Unsynced records gather, so that the cut has something to tear.
+        disks.iter().for_each(|disk| disk.stall_syncs());
+        let stall = Duration::from_millis(self.world.random.u64(..400));
+        self.world.run_for(stall)?;
+        victims.into_iter().for_each(|master| self.crash(master));
+        for disk in disks {
+            let dropped = disk.tear(|_| self.world.random.bool())?;
+            self.world.record.count("changes torn off", dropped);
         }
+        Ok(())
     }
 
     fn blank(&mut self, master: &str) {
@@ -306,6 +317,7 @@ impl Episode<'_> {
             world.sim.repair(&*a, &*b);
         }
         world.set_latency(world.plan.latency);
+        world.stage.disks.borrow().values().for_each(|disk| disk.set_sync_time(world.plan.sync_time));
         world.tell_clients(Mode::Work);
         world.stage.volumes.values().for_each(|volume| *volume.health.lock() = Health::Good);
         down.iter().for_each(|host| world.sim.bounce(host.as_str()));

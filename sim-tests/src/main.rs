@@ -12,6 +12,7 @@ mod network;
 mod plan;
 mod power;
 mod sharing;
+mod slowness;
 mod training;
 mod volume;
 mod watcher;
@@ -24,11 +25,11 @@ use std::{
     thread,
 };
 
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 
 use self::{
     failure::Failure,
-    plan::{Plan, Script},
+    plan::{Plan, Script, Slow},
     world::World,
 };
 
@@ -49,14 +50,21 @@ struct Arguments {
     /// Instead of random faults: stall a lone master's syncs, and then cut its power.
     #[arg(long, conflicts_with = "failover")]
     power_cut: bool,
+    /// Instead of random faults: kill leaders while this is slow, and time how long writes stall.
+    #[arg(long, conflicts_with_all = ["failover", "power_cut"])]
+    slow: Option<Slow>,
 }
 
 impl Arguments {
     /// With the flag that selects it.
-    fn script(&self) -> (Script, Option<&'static str>) {
-        match (self.failover, self.power_cut) {
-            (true, _) => (Script::Failover, Some("--failover")),
-            (_, true) => (Script::PowerCut, Some("--power-cut")),
+    fn script(&self) -> (Script, Option<String>) {
+        match (self.failover, self.power_cut, self.slow) {
+            (true, ..) => (Script::Failover, Some("--failover".into())),
+            (_, true, _) => (Script::PowerCut, Some("--power-cut".into())),
+            (.., Some(slow)) => (
+                Script::Slow(slow),
+                slow.to_possible_value().map(|value| format!("--slow={}", value.get_name())),
+            ),
             _ => (Script::Random, None),
         }
     }

@@ -7,10 +7,14 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
-use futures::future::BoxFuture;
-use shardwell_transport::net::{BoxStream, Listener, Network, Stream};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
+use shardwell_transport::net::{BoxStream, Listener, Network, Resolver, Stream};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     runtime::Handle,
@@ -40,12 +44,26 @@ pub struct SimNetwork {
     /// Whether the process passes for a release that has only protocol version 1.
     is_old: bool,
     host: Handle,
+    /// Only where lookups take time.
+    resolver: Option<Arc<Resolver>>,
 }
 
 impl SimNetwork {
     /// For the host that calls this.
-    pub fn new(record: Arc<Record>, is_old: bool) -> Self {
-        Self { record, is_old, host: Handle::current() }
+    pub fn new(record: Arc<Record>, is_old: bool, lookup_time: Duration) -> Self {
+        let resolver = Resolver::new(move |host| {
+            let (address, answered) = (turmoil::lookup(host), tokio::time::sleep(lookup_time));
+            Box::pin(answered.map(move |()| Ok(vec![(address, 0).into()])))
+        });
+        let resolver = (!lookup_time.is_zero()).then(|| Arc::new(resolver));
+        Self { record, is_old, host: Handle::current(), resolver }
+    }
+
+    async fn connect_here(&self, address: &str) -> io::Result<BoxStream> {
+        Ok(self.trace(match &self.resolver {
+            Some(resolver) => TcpStream::connect(resolver.resolve(address).await?[0]).await?,
+            None => TcpStream::connect(address).await?,
+        }))
     }
 
     fn trace(&self, stream: TcpStream) -> BoxStream {
@@ -53,7 +71,7 @@ impl SimNetwork {
     }
 
     async fn connect_through_host(self, address: String) -> io::Result<BoxStream> {
-        let mut far = self.trace(TcpStream::connect(address).await?);
+        let mut far = self.connect_here(&address).await?;
         let (near, mut middle) = tokio::io::duplex(1 << 16);
         tokio::spawn(async move { tokio::io::copy_bidirectional(&mut middle, &mut far).await });
         Ok(Box::new(near) as BoxStream)
@@ -67,7 +85,15 @@ impl Network for SimNetwork {
                 self.host.spawn(self.clone().connect_through_host(address.into())).await?
             });
         }
-        Box::pin(async move { Ok(self.trace(TcpStream::connect(address).await?)) })
+        Box::pin(self.connect_here(address))
+    }
+
+    fn look_up<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(async move {
+            OptionFuture::from(self.resolver.as_ref().map(|resolver| resolver.learn(address)))
+                .await
+                .unwrap_or(Ok(()))
+        })
     }
 
     fn listen<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Box<dyn Listener>>> {

@@ -15,6 +15,25 @@ pub enum Script {
     Random,
     Failover,
     PowerCut,
+    Slow(Slow),
+}
+
+/// What is slow while leaders are killed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Slow {
+    Nothing,
+    /// Each name lookup takes 1 s.
+    Lookups,
+    /// Each name lookup takes 5 s, as when the first name server is silent.
+    NameServer,
+    /// Each sync takes 1 s.
+    Syncs,
+    /// Each master's syncs take a time of their own, of up to 1 s.
+    SomeSyncs,
+    /// Once the cluster runs, each sync takes 3 s.
+    StalledSyncs,
+    /// A round trip between masters takes 100 ms.
+    Network,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -51,6 +70,7 @@ pub struct Plan {
     pub sync_time: Duration,
     pub snapshot_after: u64,
     pub latency: Duration,
+    pub lookup_time: Duration,
 }
 
 impl Plan {
@@ -88,7 +108,20 @@ impl Plan {
             kv: random.bool(),
             blocking: random.u8(..3) == 0,
             upgrading: random.u8(..3) == 0,
+            lookup_time: Duration::ZERO,
         };
+        if let Script::Slow(slow) = script {
+            (plan.masters, plan.reckless, plan.blocking) = (pick(random, &[3, 3, 3, 5]), false, false);
+            (plan.training, plan.kv) = (false, false);
+            (plan.node_ttl, plan.call_timeout) = (millis(8000), millis(30_000));
+            (plan.latency, plan.sync_time) = (millis(1), millis(1));
+            match slow {
+                Slow::Lookups => plan.lookup_time = millis(1000),
+                Slow::NameServer => plan.lookup_time = millis(5000),
+                Slow::Syncs => plan.sync_time = millis(1000),
+                Slow::Nothing | Slow::SomeSyncs | Slow::StalledSyncs | Slow::Network => {}
+            }
+        }
         if script == Script::PowerCut {
             (plan.masters, plan.sync, plan.snapshot_after, plan.training) =
                 (1, SyncMode::Auto, RARE_SNAPSHOTS, true);

@@ -38,7 +38,9 @@ pub fn cut(world: &mut World) -> Result<(), Failure> {
     let (after, newest_version) =
         (incarnations(world), newest_written_version(&checks::leader(world)?.replica().catalog()));
     world.sim.crash(master.as_str());
-    disk.cut_power(0);
+    // Later sectors may be there, but without the first nothing that waited for a sync comes back.
+    let dropped = disk.tear(|sector| sector > 0 && world.random.bool())?;
+    world.record.count("changes torn off", dropped);
     world.record.roll_back(maybe_synced, stalled);
     world.sim.bounce(master.as_str());
     world.run_until_at_once(|world| world.leader().is_some())?;

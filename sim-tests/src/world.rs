@@ -110,7 +110,9 @@ impl World {
             master_addresses: addresses(&masters),
             disks: Default::default(),
             volumes: (nodes.iter().filter(|_| plan.disk_size > 0))
-                .map(|node| (node.clone(), Arc::new(SimVolume::new(plan.disk_size, plan.sync_time))))
+                .map(|node| {
+                    (node.clone(), Arc::new(SimVolume::new(plan.disk_size, plan.sync_time.min(2 * TICK))))
+                })
                 .collect(),
             newcomers: Default::default(),
             is_old: Default::default(),
@@ -226,6 +228,17 @@ impl World {
         });
     }
 
+    /// Starts a client on a host of its own, which no fault touches.
+    pub fn visit(&mut self, work: impl AsyncFnOnce(Client) -> turmoil::Result + 'static) {
+        let (stage, host) = (self.stage.clone(), format!("visitor{}", self.random.u32(..)));
+        self.sim.client(host, async move {
+            let mut config = Config::cluster(&stage.master_addresses);
+            (config.timeout, config.env) = (PATIENCE, stage.env(None));
+            config.transport = Some(shardwell::Transport::Auto);
+            work(Client::start(config).await?).await
+        });
+    }
+
     pub fn tell_clients(&self, mode: Mode) {
         for client in self.stage.modes.borrow().values() {
             client.send_replace(mode);
@@ -265,7 +278,7 @@ impl Stage {
     fn env_of_release(&self, machine: Option<Machine>, is_old: bool) -> Env {
         let sharing = machine.map(|machine| Arc::new(machine) as Arc<dyn Sharing>);
         Env::new(
-            Arc::new(SimNetwork::new(self.record.clone(), is_old)),
+            Arc::new(SimNetwork::new(self.record.clone(), is_old, self.plan.lookup_time)),
             sharing,
             self.seeds.borrow_mut().u64(..),
         )

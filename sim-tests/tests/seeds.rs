@@ -23,6 +23,19 @@ fn a_partition_and_a_leader_crash_lose_nothing_and_replay_exactly() {
     assert_ne!(trace(&first), trace(&other));
 }
 
+/// The simulator fails a run whose writes stall for longer than its case allows.
+#[test]
+fn a_killed_leader_is_replaced_in_time_whatever_is_slow() {
+    for slow in ["nothing", "lookups", "name-server", "syncs", "some-syncs", "stalled-syncs", "network"] {
+        let output = simulate(&["2", "--slow", slow]);
+        assert!(output.contains("3 masters") && output.contains("ms of stall"), "{output}");
+        assert!(
+            slow != "lookups" || output == simulate(&["2", "--slow", slow]),
+            "slow lookups do not replay"
+        );
+    }
+}
+
 #[test]
 fn random_faults_replay_exactly() {
     for seed in ["101", "102", "103"] {
@@ -60,6 +73,7 @@ fn fifty_seeds_of_random_faults_pass() {
         ("blocking calls", 8),
         ("interrupted", 3),
         ("upgraded", 1),
+        ("changes torn off", 3),
     ] {
         assert!(seeds_with(what) >= fewest, "only {} seeds have any {what}", seeds_with(what));
     }
