@@ -24,6 +24,8 @@ DTYPES = [
         "float8_e5m2",
     ]
 ]
+# Mooncake's format and protocol version 1 lack these.
+NEWER_DTYPES = [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cluster import PROGRAM
-from tensors import DTYPES, random_bits, same_bits
+from tensors import DTYPES, NEWER_DTYPES, random_bits, same_bits
 
 INDEX = "model.safetensors.index.json"
 
@@ -46,6 +46,29 @@ def test_a_file_becomes_a_folder_and_then_a_file_again(cli, tmp_path):
     assert "already exists" in cli("export", "first", tmp_path / "folder", fails=True)
     assert "no step 5" in cli("export", "first", tmp_path / "none", "--step", "5", fails=True)
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["again", "first", "folder"]
+
+
+def test_microscaling_tensors_have_the_shapes_that_torch_gives_them(cli, shared_cluster, tmp_path):
+    tensors = {
+        f"{dtype}/{s}": random_bits(s, dtype) for dtype in NEWER_DTYPES for s in [(1,), (3, 0), (5, 7)]
+    }
+    save_file(tensors, tmp_path / "mx.safetensors")
+    cli("import", tmp_path / "mx.safetensors")
+    pulled = {name: random_bits(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    shared_cluster.observer.pull("mx", pulled)
+    assert_same(pulled, tensors)
+    cli("export", "mx", tmp_path / "again.safetensors")
+    assert_same(load_file(tmp_path / "again.safetensors"), tensors)
+
+    shared_cluster.observer.publish("mx", 1, {"pair": random_bits((), torch.float4_e2m1fn_x2)})
+    assert 'cannot hold tensor "pair" of float4_e2m1fn_x2' in cli("export", "mx", tmp_path / "no", fails=True)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("F4", [2, 3]), ("F6_E2M3", [4]), ("F6_E3M2", [4])])
+def test_values_that_straddle_bytes_are_refused_by_name(cli, tmp_path, dtype, shape):
+    header = json.dumps({"odd": {"dtype": dtype, "shape": shape, "data_offsets": [0, 3]}}).encode()
+    (tmp_path / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
+    assert f'tensor "odd" has type {dtype}' in cli("import", tmp_path / "m.safetensors", fails=True)
 
 
 def test_ls_shows_versions_and_tensors_as_text(cli, shared_cluster):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shardwell import ConflictError, IncompleteError, InvalidArgumentError, Shard, dp, ep, pp, tp
-from tensors import DTYPES, check_random_resharding, random_bits, same_bits
+from tensors import DTYPES, NEWER_DTYPES, check_random_resharding, random_bits, same_bits
 
 
 def test_every_dtype_and_odd_shape_round_trips(store):
@@ -64,6 +64,34 @@ def test_numpy_buffers_and_dlpack_go_both_ways(store):
         store.upsert_tensor("key", OnlyDLPack(value))
         store.get_tensor("key", out=OnlyDLPack(out))
         assert (out == value).all()
+
+
+@pytest.mark.parametrize("dtype", NEWER_DTYPES, ids=str)
+def test_microscaling_and_fnuz_types_keep_their_bits_and_their_type(store, dtype):
+    full = random_bits((6, 8), dtype)
+    store.batch_put_tensor(
+        ["w", "w"], [Shard(part, tp(rank, 2, 1)) for rank, part in enumerate(full.chunk(2, 1))]
+    )
+    assert same_bits(store.get_tensor("w"), full) and same_bits(store.get_tensor("w", tp(1, 3, 0)), full[2:4])
+    store.put_tensor("capsule", OnlyDLPack(full.T))
+    assert same_bits(store.get_tensor("capsule"), full.T)
+    store.publish("model", 0, {"w": full})
+    store.pull("model", {"w": (out := random_bits((6, 8), dtype))})
+    assert same_bits(out, full)
+    with pytest.raises(InvalidArgumentError, match=str(dtype).removeprefix("torch.")):
+        store.get_tensor("w", out=torch.zeros(6, 8, dtype=torch.uint8))
+
+
+def test_numpy_gets_the_newer_8_bit_floats_and_never_mistakes_packed_ones(store):
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+    for dtype in NEWER_DTYPES[:3]:
+        store.upsert_tensor("key", powers := torch.tensor([0.5, 1, 4]).to(dtype))
+        assert store.get_tensor("key", framework="numpy").astype("f4").tolist() == powers.float().tolist()
+    store.upsert_tensor("key", random_bits([4], torch.float4_e2m1fn_x2))
+    with pytest.raises(InvalidArgumentError, match="no packed type like float4_e2m1fn_x2"):
+        store.get_tensor("key", framework="numpy")
+    with pytest.raises(InvalidArgumentError, match='"float4_e2m1fn" is not supported'):
+        store.upsert_tensor("key", np.zeros(4, ml_dtypes.float4_e2m1fn))
 
 
 def test_a_returned_tensor_is_not_reused_while_a_view_of_it_lives(store):

@@ -49,6 +49,19 @@ dtypes! {
     F8E5M2 "float8_e5m2" 1,
     C64 "complex64" 8,
     C128 "complex128" 16,
+    F8E4M3Fnuz "float8_e4m3fnuz" 1,
+    F8E5M2Fnuz "float8_e5m2fnuz" 1,
+    F8E8M0 "float8_e8m0fnu" 1,
+    // As in torch, an element is a byte that holds two values.
+    F4E2M1x2 "float4_e2m1fn_x2" 1,
+}
+
+impl DType {
+    /// The first version of the protocol and of the log that has this type.
+    #[doc(hidden)]
+    pub const fn first_version(self) -> u16 {
+        if self as u8 <= Self::C128 as u8 { 1 } else { 2 }
+    }
 }
 
 impl fmt::Display for DType {

@@ -87,10 +87,11 @@ async fn write_file(
     tensors.sort_by_key(|(_, spec)| std::cmp::Reverse(spec.dtype.size()));
     let (mut infos, mut end) = (Vec::new(), 0);
     for (name, spec) in &tensors {
-        let dtype = files::file_dtype(spec.dtype).filter(|_| *name != "__metadata__");
-        let dtype =
-            dtype.with_context(|| format!("safetensors cannot hold tensor {name:?} of {}", spec.dtype))?;
-        let (start, shape) = (end, spec.shape.iter().map(|extent| *extent as usize).collect());
+        let described = files::to_file(spec.dtype, &spec.shape).filter(|_| *name != "__metadata__");
+        let (dtype, shape) = described.with_context(|| {
+            format!("safetensors cannot hold tensor {name:?} of {} and shape {:?}", spec.dtype, spec.shape)
+        })?;
+        let start = end;
         end += spec.size() as usize;
         infos.push((name.to_string(), TensorInfo { dtype, shape, data_offsets: (start, end) }));
     }

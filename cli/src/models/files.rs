@@ -7,19 +7,26 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use safetensors::{Dtype, tensor::Metadata};
+use safetensors::{
+    Dtype,
+    tensor::{Metadata, TensorInfo},
+};
 use shardwell::{DType, Layout};
 
 pub const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit for a header. It serves for an index too.
 pub const MAX_JSON_BYTES: u64 = 100_000_000;
 
-const DTYPES: [(Dtype, DType); 16] = [
+const DTYPES: [(Dtype, DType); 20] = [
     (Dtype::BOOL, DType::Bool),
     (Dtype::U8, DType::U8),
     (Dtype::I8, DType::I8),
     (Dtype::F8_E5M2, DType::F8E5M2),
     (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::F8_E5M2FNUZ, DType::F8E5M2Fnuz),
+    (Dtype::F8_E4M3FNUZ, DType::F8E4M3Fnuz),
+    (Dtype::F8_E8M0, DType::F8E8M0),
+    (Dtype::F4, DType::F4E2M1x2),
     (Dtype::I16, DType::I16),
     (Dtype::U16, DType::U16),
     (Dtype::F16, DType::F16),
@@ -33,8 +40,27 @@ const DTYPES: [(Dtype, DType); 16] = [
     (Dtype::U64, DType::U64),
 ];
 
-pub fn file_dtype(dtype: DType) -> Option<Dtype> {
-    DTYPES.iter().find(|(_, ours)| *ours == dtype).map(|(theirs, _)| *theirs)
+/// A tensor's type and shape in a header, if the format can hold it. A header counts 4-bit values, and the store their pairs.
+pub fn to_file(dtype: DType, shape: &[u64]) -> Option<(Dtype, Vec<usize>)> {
+    let (theirs, _) = DTYPES.iter().find(|(_, ours)| *ours == dtype)?;
+    let mut shape: Vec<_> = shape.iter().map(|extent| *extent as usize).collect();
+    if *theirs == Dtype::F4 {
+        let last = shape.last_mut()?;
+        *last = last.checked_mul(2)?;
+    }
+    Some((*theirs, shape))
+}
+
+fn from_file(name: &str, info: &TensorInfo) -> anyhow::Result<Layout> {
+    let (_, dtype) = (DTYPES.iter().find(|(theirs, _)| *theirs == info.dtype))
+        .with_context(|| format!("tensor {name:?} has type {:?}, which is not supported", info.dtype))?;
+    let mut shape: Vec<_> = info.shape.iter().map(|extent| *extent as u64).collect();
+    if info.dtype == Dtype::F4 {
+        *shape.last_mut().filter(|last| last.is_multiple_of(2)).with_context(|| {
+            format!("tensor {name:?} has type F4 and shape {:?}, so its rows are not whole bytes", info.shape)
+        })? /= 2;
+    }
+    Layout::contiguous(*dtype, &shape).with_context(|| format!("tensor {name:?}"))
 }
 
 /// A file whose header is sound and matches its length.
@@ -68,11 +94,7 @@ pub fn read_header(path: &Path) -> anyhow::Result<Source> {
     let mut tensors = Vec::new();
     for name in header.offset_keys() {
         let info = header.info(&name).context("its header is malformed")?;
-        let dtype = DTYPES.iter().find(|(theirs, _)| *theirs == info.dtype);
-        let (_, dtype) = dtype
-            .with_context(|| format!("tensor {name:?} has type {:?}, which is not supported", info.dtype))?;
-        let shape: Vec<_> = info.shape.iter().map(|extent| *extent as u64).collect();
-        let layout = Layout::contiguous(*dtype, &shape).with_context(|| format!("tensor {name:?}"))?;
+        let layout = from_file(&name, info)?;
         tensors.push((name, layout));
     }
     Ok(Source { path: path.into(), data_start: 8 + length, tensors })
