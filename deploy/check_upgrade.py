@@ -15,12 +15,16 @@ import time
 import urllib.request
 from pathlib import Path
 
+import ml_dtypes
+import numpy
+
 import shardwell
 
 NEW = sys.executable
 LOAD = Path(__file__).with_name("upgrade_load.py")
 NODES = ["a", "b", "c"]
 COLD_KEYS = [f"cold/{number}" for number in range(600)]
+SCALES = numpy.array([0.5, 1, 2], ml_dtypes.float8_e8m0fnu)
 
 
 def wait_for(condition, what):
@@ -122,6 +126,25 @@ def check_old_master_is_refused(cluster, old):
     late.kill()
 
 
+def check_new_dtype_waits_for_the_version(store):
+    try:
+        store.put_tensor("scales", SCALES)
+    except (shardwell.IncompatibleError, shardwell.InvalidArgumentError) as error:
+        assert "version 2" in str(error), error
+    else:
+        sys.exit("a master of the release was sent a dtype that it lacks")
+
+
+def check_new_dtype_passes_the_release_by(cluster, store, old):
+    """Its nodes copy such a tensor, and its clients are told why they cannot read it."""
+    store.put_tensor("scales", SCALES, prefer="a")
+    store.move("scales", "a", "b")
+    assert store.get_tensor("scales").tobytes() == SCALES.tobytes()
+    read = f"import shardwell; shardwell.connect({cluster.masters!r}).get_tensor('scales')"
+    refusal = subprocess.run([old, "-c", read], capture_output=True, text=True).stderr
+    assert "InvalidArgumentError" in refusal and "float8_e8m0fnu" in refusal, refusal
+
+
 def main():
     old = sys.argv[1]
     with contextlib.ExitStack() as stack:
@@ -143,12 +166,14 @@ def main():
         )
         # Until the last master is upgraded, any can go back.
         for master, python in [(first, NEW), (second, NEW), (first, old), (first, NEW)]:
+            check_new_dtype_waits_for_the_version(store)
             cluster.replace(master, python)
         assert cluster.has_version(first, 1) and cluster.has_version(second, 1)
         cluster.replace(third, NEW)
         wait_for(
             lambda: all(cluster.has_version(master, 2) for master in cluster.addresses), "the version rises"
         )
+        check_new_dtype_passes_the_release_by(cluster, store, old)
         for node in NODES:
             cluster.replace(node, NEW)
 

@@ -120,7 +120,7 @@ def check_framework(framework: Framework | None) -> None:
 def to_tensor(report: Any, framework: Framework | None) -> Any:
     buffer, dtype, shape, _, origin = report
     # What NumPy cannot hold by itself goes to torch too, unless NumPy wrote it.
-    suits_torch = origin == "torch" or (not origin and dtype.startswith(("bfloat", "float8")))
+    suits_torch = origin == "torch" or (not origin and dtype.startswith(("bfloat", "float8", "float4")))
     library = framework or ("torch" if suits_torch and importlib.util.find_spec("torch") else "numpy")
     try:
         return wrap(buffer, dtype, shape, library)

@@ -135,6 +135,8 @@ def wrap(buffer: Any, dtype: str, shape: Sequence[int], library: str, offset: in
         return torch.frombuffer(buffer, dtype=getattr(torch, dtype), offset=offset).view(shape)
     import numpy
 
+    if dtype.endswith("_x2"):
+        raise InvalidArgumentError(f"NumPy has no packed type like {dtype}; ask for torch")
     if dtype.startswith(("bfloat", "float8")):
         # Importing it teaches NumPy these names.
         with contextlib.suppress(ImportError):

@@ -58,8 +58,7 @@ pub fn describe_dlpack(capsule: &Bound<'_, PyCapsule>) -> PyResult<Description> 
         }
     };
     let (code, bits, lanes) = (tensor.type_code, tensor.bits, tensor.lanes);
-    let dtype = dtype(code, bits).filter(|_| lanes == 1);
-    let dtype = dtype.ok_or_else(|| {
+    let dtype = dtype(code, bits, lanes).ok_or_else(|| {
         invalid(py, format!("DLPack type {code} with {lanes} x {bits} bits is not supported"))
     })?;
     let numbers = |pointer: *const i64| {
@@ -74,8 +73,10 @@ pub fn describe_dlpack(capsule: &Bound<'_, PyCapsule>) -> PyResult<Description> 
     Ok((tensor.data as u64 + tensor.byte_offset, dtype.name(), shape, strides, writable))
 }
 
-fn dtype(code: u8, bits: u8) -> Option<DType> {
+fn dtype(code: u8, bits: u8, lanes: u16) -> Option<DType> {
     let name = match code {
+        17 if (bits, lanes) == (4, 2) => return Some(DType::F4E2M1x2),
+        _ if lanes != 1 => return None,
         0 => format!("int{bits}"),
         1 => format!("uint{bits}"),
         2 => format!("float{bits}"),
@@ -83,7 +84,10 @@ fn dtype(code: u8, bits: u8) -> Option<DType> {
         5 => format!("complex{bits}"),
         6 => "bool".into(),
         10 => "float8_e4m3fn".into(),
+        11 => "float8_e4m3fnuz".into(),
         12 => "float8_e5m2".into(),
+        13 => "float8_e5m2fnuz".into(),
+        14 => "float8_e8m0fnu".into(),
         _ => return None,
     };
     name.parse().ok().filter(|dtype: &DType| dtype.size() * 8 == u64::from(bits))

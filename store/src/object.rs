@@ -125,6 +125,11 @@ pub struct Object {
 }
 
 impl Object {
+    /// The first version of the protocol and of the log that can describe it.
+    pub fn first_version(&self) -> u16 {
+        self.tensor.as_ref().map_or(1, |tensor| tensor.dtype.first_version())
+    }
+
     pub fn replicas(&self) -> impl Iterator<Item = &[Extent]> {
         let mut filled = 0;
         self.extents.split_inclusive(move |extent| {

@@ -102,7 +102,8 @@ impl Relocation<'_> {
             Some(from) => (replica_on(from)?, Purpose::Move),
             None => replica_on(self.to).is_none().then_some((0, Purpose::Add))?,
         };
-        let mut source = object.clone();
+        // The node only copies bytes, and may be of a release that lacks the dtype.
+        let mut source = Object { tensor: None, ..object.clone() };
         source.extents.rotate_left(object.replicas().take(first).map(<[_]>::len).sum());
         Some(Job {
             key: self.call.catalog.namespace().add_namespace(self.key.clone()),

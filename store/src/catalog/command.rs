@@ -107,6 +107,7 @@ impl Command {
             Self::Model(
                 models::Change::Report { .. } | models::Change::Enter { .. } | models::Change::Lose(_),
             ) => 2,
+            Self::Put { puts, .. } => puts.iter().map(|put| put.object.first_version()).max().unwrap_or(1),
             _ => 1,
         }
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use shardwell_store::{AllocationId, Extent, Key, Namespace, NodeId, SessionId, Ticket, v1::Convert};
 
-use super::types::*;
+use super::{dtypes, types::*};
 use crate::{
     batch::Batch,
     protocol::{MasterRequest, MasterResponse, requests, responses},
@@ -18,9 +18,10 @@ macro_rules! methods {
         pub(crate) enum Response { $($old($answer)),* }
 
         impl Request {
-            /// `None` if version 1 lacks the method.
+            /// `None` if version 1 lacks the method, or a dtype in it.
             pub fn freeze(request: MasterRequest) -> Option<Self> {
                 match request {
+                    _ if dtypes::has_newer(&request) => None,
                     $(MasterRequest::$service(requests::$service::$new { $($argument),* }) => {
                         Some(Self::$old { $($argument: $argument.convert()),* })
                     })*
@@ -40,7 +41,7 @@ macro_rules! methods {
         impl Response {
             /// `None` if version 1 lacks the method.
             pub fn freeze(response: MasterResponse) -> Option<Self> {
-                match response {
+                match dtypes::refuse_newer(response) {
                     $(MasterResponse::$service(responses::$service::$new(answer)) => Some(Self::$old(answer.convert())),)*
                     _ => None,
                 }

@@ -3,6 +3,7 @@
 //! A master thaws each request into the newest version, answers it as any other, and freezes the response. A process
 //! that dials a master of version 1 does the reverse.
 
+mod dtypes;
 mod messages;
 pub(crate) mod types;
 
