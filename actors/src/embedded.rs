@@ -38,11 +38,13 @@ impl Embedded {
         transport: Transport,
         env: Env,
     ) -> Result<Arc<dyn LocalNode>> {
-        let Config { memory, listen, advertise, name, disk, rdma_devices, timeout, .. } = config.clone();
+        let Config { memory, listen, advertise, name, domain, disk, rdma_devices, timeout, .. } =
+            config.clone();
         let config = NodeConfig {
             listen,
             advertise,
             name,
+            domain,
             disk,
             transport: Some(transport),
             rdma_devices,

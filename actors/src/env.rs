@@ -72,6 +72,14 @@ impl Env {
         if self.is_real { real().unwrap_or(SystemTime::UNIX_EPOCH) } else { self.created }
     }
 
+    /// The failure domain, from this setting or else from the environment's.
+    pub(crate) fn domain(&self, given: Option<&str>) -> Option<String> {
+        let variable = std::env::var_os("SHARDWELL_DOMAIN").filter(|_| self.is_real);
+        let variable = variable.as_ref().map(|text| text.to_string_lossy());
+        let mut names = given.into_iter().chain(variable.as_deref()).map(str::trim);
+        names.find(|name| !name.is_empty()).map(Into::into)
+    }
+
     /// The transport and the NICs, from these settings or else from the environment's.
     pub(crate) fn paths(
         &self,

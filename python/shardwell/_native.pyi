@@ -48,6 +48,7 @@ class Client:
         disk: str | os.PathLike[str] | None = None,
         disk_size: int | None = None,
         advertise: str | None = None,
+        domain: str | None = None,
         token: str | None = None,
         tls: bool | None = None,
         insecure: bool | None = None,

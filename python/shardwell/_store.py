@@ -48,6 +48,7 @@ def connect(
     listen: str | None = None,
     advertise: str | None = None,
     name: str | None = None,
+    domain: str | None = None,
     timeout: float = 30.0,
     transport: Literal["auto", "tcp", "rdma"] | None = None,
     rdma_devices: str | Sequence[str] | None = None,
@@ -67,6 +68,7 @@ def connect(
         listen: The `HOST:PORT` at which lent memory is served. The default is a free loopback port.
         advertise: The `HOST` or `HOST:PORT` at which others reach it, if not `listen`.
         name: The lent memory's node name. The default is its address.
+        domain: Its failure domain, such as a rack. The default is `SHARDWELL_DOMAIN`, or its address's host.
         timeout: Seconds allowed for connecting, and for each call.
         transport: `"tcp"` or `"rdma"` rules out the rest. The default is `SHARDWELL_TRANSPORT`, or `"auto"`.
         rdma_devices: Like `"mlx5_0,mlx5_1"`, or `"none"`. The default is `SHARDWELL_RDMA_DEVICES`, or all.
@@ -88,6 +90,7 @@ def connect(
             disk=disk,
             disk_size=size,
             advertise=advertise,
+            domain=domain,
             token=token,
             tls=tls,
             insecure=insecure,

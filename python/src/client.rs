@@ -93,7 +93,7 @@ impl Client {
 #[pymethods]
 impl Client {
     #[new]
-    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, *, through_node = false, rdma_devices = None, namespace = None, disk = None, disk_size = None, advertise = None, token = None, tls = None, insecure = None))]
+    #[pyo3(signature = (masters, memory, listen, name, timeout, transport, *, through_node = false, rdma_devices = None, namespace = None, disk = None, disk_size = None, advertise = None, domain = None, token = None, tls = None, insecure = None))]
     #[expect(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
@@ -109,6 +109,7 @@ impl Client {
         disk: Option<PathBuf>,
         disk_size: Option<i128>,
         advertise: Option<String>,
+        domain: Option<String>,
         token: Option<&str>,
         tls: Option<bool>,
         insecure: Option<bool>,
@@ -123,7 +124,7 @@ impl Client {
             (None, Some(_)) => return Err(invalid(py, "disk_size needs a disk")),
             (None, None) => {}
         }
-        (config.rdma_devices, config.advertise) = (rdma_devices, advertise);
+        (config.rdma_devices, config.advertise, config.domain) = (rdma_devices, advertise, domain);
         config.access.token = token.map(Token::new).transpose().map_err(|cause| invalid(py, cause))?;
         (config.access.tls, config.access.insecure) = (tls, insecure);
         config.transport =

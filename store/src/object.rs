@@ -16,7 +16,7 @@ pub struct NodeInfo {
     /// What writers call it when they prefer it.
     pub name: String,
     pub address: String,
-    /// Equal for processes that can share memory.
+    /// Equal for processes that can share memory: the kernel's boot id, a slash, and the network namespace.
     pub host: String,
     /// Replicas go to different domains where there are enough.
     pub domain: String,
@@ -58,6 +58,11 @@ impl Medium {
 }
 
 impl NodeInfo {
+    /// Equal for nodes under one kernel, in whatever containers, if they can tell.
+    pub fn machine(&self) -> Option<&str> {
+        self.host.split('/').next().filter(|boot| !boot.is_empty())
+    }
+
     pub fn check(&self) -> Result<(), String> {
         let mut texts = [&self.name, &self.address, &self.host, &self.domain].into_iter().chain(&self.socket);
         if texts.any(|text| text.len() > MAX_NAME_BYTES) {

@@ -12,6 +12,7 @@ pub fn headroom(capacity: u64) -> u64 {
 pub struct Candidate<'a> {
     pub name: &'a str,
     pub domain: &'a str,
+    pub machine: Option<&'a str>,
     pub capacity: u64,
     /// The writer's latest estimate.
     pub free: u64,
@@ -27,7 +28,7 @@ impl<'a> Candidate<'a> {
     /// One that is not near.
     pub fn new(info: &'a NodeInfo, free: u64, suspect: bool) -> Self {
         let NodeInfo { ref name, ref domain, capacity, medium, process, .. } = *info;
-        Self { name, domain, capacity, free, near: false, suspect, medium, process }
+        Self { name, domain, machine: info.machine(), capacity, free, near: false, suspect, medium, process }
     }
 }
 
@@ -58,12 +59,15 @@ pub fn choose(candidates: &[Candidate<'_>], request: &PlacementRequest<'_>, seed
         // evict while the rest of the cluster kept stale data.
         let roomy = node.free >= request.size + 2 * headroom(node.capacity);
         let preference = request.preferred.iter().position(|name| name == node.name);
-        let shares_domain = request.holders.iter().any(|&holder| candidates[holder].domain == node.domain);
+        let holders = || request.holders.iter().map(|&holder| &candidates[holder]);
+        // Containers on one machine have addresses of their own, and so by default domains of their own.
+        let shares_machine = node.machine.is_some() && holders().any(|holder| holder.machine == node.machine);
+        let shares_domain = holders().any(|holder| holder.domain == node.domain);
         (
             node.suspect,
             preference.unwrap_or(usize::MAX),
             (node.medium == Medium::Gpu) != request.gpu,
-            shares_domain,
+            (shares_machine, shares_domain),
             !roomy,
             !(roomy && node.near),
             node.free < request.size,
@@ -116,6 +120,7 @@ mod tests {
     const EMPTY: Candidate<'static> = Candidate {
         name: "",
         domain: "",
+        machine: None,
         capacity: 6400,
         free: 6400,
         near: false,
@@ -169,6 +174,34 @@ mod tests {
             [0, 1000, 0]
         );
         assert_eq!(shares(nodes, PlacementRequest { holders: &[0, 1, 2], ..WISH }), [0, 0, 0]);
+    }
+
+    #[test]
+    fn replicas_avoid_one_machine_whatever_its_nodes_call_their_domains() {
+        let info = |host: &str, domain: &str| {
+            let (name, address, host, domain) = (String::new(), String::new(), host.into(), domain.into());
+            let medium = Medium::Dram;
+            NodeInfo {
+                name,
+                address,
+                host,
+                domain,
+                socket: None,
+                capacity: 6400,
+                nics: 0,
+                medium,
+                process: 0,
+            }
+        };
+        let second = |infos: [NodeInfo; 3]| {
+            let nodes = infos.each_ref().map(|info| Candidate::new(info, 6400, false));
+            shares(nodes, PlacementRequest { holders: &[0], ..WISH })
+        };
+        assert_eq!(second([info("a/1", "x"), info("a/2", "y"), info("b/1", "z")]), [0, 0, 1000]);
+        assert_eq!(second([info("a/1", "x"), info("a/2", "y"), info("b/1", "x")]), [0, 0, 1000]);
+        assert_eq!(second([info("a/1", "x"), info("a/2", "y"), info("a/3", "x")]), [0, 1000, 0]);
+        // These could not read their boot ids.
+        assert_eq!(second([info("/1", "x"), info("/1", "y"), info("b/1", "x")]), [0, 1000, 0]);
     }
 
     #[test]

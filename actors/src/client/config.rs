@@ -22,6 +22,8 @@ pub struct Config {
     pub access: Access,
     /// The lent memory's node name. The default is its address.
     pub name: Option<String>,
+    /// The lent memory's failure domain. The default is `SHARDWELL_DOMAIN`, or else its address's host.
+    pub domain: Option<String>,
     /// The limit for starting, and for each call.
     pub timeout: Duration,
     /// `None` takes it from `SHARDWELL_TRANSPORT`.
@@ -53,6 +55,7 @@ impl Config {
             advertise: None,
             access: Access::default(),
             name: None,
+            domain: None,
             timeout: Duration::from_secs(30),
             transport: None,
             rdma_devices: None,

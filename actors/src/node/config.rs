@@ -27,7 +27,8 @@ pub struct NodeConfig {
     pub any_user: bool,
     /// What writers call it when they prefer it. The default is its address.
     pub name: Option<String>,
-    /// Replicas go to different failure domains where there are enough. The default is its address's host.
+    /// Replicas go to different failure domains where there are enough. The default is `SHARDWELL_DOMAIN`, or else
+    /// its address's host.
     pub domain: Option<String>,
     /// Bytes a second that this node copies from others, to restore replicas and to drain them.
     pub repair_rate: u64,

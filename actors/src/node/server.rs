@@ -76,7 +76,7 @@ impl Node {
             name,
             address,
             host: config.env.sharing.as_ref().map(|sharing| sharing.host().into()).unwrap_or_default(),
-            domain: config.domain.clone().unwrap_or_else(|| host.into()),
+            domain: config.env.domain(config.domain.as_deref()).unwrap_or_else(|| host.into()),
             socket: None,
             nics: 0,
             capacity: usable(config.memory)?,
