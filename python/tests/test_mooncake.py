@@ -276,6 +276,42 @@ def test_no_method_goes_untested(kind, files):
     assert [name for name in dir(kind) if name[0] != "_" and name not in called] == []
 
 
+@pytest.mark.parametrize("address", ["etcd://a:2379;b:2379", " Redis://a:6379", "k8s://space/lease"])
+def test_an_ha_config_stays_as_it_is_once_the_masters_are_named(shared_cluster, monkeypatch, caplog, address):
+    config = {"local_hostname": "127.0.0.1", "metadata_server": address, "master_server_address": address}
+    monkeypatch.delenv("SHARDWELL_MASTERS", raising=False)
+    with contextlib.closing(api.MooncakeDistributedStore()) as store:
+        assert store.setup(config) == -600 and "SHARDWELL_MASTERS" in caplog.text
+        monkeypatch.setenv("SHARDWELL_MASTERS", shared_cluster.masters)
+        assert store.setup(config) == 0 and store.put("ha", b"value") == 0
+        assert shared_cluster.observer.get("ha") == b"value" and shared_cluster.observer.remove("ha")
+
+
+def test_a_failed_lookup_has_its_number_and_is_not_taken_for_a_hit(store):
+    refused = api.MooncakeDistributedStore()
+    assert refused.setup("127.0.0.1", "", 0, 0, "tcp", "", "no address") == -600
+    failures = [refused.is_exist("key"), *refused.batch_is_exist(["key"]), *refused.batch_probe_key(["key"])]
+    assert failures == [-600] * 3 and not any(failures)
+    store.put("key", b"value")
+    answers = store.batch_is_exist(["key", "", "missing"])
+    assert answers == [1, -600, 0] and list(map(bool, answers)) == [True, False, False]
+
+
+def test_lent_memory_takes_its_failure_domain_from_an_argument_or_the_variable(make_cluster, monkeypatch):
+    cluster = make_cluster()
+    cluster.connect(memory="1MiB", name="default")
+    monkeypatch.setenv("SHARDWELL_DOMAIN", " rack-1 ")
+    cluster.connect(memory="1MiB", name="variable")
+    cluster.connect(memory="1MiB", name="argument", domain="rack-2")
+    with contextlib.closing(join(cluster.masters, 1 << 20, "127.0.0.1:1")):
+        assert {node["name"]: node["domain"] for node in cluster.nodes()} == {
+            "default": "127.0.0.1",
+            "variable": "rack-1",
+            "argument": "rack-2",
+            "127.0.0.1:1": "rack-1",
+        }
+
+
 def test_setup_refuses_what_it_cannot_do(shared_cluster, caplog):
     store, arguments = (
         api.MooncakeDistributedStore(),

@@ -34,6 +34,13 @@ _CODES: dict[type[errors.ShardwellError], int] = {
 }
 
 
+class FailedLookup(int):
+    """An error number that is false. Callers such as LMCache only test a lookup's answer for truth."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
 def code_of(error: errors.ShardwellError) -> int:
     return _CODES.get(type(error), INTERNAL)
 
@@ -48,6 +55,10 @@ def counts(results: list[Any]) -> list[int]:
     return [
         code_of(result) if isinstance(result, errors.ShardwellError) else int(result) for result in results
     ]
+
+
+def lookup_answers(results: list[Any]) -> list[int]:
+    return [FailedLookup(answer) if answer < 0 else answer for answer in counts(results)]
 
 
 def status(call: Callable[[], Any]) -> int:

@@ -15,7 +15,7 @@ from typing import Any, overload
 
 from ... import _native
 from ...errors import ClosedError, InvalidArgumentError, ShardwellError
-from .._results import log, namespace_for, rdma_choice
+from .._results import log, namespace_for, rdma_choice, warn_once
 from ._codes import INTERNAL, INVALID, UNSUPPORTED, code_of, status
 from ._memory import MooncakeHostMemAllocator
 from .mooncake_config import setup_arguments
@@ -25,6 +25,7 @@ _DEFAULT_SIZE = 16 << 20
 # Callers check that a segment's name has a port in this range.
 _PORTS = range(12300, 14301)
 _MAX_DISKS = 1024
+_HA_BACKENDS = ("etcd", "redis", "k8s")
 
 
 class Connection:
@@ -141,6 +142,7 @@ class Connection:
             return _refuse("the store is already set up")
         with contextlib.ExitStack() as cleanup:
             try:
+                masters = masters if through_node else _without_ha_backend(masters)
                 host, name = _split_hostname(hostname)
                 name = name or _claim_name(host, cleanup)
                 disk, size = (_claim_disk(Path(disks), cleanup), _disk_size()) if disks else (None, None)
@@ -241,6 +243,20 @@ class Connection:
 def _refuse(cause: object, code: int = INVALID) -> int:
     log.error("setup failed: %s", cause)
     return code
+
+
+def _without_ha_backend(address: str) -> str:
+    """Mooncake's HA mode names the service that elects its master, as in `etcd://...`."""
+    backend, is_url, _ = str.strip(address).lower().partition("://")
+    if not is_url or backend not in _HA_BACKENDS:
+        return address
+    if not (masters := os.environ.get("SHARDWELL_MASTERS", "").strip()):
+        raise InvalidArgumentError(
+            f"master_server_address names {backend}, and Shardwell's masters elect their leader themselves; "
+            "list them there as HOST:PORT,HOST:PORT, or in SHARDWELL_MASTERS"
+        )
+    warn_once(f"master_server_address names {backend}; using SHARDWELL_MASTERS in its place")
+    return masters
 
 
 def _split_hostname(hostname: str) -> tuple[str, str | None]:

@@ -11,7 +11,7 @@ from ..._reports import Stat, to_stat
 from ..._views import bytes_of
 from ...errors import InvalidArgumentError, ShardwellError
 from .._results import attempt, for_keys, rows
-from ._codes import INVALID, MISSING, UNFINISHED, code_of, count, counts, statuses
+from ._codes import INVALID, MISSING, UNFINISHED, code_of, count, counts, lookup_answers, statuses
 from ._config import Config, put_options
 from ._connection import Connection
 
@@ -179,7 +179,7 @@ class Objects(Connection):
             # Bytes turn the booleans into integers without a loop in Python.
             return list(bytes(results))
         except TypeError:
-            return counts(results)
+            return lookup_answers(results)
 
     def _stat(self, keys: Keys, lease: bool = False) -> list[Stat | int]:
         """What each key holds, or the code for why it cannot be read."""
