@@ -15,7 +15,8 @@ logFormat: json
 clusterDomain: cluster.local
 
 master:
-  # 1, 3 or 5. It counts only when the cluster is founded.
+  # 1, 3 or 5. An upgrade may raise it. It refuses to lower it until those masters have been removed, as
+  # docs/deployment.md describes. Tools that only render the chart cannot check that.
   replicas: 3
   storage: 20Gi
   storageClassName: ""
@@ -29,13 +30,13 @@ master:
 node:
   # What each host lends. It counts against the pod's memory.
   memory: 8GiB
-  # On the host's network, engines that are there too can map the node's memory, and RDMA works.
+  # On the host's network, engines that are there too can map the node's memory.
   hostNetwork: true
   port: 50060
   httpPort: 9004
   # A directory on each host for a disk tier. User 10051 must be able to write there.
   diskPath: ""
-  # Any flag of `shardwell node`, like {disk-size: 1TiB}.
+  # Any flag of `shardwell node`, like {disk-size: 1TiB}. A pod gets 35 s more than its `grace` to stop.
   settings: {}
   resources:
     requests: {cpu: "2", memory: 9Gi}

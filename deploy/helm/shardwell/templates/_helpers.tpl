@@ -18,6 +18,24 @@
 {{ .Values.token.existingSecret | default (include "shardwell.name" .) }}
 {{- end }}
 
+{{/* A time as the program takes it, like "1m 30s", in seconds and rounded up. */}}
+{{- define "shardwell.seconds" -}}
+{{- $text := toString . | lower | nospace -}}
+{{- $units := dict "ns|nsecs?|nanos" 1e-9 "us|µs|usecs?" 1e-6 "ms|msecs?|millis" 1e-3 "s|secs?|seconds?" 1 "m|mins?|minutes?" 60 "h|hrs?|hours?" 3600 "d|days?" 86400 "w|wks?|weeks?" 604800 -}}
+{{- if not (regexMatch (printf `^(0|([0-9]+(\.[0-9]+)?(%s))+)$` (keys $units | join "|")) $text) -}}
+{{- fail (printf "node.settings.grace is %v; write it with a unit, like 90s or 5m" .) -}}
+{{- end -}}
+{{- $seconds := 0.0 -}}
+{{- range $part := regexFindAll `[0-9.]+[^0-9.]+` $text -1 -}}
+{{- range $names, $factor := $units -}}
+{{- if regexMatch (printf `^[0-9.]+(%s)$` $names) $part -}}
+{{- $seconds = addf $seconds (mulf (regexFind `[0-9.]+` $part) $factor) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- ceil $seconds | int -}}
+{{- end }}
+
 {{/* The rest take (list $ "master") or (list $ "node"). */}}
 {{- define "shardwell.labels" -}}
 app.kubernetes.io/name: shardwell

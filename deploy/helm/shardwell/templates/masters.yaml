@@ -1,5 +1,12 @@
 {{- $role := list . "master" }}
 {{- $name := printf "%s-master" (include "shardwell.name" .) }}
+{{- $count := int .Values.master.replicas }}
+{{- $running := lookup "apps/v1" "StatefulSet" .Release.Namespace $name | dig "spec" "replicas" 0 | int }}
+{{- /* A claim outlasts its pod, so it also shows masters that were scaled away or uninstalled without being removed. */}}
+{{- $claim := printf "data-%s-%d" $name $count }}
+{{- if or (gt $running $count) (lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claim) }}
+{{- fail (printf "master.replicas is %d, but the cluster has more masters, and stopping them could cost its quorum. Set it as before, or first take %s-%d and the later ones out with `shardwell members remove`, scale the StatefulSet to %d and delete their volume claims" $count $name $count $count) }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -46,10 +53,10 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /var/lib/shardwell}
           {{- include "shardwell.container" $role | nindent 10 }}
-            - {name: SHARDWELL_LISTEN, value: "0.0.0.0:50051"}
+            - {name: SHARDWELL_LISTEN, value: "[::]:50051"}
             - {name: SHARDWELL_ADVERTISE, value: "$(POD_NAME).{{ include "shardwell.domain" . }}"}
             - {name: SHARDWELL_PEERS, value: "$(SHARDWELL_MASTERS)"}
-            - {name: SHARDWELL_HTTP, value: "0.0.0.0:9003"}
+            - {name: SHARDWELL_HTTP, value: "[::]:9003"}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec:

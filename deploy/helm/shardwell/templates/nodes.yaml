@@ -19,7 +19,13 @@ spec:
       hostNetwork: {{ $node.hostNetwork }}
       dnsPolicy: ClusterFirstWithHostNet
       # Longer than --grace, for which a node moves its objects away.
-      terminationGracePeriodSeconds: 60
+      terminationGracePeriodSeconds: {{ add 35 (include "shardwell.seconds" (dig "grace" "25s" ($node.settings | default dict))) }}
+      # `kubectl drain` leaves a DaemonSet's pods alone. This label takes the node off a host.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: shardwell/maintenance, operator: DoesNotExist}]
       containers:
         - ports:
             - {name: data, containerPort: {{ $node.port }}}
@@ -29,10 +35,11 @@ spec:
             - {name: disk, mountPath: /disk}
           {{- end }}
           {{- include "shardwell.container" $role | nindent 10 }}
-            - {name: SHARDWELL_LISTEN, value: "0.0.0.0:{{ $node.port }}"}
+            - {name: SHARDWELL_LISTEN, value: "[::]:{{ $node.port }}"}
             - {name: SHARDWELL_ADVERTISE, value: "$(POD_IP)"}
             - {name: SHARDWELL_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - {name: SHARDWELL_HTTP, value: "0.0.0.0:{{ $node.httpPort }}"}
+            - {name: SHARDWELL_DOMAIN, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: SHARDWELL_HTTP, value: "[::]:{{ $node.httpPort }}"}
             - {name: SHARDWELL_MEMORY, value: {{ quote $node.memory }}}
             - {name: SHARDWELL_ANY_USER, value: "true"}
       {{- with $node.diskPath }}
