@@ -15,7 +15,7 @@ const MAX_PASSING: usize = 512;
 
 static BUDGET: PerProcess<Budget> = PerProcess::new(|| Budget {
     kept: AtomicUsize::new(0),
-    passing: Semaphore::new((descriptor_limit() / 8).clamp(1, MAX_PASSING)),
+    passing: Semaphore::new((descriptor_limit() / 8).clamp(2, MAX_PASSING)),
     has_warned: AtomicBool::new(false),
 });
 
@@ -36,26 +36,37 @@ pub struct Allowance(Kind);
 
 enum Kind {
     Unlimited,
-    Kept(&'static Budget),
+    Kept(&'static Budget, u8),
     Passing { _permit: Option<SemaphorePermit<'static>> },
 }
 
 impl Allowance {
     /// Those who wait are served in turn.
     pub async fn wait(network: &dyn Network) -> Self {
+        Self::wait_for(network, 1).await
+    }
+
+    /// For a connection that has several descriptors.
+    pub(crate) async fn wait_for(network: &dyn Network, count: u8) -> Self {
         if !network.uses_descriptors() {
             return Self(Kind::Unlimited);
         }
         let (budget, limit) = (BUDGET.get(), descriptor_limit());
-        if budget.kept.fetch_update(Relaxed, Relaxed, |kept| (kept < limit / 4).then_some(kept + 1)).is_ok() {
-            return Self(Kind::Kept(budget));
+        if budget
+            .kept
+            .fetch_update(Relaxed, Relaxed, |kept| {
+                Some(kept + usize::from(count)).filter(|kept| *kept <= limit / 4)
+            })
+            .is_ok()
+        {
+            return Self(Kind::Kept(budget, count));
         }
         if !budget.has_warned.swap(true, Relaxed) {
             tracing::warn!(
                 "with {limit} descriptors, some connections to nodes are made anew for each request; raise `ulimit -n`"
             );
         }
-        Self(Kind::Passing { _permit: budget.passing.acquire().await.ok() })
+        Self(Kind::Passing { _permit: budget.passing.acquire_many(count.into()).await.ok() })
     }
 
     /// If not, the connection must be closed after one request.
@@ -66,8 +77,8 @@ impl Allowance {
 
 impl Drop for Allowance {
     fn drop(&mut self) {
-        if let Kind::Kept(budget) = self.0 {
-            budget.kept.fetch_sub(1, Relaxed);
+        if let Kind::Kept(budget, count) = self.0 {
+            budget.kept.fetch_sub(count.into(), Relaxed);
         }
     }
 }

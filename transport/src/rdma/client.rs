@@ -5,7 +5,11 @@ use shardwell_store::NodeId;
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{Nic, Nics, Rails, Remote, connection::Connection, fabric, pairing::Rail};
-use crate::{Access, Engine, TransferError, net::Network, tcp::Request};
+use crate::{
+    Access, Engine, TransferError,
+    net::{Allowance, Network},
+    tcp::Request,
+};
 
 /// Exchanges that one pool has with its node at a time, and idle connections that it keeps on each rail.
 const MAX_EXCHANGES: usize = 16;
@@ -22,6 +26,7 @@ pub struct Connections {
 
 struct Pooled {
     connection: Connection,
+    allowance: Allowance,
     /// Since the last sweep.
     is_used: bool,
 }
@@ -97,9 +102,13 @@ impl Connections {
         let mut pooled = self.idle.lock().get_mut(&rail).and_then(Vec::pop);
         loop {
             let reused = pooled.is_some();
-            let mut connection = match pooled.take() {
-                Some(pooled) => pooled.connection,
-                None => Connection::open(&self.remote, nic, rail).await?,
+            let (mut connection, allowance) = match pooled.take() {
+                Some(pooled) => (pooled.connection, pooled.allowance),
+                None => {
+                    // One descriptor is the stream, and the other the completion channel.
+                    let allowance = Allowance::wait_for(&*self.remote.network, 2).await;
+                    (Connection::open(&self.remote, nic, rail).await?, allowance)
+                }
             };
             let (outgoing, incoming) = A::by_direction(&request.plan);
             let exchanged = match A::FILLS_MEMORY {
@@ -110,7 +119,8 @@ impl Connections {
             match exchanged {
                 Ok(valid) => {
                     let idle = idle.entry(rail).or_default();
-                    idle.extend((idle.len() < MAX_IDLE).then_some(Pooled { connection, is_used: true }));
+                    let stays = idle.len() < MAX_IDLE && allowance.may_stay();
+                    idle.extend(stays.then_some(Pooled { connection, allowance, is_used: true }));
                     return Ok(valid);
                 }
                 // A stream that broke while it was idle says nothing about the node.
