@@ -129,7 +129,7 @@ def check_old_master_is_refused(cluster, old):
 def check_new_dtype_waits_for_the_version(store):
     try:
         store.put_tensor("scales", SCALES)
-    except (shardwell.IncompatibleError, shardwell.InvalidArgumentError) as error:
+    except shardwell.ShardwellError as error:
         assert "version 2" in str(error), error
     else:
         sys.exit("a master of the release was sent a dtype that it lacks")

@@ -32,7 +32,10 @@ impl MasterChannel {
         match self {
             Self::Newest(channel) => channel.call(context, request).await.map(Some),
             Self::V1(channel) => {
-                let Some(request) = v1::Request::freeze(request) else { return Ok(None) };
+                let Some(request) = v1::Request::freeze(request) else {
+                    // The master may have been upgraded since. Only a call finds out that this connection has ended.
+                    return Box::pin(channel.call(context, v1::Request::Locate {})).await.map(|_| None);
+                };
                 Ok(Some(Box::pin(channel.call(context, request)).await?.thaw()))
             }
         }
