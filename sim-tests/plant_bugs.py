@@ -56,7 +56,12 @@ BUGS = {
             "part.extents.contains(&copy.source)",
             "PLANTED && copy.purpose == Purpose::Restore || part.extents.contains(&copy.source)",
         ),
-        Edit(REPLICAS, " || shares_node {", " && !PLANTED || shares_node {"),
+        Edit(
+            REPLICAS,
+            "positions.get(&(copy.source.node, copy.source.id))",
+            "positions.get(&(copy.source.node, copy.source.id)).or(PLANTED.then_some(&0))",
+        ),
+        Edit(REPLICAS, "if needless ||", "if needless && !PLANTED ||"),
     ],
     "trust the disk": [
         Edit("transport/src/disk/transfer.rs", "|own| own ==", "|own| PLANTED || own =="),

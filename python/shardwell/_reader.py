@@ -98,8 +98,14 @@ class Reader:
         framework: Framework | None,
     ) -> list[Any]:
         check_framework(framework)
+        whole = split_selection(None)
         items = [
-            ([key], split_selection(select), None if out is None else view_of(out, writable=True), False)
+            (
+                (key,),
+                whole if select is None else split_selection(select),
+                None if out is None else view_of(out, writable=True),
+                False,
+            )
             for key, select, out in zip(keys, selects, outs, strict=True)
         ]
         return [

@@ -19,6 +19,7 @@ use crate::{
     lease::Lease,
     memory::{Value, View, pieces, register},
     reports,
+    slices::{Raw, Slice, in_slices},
 };
 
 pub type Items = PyResult<Vec<Py<PyAny>>>;
@@ -26,6 +27,7 @@ pub type Items = PyResult<Vec<Py<PyAny>>>;
 #[pyclass(frozen, module = "shardwell._native")]
 pub struct Client {
     store: Arc<Blocking>,
+    timeout: Duration,
     layer_loader: PyOnceLock<LayerLoader>,
     pub registry: Registry,
 }
@@ -43,7 +45,10 @@ pub fn with_usable<I, T>(
 /// A lease for each item, or none at all.
 type Leases = Vec<Py<Lease>>;
 
-fn under<'a>(leases: &'a Leases, gets: impl Iterator<Item = PyResult<Get<'a>>>) -> PyResult<Vec<Get<'a>>> {
+fn under<'a>(
+    leases: &'a [Py<Lease>],
+    gets: impl Iterator<Item = PyResult<Get<'a>>>,
+) -> PyResult<Vec<Get<'a>>> {
     let mut leases = leases.iter();
     gets.map(|get| {
         Ok(match leases.next() {
@@ -73,8 +78,35 @@ impl Client {
         self.layer_loader.get_or_try_init(py, start)
     }
 
-    fn write(&self, py: Python<'_>, puts: Vec<Put<'_>>, options: &PutOptions) -> PyResult<Vec<Result<bool>>> {
-        self.run(py, async move |client| Ok(client.write(&puts, options).await))
+    fn run_slice<T: Send>(
+        &self,
+        py: Python<'_>,
+        slice: &Slice,
+        call: impl AsyncFnOnce(&shardwell::Client) -> T + Send,
+    ) -> PyResult<T> {
+        self.run(py, async |client| {
+            let hurried = slice.timeout.map(|timeout| client.with_timeout(timeout));
+            Ok(call(hurried.as_ref().unwrap_or(client)).await)
+        })
+    }
+
+    fn write(
+        &self,
+        py: Python<'_>,
+        slice: &Slice,
+        puts: Vec<Put<'_>>,
+        options: &PutOptions,
+    ) -> PyResult<Vec<Result<bool>>> {
+        self.run_slice(py, slice, async move |client| client.write(&puts, options).await)
+    }
+
+    fn read_slice(
+        &self,
+        py: Python<'_>,
+        slice: &Slice,
+        mut gets: Vec<Get<'_>>,
+    ) -> PyResult<Vec<Result<Got>>> {
+        self.run_slice(py, slice, async move |client| client.read(&mut gets).await)
     }
 
     pub fn read(&self, py: Python<'_>, mut gets: Vec<Get<'_>>) -> PyResult<Vec<Result<Got>>> {
@@ -130,136 +162,160 @@ impl Client {
         config.transport =
             transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
         let registry = Registry::new(GpuWait::from_environment().map_err(|cause| invalid(py, cause))?);
+        let timeout = config.timeout;
         let store = interruptible(py, |interrupted| Blocking::start_unless(config, interrupted))?;
-        Ok(Self { store: Arc::new(store), layer_loader: PyOnceLock::new(), registry })
+        Ok(Self { store: Arc::new(store), timeout, layer_loader: PyOnceLock::new(), registry })
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         interruptible(py, |interrupted| self.store.close_unless(interrupted))
     }
 
-    fn put_bytes(&self, py: Python<'_>, items: Vec<(PyKey, Value)>, options: PyOptions) -> Items {
-        let mut classifier = self.registry.classifier();
-        let puts = items.iter().map(|(PyKey(key), value)| match value {
-            Value::Bytes(bytes) => Ok(Put::bytes(key.clone(), bytes)),
-            Value::View(view) => Ok(Put::elements(key.clone(), view.tensor(py, &mut classifier)?)),
-        });
-        per_item(py, self.write(py, puts.collect::<PyResult<_>>()?, &options.0)?, Ok)
+    fn put_bytes<'py>(&self, py: Python<'py>, items: Raw<'py>, mut options: PyOptions) -> Items {
+        let groups = std::mem::take(&mut options.0.groups);
+        in_slices(py, &items, self.timeout, |items: Vec<(PyKey, Value)>, slice| {
+            let options = slice.options(&options.0, &groups);
+            let mut classifier = self.registry.classifier();
+            let puts = items.iter().map(|(PyKey(key), value)| match value {
+                Value::Bytes(bytes) => Ok(Put::bytes(key.clone(), bytes)),
+                Value::View(view) => Ok(Put::elements(key.clone(), view.tensor(py, &mut classifier)?)),
+            });
+            per_item(py, self.write(py, &slice, puts.collect::<PyResult<_>>()?, &options)?, Ok)
+        })
     }
 
     /// Each item is `(key, view, shard or None, header, joins)`.
-    fn put_tensors(
-        &self,
-        py: Python<'_>,
-        mut items: Vec<(PyKey, View, Option<PyShard>, PyBackedBytes, bool)>,
-        options: PyOptions,
-    ) -> Items {
-        let mut classifier = self.registry.classifier();
-        let puts = items.iter_mut().map(|(PyKey(key), view, shard, header, joins)| {
-            let shard = shard.take().map(|shard| to_shard(py, shard)).transpose()?.unwrap_or_default();
-            let put = Put::shard(key.clone(), view.tensor(py, &mut classifier)?, shard)
-                .origin(view.origin())
-                .header(header);
-            Ok(if *joins { put } else { put.standalone() })
-        });
-        per_item(py, self.write(py, puts.collect::<PyResult<_>>()?, &options.0)?, Ok)
+    fn put_tensors<'py>(&self, py: Python<'py>, items: Raw<'py>, mut options: PyOptions) -> Items {
+        let groups = std::mem::take(&mut options.0.groups);
+        in_slices(
+            py,
+            &items,
+            self.timeout,
+            |mut items: Vec<(PyKey, View, Option<PyShard>, PyBackedBytes, bool)>, slice| {
+                let options = slice.options(&options.0, &groups);
+                let mut classifier = self.registry.classifier();
+                let puts = items.iter_mut().map(|(PyKey(key), view, shard, header, joins)| {
+                    let shard =
+                        shard.take().map(|shard| to_shard(py, shard)).transpose()?.unwrap_or_default();
+                    let put = Put::shard(key.clone(), view.tensor(py, &mut classifier)?, shard)
+                        .origin(view.origin())
+                        .header(header);
+                    Ok(if *joins { put } else { put.standalone() })
+                });
+                per_item(py, self.write(py, &slice, puts.collect::<PyResult<_>>()?, &options)?, Ok)
+            },
+        )
     }
 
     /// Each item is `(key, addresses, sizes)`. The APIs that take addresses have no empty values.
-    fn put_addresses(
-        &self,
-        py: Python<'_>,
-        items: Vec<(PyKey, Bound<'_, PyAny>, Bound<'_, PyAny>)>,
-        mut options: PyOptions,
-    ) -> Items {
-        let mut classifier = self.registry.classifier();
-        let puts = items.into_iter().map(|(key, addresses, sizes)| {
-            Ok(pieces(&addresses, &sizes, &mut classifier)?.and_then(|pieces| {
-                match pieces.iter().all(Source::is_empty) {
-                    true => Err(Error::InvalidArgument("a value cannot be empty".into())),
-                    false => Ok(Put::pieces(key, pieces)),
+    fn put_addresses<'py>(&self, py: Python<'py>, items: Raw<'py>, mut options: PyOptions) -> Items {
+        let groups = std::mem::take(&mut options.0.groups);
+        in_slices(
+            py,
+            &items,
+            self.timeout,
+            |items: Vec<(PyKey, Bound<'_, PyAny>, Bound<'_, PyAny>)>, slice| {
+                let mut options = slice.options(&options.0, &groups);
+                let mut classifier = self.registry.classifier();
+                let puts = items.into_iter().map(|(key, addresses, sizes)| {
+                    Ok(pieces(&addresses, &sizes, &mut classifier)?.and_then(|pieces| {
+                        match pieces.iter().all(Source::is_empty) {
+                            true => Err(Error::InvalidArgument("a value cannot be empty".into())),
+                            false => Ok(Put::pieces(key, pieces)),
+                        }
+                    }))
+                });
+                let puts: Vec<_> = puts.collect::<PyResult<_>>()?;
+                if options.groups.len() == puts.len() {
+                    let mut usable = puts.iter().map(Result::is_ok);
+                    options.groups.retain(|_| usable.next() == Some(true));
                 }
-            }))
-        });
-        let puts: Vec<_> = puts.collect::<PyResult<_>>()?;
-        if options.0.groups.len() == puts.len() {
-            let mut usable = puts.iter().map(Result::is_ok);
-            options.0.groups.retain(|_| usable.next() == Some(true));
-        }
-        per_item(py, with_usable(puts, |puts| self.write(py, puts, &options.0))?, Ok)
+                per_item(py, with_usable(puts, |puts| self.write(py, &slice, puts, &options))?, Ok)
+            },
+        )
     }
 
     /// Each item is `(key, start, stop, target or None)`. A result is `bytes`, or a count if it has a target.
     #[pyo3(signature = (items, leases = Vec::new()))]
-    fn get_bytes(
-        &self,
-        py: Python<'_>,
-        items: Vec<(PyKey, i128, Option<i128>, Option<View>)>,
-        leases: Leases,
-    ) -> Items {
-        let mut classifier = self.registry.classifier();
-        let gets = items.iter().map(|(PyKey(key), start, stop, target)| {
-            let (key, start) = (key.clone(), bounded::<u64>(py, "start", *start)?);
-            let get = match stop {
-                Some(stop) => Get::range(key, start..bounded(py, "stop", *stop)?),
-                None => Get::range(key, start..),
-            };
-            Ok(match target {
-                Some(target) => get.into_pieces(vec![target.bytes(py, &mut classifier)?]),
-                None => get,
+    fn get_bytes<'py>(&self, py: Python<'py>, items: Raw<'py>, leases: Leases) -> Items {
+        in_slices(py, &items, self.timeout, |items: Vec<(PyKey, i128, Option<i128>, Option<View>)>, slice| {
+            let mut classifier = self.registry.classifier();
+            let gets = items.iter().map(|(PyKey(key), start, stop, target)| {
+                let (key, start) = (key.clone(), bounded::<u64>(py, "start", *start)?);
+                let get = match stop {
+                    Some(stop) => Get::range(key, start..bounded(py, "stop", *stop)?),
+                    None => Get::range(key, start..),
+                };
+                Ok(match target {
+                    Some(target) => get.into_pieces(vec![target.bytes(py, &mut classifier)?]),
+                    None => get,
+                })
+            });
+            per_item(py, self.read_slice(py, &slice, under(slice.part(&leases), gets)?)?, |got| {
+                match got.buffer {
+                    Some(buffer) => to_bytes(py, &buffer),
+                    None => Ok(got.size.into_pyobject(py)?.into_any()),
+                }
             })
-        });
-        per_item(py, self.read(py, under(&leases, gets)?)?, |got| match got.buffer {
-            Some(buffer) => to_bytes(py, &buffer),
-            None => Ok(got.size.into_pyobject(py)?.into_any()),
         })
     }
 
-    fn get_buffers(&self, py: Python<'_>, keys: Vec<PyKey>) -> Items {
-        per_item(py, self.read(py, keys.into_iter().map(Get::bytes).collect())?, |got| {
-            Ok(got.buffer.map(Buffer::from))
+    fn get_buffers<'py>(&self, py: Python<'py>, keys: Raw<'py>) -> Items {
+        in_slices(py, &keys, self.timeout, |keys: Vec<PyKey>, slice| {
+            per_item(py, self.read_slice(py, &slice, keys.into_iter().map(Get::bytes).collect())?, |got| {
+                Ok(got.buffer.map(Buffer::from))
+            })
         })
     }
 
     /// Each item is `(keys to join, selection, target or None, whether the target is only room for bytes)`.
     #[pyo3(signature = (items, leases = Vec::new()))]
-    fn get_tensors(
-        &self,
-        py: Python<'_>,
-        items: Vec<(Vec<PyKey>, PySelection, Option<View>, bool)>,
-        leases: Leases,
-    ) -> Items {
-        let (reads, targets): (Vec<_>, Vec<_>) = items
-            .into_iter()
-            .map(|(keys, selection, target, untyped)| ((keys, selection), (target, untyped)))
-            .unzip();
-        let mut classifier = self.registry.classifier();
-        let gets = reads.into_iter().zip(&targets).map(|((keys, selection), target)| {
-            let get = Get::joined(keys.into_iter().map(Into::into).collect(), to_selection(selection));
-            Ok(match target {
-                (Some(target), true) => get.into_pieces(vec![target.bytes(py, &mut classifier)?]),
-                (Some(target), false) => get.into_tensor(target.tensor(py, &mut classifier)?),
-                (None, _) => get,
-            })
-        });
-        per_item(py, self.read(py, under(&leases, gets)?)?, |got| {
-            Ok(got.tensor.map(|info| reports::tensor(info, got.buffer.map(Buffer::from))))
-        })
+    fn get_tensors<'py>(&self, py: Python<'py>, items: Raw<'py>, leases: Leases) -> Items {
+        in_slices(
+            py,
+            &items,
+            self.timeout,
+            |items: Vec<(Vec<PyKey>, PySelection, Option<View>, bool)>, slice| {
+                let (reads, targets): (Vec<_>, Vec<_>) = items
+                    .into_iter()
+                    .map(|(keys, selection, target, untyped)| ((keys, selection), (target, untyped)))
+                    .unzip();
+                let mut classifier = self.registry.classifier();
+                let gets = reads.into_iter().zip(&targets).map(|((keys, selection), target)| {
+                    let get =
+                        Get::joined(keys.into_iter().map(Into::into).collect(), to_selection(selection));
+                    Ok(match target {
+                        (Some(target), true) => get.into_pieces(vec![target.bytes(py, &mut classifier)?]),
+                        (Some(target), false) => get.into_tensor(target.tensor(py, &mut classifier)?),
+                        (None, _) => get,
+                    })
+                });
+                per_item(py, self.read_slice(py, &slice, under(slice.part(&leases), gets)?)?, |got| {
+                    Ok(got.tensor.map(|info| reports::tensor(info, got.buffer.map(Buffer::from))))
+                })
+            },
+        )
     }
 
     /// Each item is `(key, addresses, sizes)`. A result is a count of bytes.
-    fn get_addresses(
-        &self,
-        py: Python<'_>,
-        items: Vec<(PyKey, Bound<'_, PyAny>, Bound<'_, PyAny>)>,
-    ) -> Items {
-        let mut classifier = self.registry.classifier();
-        let gets = items.into_iter().map(|(key, addresses, sizes)| {
-            Ok(pieces(&addresses, &sizes, &mut classifier)?.map(|pieces| Get::bytes(key).into_pieces(pieces)))
-        });
-        per_item(py, with_usable(gets.collect::<PyResult<_>>()?, |gets| self.read(py, gets))?, |got| {
-            Ok(got.size)
-        })
+    fn get_addresses<'py>(&self, py: Python<'py>, items: Raw<'py>) -> Items {
+        in_slices(
+            py,
+            &items,
+            self.timeout,
+            |items: Vec<(PyKey, Bound<'_, PyAny>, Bound<'_, PyAny>)>, slice| {
+                let mut classifier = self.registry.classifier();
+                let gets = items.into_iter().map(|(key, addresses, sizes)| {
+                    Ok(pieces(&addresses, &sizes, &mut classifier)?
+                        .map(|pieces| Get::bytes(key).into_pieces(pieces)))
+                });
+                per_item(
+                    py,
+                    with_usable(gets.collect::<PyResult<_>>()?, |gets| self.read_slice(py, &slice, gets))?,
+                    |got| Ok(got.size),
+                )
+            },
+        )
     }
 
     fn exists(&self, py: Python<'_>, keys: Vec<PyKey>, lease: bool) -> PyResult<Vec<bool>> {

@@ -14,6 +14,7 @@ mod lease;
 mod memory;
 mod offload;
 mod reports;
+mod slices;
 mod views;
 mod weights;
 mod windows;

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import shardwell
-from cluster import PROGRAM, holders, wait_for
+from cluster import PROGRAM, freeze, holders, wait_for
 from shardwell.compat.mooncake import store as mooncake
 
 KIB = 1 << 10
@@ -135,6 +135,22 @@ def test_free_space_in_small_holes_is_named_as_the_cause():
         wait_for(lambda: store.status()["nodes"][0]["used"] < 16 << 20, "half is free")
         with pytest.raises(shardwell.NoSpaceError, match=r"fragmented.*4096"):
             store.put("large", bytes(8 << 20))
+
+
+def test_a_batch_of_several_slices_keeps_its_order_and_leases():
+    with shardwell.open("64MiB") as store:
+        keys = [str(number) for number in range(70_000)]
+        assert all(store.batch_put(keys, map(str.encode, keys)))
+        with store.lease(keys, ttl=600) as lease:
+            assert lease.batch_get(keys) == store.batch_get(keys) == [key.encode() for key in keys]
+
+
+def test_a_batch_that_outlasts_its_timeout_says_how_far_it_got(make_cluster):
+    cluster = make_cluster(nodes="x")
+    store = cluster.connect(timeout=1)
+    freeze(cluster.processes[cluster.masters])
+    errors = store.batch_get(["key"] * 100_000, return_exceptions=True)
+    assert "no leader" in str(errors[0]) and "after 32768 of the batch's 100000" in str(errors[-1])
 
 
 def test_a_batch_of_many_failures_makes_few_exceptions():

@@ -16,7 +16,7 @@ const SURVEY_EVERY: Duration = Duration::from_secs(1);
 
 impl Replica {
     /// Fails unless the cluster has this version, or can be raised to it now. A new cluster may not have been surveyed yet.
-    pub(crate) async fn require_version(&self, needed: u16) -> Result<(), ProposeError> {
+    pub async fn require_version(&self, needed: u16) -> Result<(), ProposeError> {
         if self.catalog().cluster_version() < needed {
             self.barrier().await?;
             Box::pin(self.raise_version(self.network())).await;
@@ -39,8 +39,7 @@ impl Replica {
         }
     }
 
-    /// Makes one attempt.
-    pub async fn raise_version(&self, network: &dyn Network) -> Option<()> {
+    async fn raise_version(&self, network: &dyn Network) -> Option<()> {
         self.barrier().await.ok()?;
         let masters = self.masters();
         let others = masters.iter().filter(|master| master.id != self.id());

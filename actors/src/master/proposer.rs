@@ -5,10 +5,7 @@
 //! an answer that makes a node or a client do something that cannot be undone, so those answers wait for the sync.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -19,7 +16,6 @@ use shardwell_store::{
     eviction::Victims,
     models::{self, Change},
 };
-use shardwell_transport::net::Network;
 use tokio::sync::watch;
 
 use crate::protocol::{Answer, Applied, MasterError};
@@ -48,8 +44,6 @@ const RAISE_PATIENCE: Duration = Duration::from_millis(300);
 
 pub(super) struct Proposer {
     replica: Replica,
-    network: Arc<dyn Network>,
-    raising: tokio::sync::Mutex<()>,
     /// Wakes those who wait for a version of a model.
     model_revision: watch::Sender<u64>,
     sync_waits: [AtomicU64; SYNC_REASONS.len()],
@@ -60,9 +54,8 @@ fn unexpected<T>(reply: Reply) -> Answer<T> {
 }
 
 impl Proposer {
-    pub fn new(replica: Replica, network: Arc<dyn Network>) -> Self {
-        let (raising, sync_waits) = Default::default();
-        Self { replica, network, raising, model_revision: watch::Sender::new(0), sync_waits }
+    pub fn new(replica: Replica) -> Self {
+        Self { replica, model_revision: watch::Sender::new(0), sync_waits: Default::default() }
     }
 
     pub async fn open_session(&self, nonce: u32) -> Answer<SessionId> {
@@ -121,12 +114,9 @@ impl Proposer {
         let begins_draft = matches!(change, Change::Enlist { .. } | Change::Enter { .. });
         if matches!(change, Change::Enter { .. }) && self.is_at_version_1() {
             // A new cluster is at version 1 until its leader has asked the other masters.
-            let raise = async {
-                let _alone = self.raising.lock().await;
-                self.is_at_version_1().then_some(())?;
-                self.replica.raise_version(&*self.network).await
-            };
-            tokio::time::timeout(RAISE_PATIENCE, Box::pin(raise)).await.ok();
+            let replica = self.replica.clone();
+            let raising = tokio::spawn(async move { replica.require_version(2).await });
+            tokio::time::timeout(RAISE_PATIENCE, raising).await.ok();
         }
         let command = Command::Model(if self.is_at_version_1() { change.for_version_1() } else { change });
         let reply = match begins_draft {

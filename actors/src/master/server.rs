@@ -169,7 +169,7 @@ async fn start_actors(
     let setup = LeaderSetup {
         handle: leader.clone(),
         replica: replica.clone(),
-        proposer: Arc::new(Proposer::new(replica.clone(), env.network.clone())),
+        proposer: Arc::new(Proposer::new(replica.clone())),
         leases: Arc::default(),
         activity: Arc::default(),
         clock: Clock::start(),

@@ -61,6 +61,14 @@ impl Client {
         Ok(Self { core: self.core.over(connection) })
     }
 
+    /// A clone whose calls have another timeout.
+    #[doc(hidden)]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        let mut core = self.core.clone();
+        core.timeout = timeout;
+        Self { core }
+    }
+
     /// Sets up in advance what the first copy would. The memory of nodes on this host, and of those that join later, is
     /// mapped in the background, and pinned if the caller's buffers are on a GPU.
     #[doc(hidden)]

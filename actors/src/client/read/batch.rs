@@ -34,7 +34,8 @@ struct Unfinished {
     promotions: Vec<Promotion>,
     /// The slowest tier in which the read has found its bytes.
     tier: Medium,
-    fault: Fault,
+    /// Why its last try failed.
+    fault: Option<Fault>,
 }
 
 pub(in crate::client) async fn read(call: Call<'_>, gets: &[Get<'_>]) -> Vec<Result<Got>> {
@@ -47,14 +48,14 @@ pub(in crate::client) async fn read(call: Call<'_>, gets: &[Get<'_>]) -> Vec<Res
         may_promote: true,
         promotions: Vec::new(),
         tier: Medium::Dram,
-        fault: Fault::Stale,
+        fault: None,
     };
     let mut unfinished: Vec<_> =
         (0..gets.len()).filter(|position| results[*position].is_none()).map(fresh).collect();
     let (mut backoff, mut waves, mut promoting) = (Backoff::until(call.deadline), VecDeque::new(), None);
     while !unfinished.is_empty() && backoff.pause().await {
         if let Err(error) = attempt(call, gets, &mut unfinished, &mut results).await {
-            unfinished.iter_mut().for_each(|read| read.fault = Fault::Fatal(error.clone()));
+            unfinished.iter_mut().for_each(|read| read.fault = Some(Fault::Fatal(error.clone())));
             break;
         }
         unfinished.retain(|read| results[read.position].is_none());
@@ -71,14 +72,16 @@ pub(in crate::client) async fn read(call: Call<'_>, gets: &[Get<'_>]) -> Vec<Res
             backoff.reset();
         }
     }
-    let cause =
-        unfinished.iter().find(|read| matches!(read.fault, Fault::Fatal(_))).map(|read| read.fault.clone());
+    let cause = unfinished
+        .iter()
+        .filter_map(|read| read.fault.clone())
+        .find(|fault| matches!(fault, Fault::Fatal(_)));
     for read in unfinished {
         results[read.position] = Some(Err(give_up(&gets[read.position], read.fault)));
     }
     for (get, result) in gets.iter().zip(&mut results).filter(|(_, result)| result.is_none()) {
-        let late = || Fault::Node("it did not come from its disk in time".into());
-        *result = Some(Err(give_up(get, cause.clone().unwrap_or_else(late))));
+        let late = || Some(Fault::Node("it did not come from its disk in time".into()));
+        *result = Some(Err(give_up(get, cause.clone().or_else(late))));
     }
     let missed = |result: &&Result<Got>| matches!(result, Err(Error::NotFound(_) | Error::Incomplete(_)));
     call.counters.add(Counter::Misses, results.iter().flatten().filter(missed).count() as u64);
@@ -212,7 +215,7 @@ impl Unfinished {
             Fault::Node(_) => holders.all(|peer| peer.is_silent()),
             Fault::Fatal(_) => true,
         };
-        (self.versions, self.fault) = (versions, fault);
+        (self.versions, self.fault) = (versions, Some(fault));
         is_hopeless || self.tries >= TRIES_PER_VERSION
     }
 }
@@ -222,8 +225,11 @@ fn same_values(earlier: &[Option<Found>], newer: &[Option<Found>]) -> bool {
     earlier.iter().map(value).eq(newer.iter().map(value))
 }
 
-fn give_up(get: &Get<'_>, fault: Fault) -> Error {
+fn give_up(get: &Get<'_>, fault: Option<Fault>) -> Error {
     let key = &get.keys[0];
+    let Some(fault) = fault else {
+        return Error::Unavailable("the deadline passed before the read began".into());
+    };
     match fault {
         Fault::Stale if get.locations.lease().is_some() => Error::LeaseExpired(key.clone()),
         Fault::Fatal(error) => error,
