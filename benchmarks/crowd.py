@@ -19,6 +19,8 @@ IDLE_PER_PROCESS, BUSY_PER_PROCESS = 500, 25
 
 
 def connect_all(masters: str, count: int, lenders: int) -> list[shardwell.Store]:
+    # The scheduler shares the cores by thread, and real clients have hosts of their own.
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # Shared memory would map every node into every client, which no host has so many of.
     memories = [MiB] * lenders + [0] * (count - lenders)
@@ -26,7 +28,7 @@ def connect_all(masters: str, count: int, lenders: int) -> list[shardwell.Store]
 
 
 def stay_idle(masters: str, count: int, lenders: int, parent: Any) -> None:
-    """Each client makes one call at the end."""
+    """Each client makes one call, at the end."""
     stores = connect_all(masters, count, lenders)
     parent.send(None)
     parent.recv()
@@ -130,4 +132,6 @@ if __name__ == "__main__":
     parser.add_argument("--lenders", type=int, default=0, help="how many of the idle clients are nodes too")
     parser.add_argument("--seconds", type=float, default=600)
     arguments = parser.parse_args()
+    # A huge page for each client's thread would take 17 GB.
+    os.environ["MIMALLOC_ALLOW_THP"] = "0"
     measure(arguments.clients, arguments.busy, arguments.lenders, arguments.seconds)

@@ -16,9 +16,9 @@ use crate::{
 };
 
 const BEAT_INTERVAL: Duration = Duration::from_millis(500);
-/// With more clients they beat less often, so that the leader's load stays the same. A session outlasts three missed beats.
-const CLIENTS_AT_FULL_PACE: u64 = 2000;
-const MAX_SLOWDOWN: u64 = 5;
+/// With more clients they beat less often, so that the leader's load stays the same. A session lasts 10 s.
+const CLIENTS_AT_FULL_PACE: u64 = 1000;
+const MAX_SLOWDOWN: u64 = 6;
 const BEAT_TIMEOUT: Duration = Duration::from_secs(3);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -76,6 +76,12 @@ impl Beater {
         Report { round: *round, growth: counts.since(reported).collect() }
     }
 
+    async fn try_beat(&self) -> bool {
+        let beat = self.beat(Instant::now() + BEAT_TIMEOUT).await;
+        self.view.prepare_near_nodes();
+        beat.inspect_err(|error| tracing::debug!("missed a heartbeat: {error}")).is_ok()
+    }
+
     async fn beat(&self, deadline: Instant) -> Result<()> {
         let counts = self.counters.read();
         let pulse = self.catalog.heartbeat(self.report(&counts), self.view.is_due(), deadline).await?;
@@ -86,7 +92,7 @@ impl Beater {
         }
         self.catalog
             .leader()
-            .set_slowdown((pulse.clients / CLIENTS_AT_FULL_PACE).clamp(1, MAX_SLOWDOWN) as u32);
+            .set_slowdown(pulse.clients.div_ceil(CLIENTS_AT_FULL_PACE).clamp(1, MAX_SLOWDOWN) as u32);
         let reported = &mut *self.reported.lock();
         *reported = (reported.0 + 1, counts);
         Ok(())
@@ -98,16 +104,13 @@ impl Role for Beater {
     const NAME: &'static str = "client's heartbeat";
 
     async fn handle(&mut self, _: BeatNow) {
-        if let Err(error) = self.beat(Instant::now() + BEAT_TIMEOUT).await {
-            tracing::debug!("missed a heartbeat: {error}");
-        }
-        self.view.prepare_near_nodes();
+        self.try_beat().await;
     }
 
     async fn tick(&mut self) -> Option<Duration> {
         self.allocator.expire_spares();
-        self.handle(BeatNow).await;
+        let was_heard = self.try_beat().await;
         self.sweeper.sweep_if_due();
-        Some(BEAT_INTERVAL * self.catalog.leader().slowdown())
+        Some(BEAT_INTERVAL * if was_heard { self.catalog.leader().slowdown() } else { 1 })
     }
 }

@@ -13,6 +13,8 @@ use crate::protocol::{ClientBeat, NodeBeat, NodeReport, Orders, Pulse};
 /// Nodes that the maps in the heartbeats of one tick describe together. Otherwise the leader's load would grow with clients
 /// times nodes.
 const MAPPED_PER_TICK: usize = 4096;
+/// Any map costs as much as this many nodes.
+const SMALLEST_MAP: usize = 64;
 
 /// What lasts for one term as leader. Each part can be reset without the others.
 pub(super) struct LeaderState {
@@ -51,7 +53,7 @@ impl LeaderState {
     pub fn hear_client(&mut self, beat: ClientBeat, wants_map: bool, now: Millis) -> (Pulse, bool) {
         self.liveness.heard_client(beat.session, beat.writer, beat.progress, now);
         let gets_map = wants_map && self.mapped < MAPPED_PER_TICK;
-        self.mapped += if gets_map { self.node_count } else { 0 };
+        self.mapped += if gets_map { self.node_count.max(SMALLEST_MAP) } else { 0 };
         let clients = self.liveness.session_count() as u64;
         (Pulse { map: None, silent: Some(self.silent.clone()), clients }, gets_map)
     }
