@@ -53,7 +53,7 @@ def test_keys_of_a_frozen_node_do_not_exist_and_fail_without_a_wait_until_it_is_
     assert far.batch_get(KEYS) == [b"x"] * len(KEYS)
 
 
-def test_closing_yields_to_ctrl_c_while_the_master_is_frozen(make_cluster):
+def test_closing_yields_to_ctrl_c_while_the_master_is_frozen(make_cluster, capfd):
     cluster = make_cluster()
     script = """
 lender = shardwell.connect(sys.argv[1], memory="16MiB", timeout=3600)
@@ -63,7 +63,7 @@ import signal, threading
 signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
 try:
-    lender._client.close()
+    lender.close()
     print("ended")
 except KeyboardInterrupt:
     print("interrupted")
@@ -73,6 +73,7 @@ except KeyboardInterrupt:
     freeze(cluster.processes[cluster.masters])
     print(file=process.stdin, flush=True)
     assert process.stdout.readline() == "interrupted\n"
+    assert "closing was interrupted" in capfd.readouterr().err
     cluster.processes[cluster.masters].send_signal(signal.SIGCONT)
 
 

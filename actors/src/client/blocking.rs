@@ -155,7 +155,7 @@ impl Blocking {
     pub fn close_unless(&self, mut interrupted: impl FnMut() -> bool) -> Result<()> {
         let Some(inner @ Inner { client, .. }) = self.inner() else { return Ok(()) };
         inner.state.lock().is_closed = true;
-        let (began, mut goes_on) = (Instant::now(), true);
+        let (began, mut goes_on, lends) = (Instant::now(), true, client.node_name().is_some());
         let is_quiet = || {
             let mut state = inner.state.lock();
             !inner.call_ended.wait_while_for(&mut state, |state| state.calls > 0, INTERRUPT_CHECK).timed_out()
@@ -170,6 +170,9 @@ impl Blocking {
         if let Some(runtime) = &background.0 {
             let timeout = if goes_on { left() } else { Duration::ZERO };
             goes_on &= block_on(runtime, client.close_within(timeout), interrupted).is_some();
+        }
+        if !goes_on && lends {
+            tracing::warn!("closing was interrupted; what the lent memory had not saved yet is lost");
         }
         drop(background);
         goes_on.then(|| shardwell_transport::wait_for_unpinning(left())).ok_or(Error::Interrupted)
