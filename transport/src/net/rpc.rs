@@ -109,7 +109,10 @@ impl<C: Caller> Link<C> {
                 let (stream, version) = dial(&*network, &address, service).await?;
                 Ok(C::start(stream, version))
             };
-            Arc::new(Connection { channel: channel.boxed().shared(), waiting_since: Mutex::new(Some(now)) })
+            let channel: Shared<BoxFuture<'static, Dialled<C>>> = channel.boxed().shared();
+            // A handshake that stopped with its caller would hold one of the server's few places for strangers.
+            tokio::spawn(channel.clone());
+            Arc::new(Connection { channel, waiting_since: Mutex::new(Some(now)) })
         };
         current.get_or_insert_with(dial).clone()
     }
