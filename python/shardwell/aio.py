@@ -29,7 +29,6 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _Wrapped = TypeVar("_Wrapped", bound=contextlib.AbstractContextManager[Any, None])
 _Opened = TypeVar("_Opened", bound="_Async[Any]")
-# As many as a store runs at once.
 _THREADS = 32
 
 
