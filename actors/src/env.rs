@@ -66,10 +66,10 @@ impl Env {
         self.random.lock().u64(..)
     }
 
-    /// When this process was started.
+    /// When this process was started, at the latest.
     pub(crate) fn born(&self) -> SystemTime {
         let real = || Some(SystemTime::now() - shardwell_transport::host::process_age()?);
-        if self.is_real { real().unwrap_or(SystemTime::UNIX_EPOCH) } else { self.created }
+        if self.is_real { real().unwrap_or(SystemTime::UNIX_EPOCH).min(self.created) } else { self.created }
     }
 
     /// The failure domain, from this setting or else from the environment's.

@@ -11,16 +11,19 @@ pub fn available_memory() -> Option<u64> {
     of_host.into_iter().chain(room_in_groups(Path::new("/sys/fs/cgroup"), &groups)).min()
 }
 
-/// How long ago this process was started, or forked.
+/// How long ago this process was started, or forked, at least. The kernel keeps that time only to a clock tick.
 pub fn process_age() -> Option<Duration> {
+    age_of("self")
+}
+
+fn age_of(process: &str) -> Option<Duration> {
     // The start time is the 22nd field, and the second may contain anything.
-    let stat = std::fs::read("/proc/self/stat").ok()?;
+    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
     let fields = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?;
     let ticks: u64 = fields.split_whitespace().nth(19)?.parse().ok()?;
-    let started = Duration::from_millis(ticks.saturating_mul(1000) / rustix::param::clock_ticks_per_second());
-    Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime))
-        .ok()?
-        .checked_sub(started)
+    let started = Duration::from_millis((ticks + 1) * 1000 / rustix::param::clock_ticks_per_second());
+    let now = Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).ok()?;
+    Some(now.saturating_sub(started))
 }
 
 fn room_in_groups(root: &Path, groups: &str) -> Option<u64> {
@@ -49,6 +52,16 @@ fn field(file: &Path, name: &str) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_process_is_taken_for_older_than_it_is() {
+        for _ in 0..20 {
+            let before = std::time::Instant::now();
+            let mut child = std::process::Command::new("true").spawn().unwrap();
+            assert!(age_of(&child.id().to_string()).unwrap() <= before.elapsed());
+            child.wait().unwrap();
+        }
+    }
 
     #[test]
     fn the_tightest_group_counts_and_its_cache_does_not() {
