@@ -8,7 +8,7 @@ use std::{
     io,
     sync::{
         Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicU8, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -53,8 +53,8 @@ pub(crate) struct LeaderClient {
     directory: Arc<Mutex<Directory>>,
     links: Arc<Pool<String, Link<MasterChannel>>>,
     sweeper: Sweeper,
-    /// Stretches the search for a leader, so that a crowd of idle clients does not swamp an election.
-    slowdown: AtomicU32,
+    /// Stretches the search for a leader, so that a crowd of nodes or idle clients does not swamp an election.
+    slowdown: AtomicU8,
 }
 
 /// How a request ended.
@@ -107,7 +107,7 @@ impl LeaderClient {
             directory,
             links: sweeper.adopt(Pool::default()),
             sweeper,
-            slowdown: AtomicU32::new(1),
+            slowdown: AtomicU8::new(1),
         }
     }
 
@@ -121,16 +121,16 @@ impl LeaderClient {
         &self.sweeper
     }
 
-    pub fn slowdown(&self) -> u32 {
+    pub fn slowdown(&self) -> u8 {
         self.slowdown.load(Relaxed)
     }
 
-    pub fn set_slowdown(&self, factor: u32) {
-        self.slowdown.store(factor, Relaxed);
+    pub fn set_slowdown(&self, factor: u8) {
+        self.slowdown.store(factor.max(1), Relaxed);
     }
 
     fn retry_pause(&self) -> Duration {
-        RETRY_PAUSE * self.slowdown().pow(2)
+        RETRY_PAUSE * u32::from(self.slowdown()).pow(2)
     }
 
     pub fn network(&self) -> &dyn Network {
@@ -210,7 +210,7 @@ impl LeaderClient {
             let (address, failed) = (self.directory.lock().leader.clone(), Notify::new());
             // The search runs beside the retries, since on a slow network one answer may take longer than several of them.
             let replaced = async {
-                timeout(DOUBT_AFTER * self.slowdown(), failed.notified()).await.ok();
+                timeout(DOUBT_AFTER * self.slowdown().into(), failed.notified()).await.ok();
                 Box::pin(self.find_successor(&address)).await;
             };
             tokio::select! {

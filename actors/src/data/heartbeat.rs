@@ -9,7 +9,6 @@ use super::allocator::SpaceAllocator;
 use crate::{
     Result,
     cluster::{CatalogClient, ClusterView},
-    idle::Sweeper,
     protocol::Report,
     statistics::{Counters, Tally},
     supervise::{Mailbox, Role, Supervised},
@@ -37,7 +36,6 @@ struct Beater {
     view: Arc<ClusterView>,
     allocator: SpaceAllocator,
     counters: Arc<Counters>,
-    sweeper: Sweeper,
     /// How many reports the leader has acknowledged, and the counts as of the last.
     reported: Arc<Mutex<(u64, Tally)>>,
 }
@@ -52,8 +50,7 @@ impl Heartbeat {
         counters: Arc<Counters>,
         deadline: Instant,
     ) -> Result<Self> {
-        let sweeper = catalog.leader().sweeper().clone();
-        let beater = Beater { catalog, view, allocator, counters, sweeper, reported: Arc::default() };
+        let beater = Beater { catalog, view, allocator, counters, reported: Arc::default() };
         beater.beat(deadline).await?;
         let fresh = beater.clone();
         Ok(Self { actor: mailbox.supervise(move || fresh.clone()).await?, beater })
@@ -92,7 +89,7 @@ impl Beater {
         }
         self.catalog
             .leader()
-            .set_slowdown(pulse.clients.div_ceil(CLIENTS_AT_FULL_PACE).clamp(1, MAX_SLOWDOWN) as u32);
+            .set_slowdown(pulse.clients.div_ceil(CLIENTS_AT_FULL_PACE).clamp(1, MAX_SLOWDOWN) as u8);
         let reported = &mut *self.reported.lock();
         *reported = (reported.0 + 1, counts);
         Ok(())
@@ -110,7 +107,7 @@ impl Role for Beater {
     async fn tick(&mut self) -> Option<Duration> {
         self.allocator.expire_spares();
         let was_heard = self.try_beat().await;
-        self.sweeper.sweep_if_due();
-        Some(BEAT_INTERVAL * if was_heard { self.catalog.leader().slowdown() } else { 1 })
+        self.catalog.leader().sweeper().sweep_if_due();
+        Some(BEAT_INTERVAL * if was_heard { self.catalog.leader().slowdown().into() } else { 1 })
     }
 }

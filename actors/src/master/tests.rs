@@ -5,10 +5,12 @@ use shardwell_store::{
     AllocationId, Extent, Found, NodeId, Object, Policy, Ticket, WriterId, limits::MAX_HELD_EXTENTS,
 };
 use shardwell_transport::net::InProcess;
+use tokio::time::{Instant, sleep};
 
 use super::{Master, MasterConfig};
 use crate::{
     Client, Config, Env, Error,
+    protocol::{BEAT_HOLD, NodeBeat},
     server::{Node, NodeConfig},
 };
 
@@ -31,7 +33,7 @@ async fn a_dead_node_expires_on_time_while_frees_are_being_lost() {
     for _ in 0..MasterConfig::new(ADDRESS).node_ttl.as_secs() + 1 {
         // More than the actor's mailbox holds.
         (0..5000).for_each(|_| master.backend.leader.free(Vec::new()));
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        sleep(Duration::from_secs(1)).await;
     }
     assert!(!master.replica().catalog().is_member(node));
 }
@@ -48,4 +50,32 @@ async fn a_full_lease_table_is_a_lack_of_room_and_not_a_wrong_argument() {
     };
     master.backend.leases.lock().hold(Ticket { writer: WriterId(1), number: 0 }, &found, u64::MAX);
     assert!(matches!(client.lease(["key"], None).await, Err(Error::NoSpace(_))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn many_nodes_beat_less_often_and_only_the_dead_one_is_suspect() {
+    let ((master, env), mut nodes) = (start().await, Vec::new());
+    for _ in 0..300 {
+        nodes.push(
+            Node::start(NodeConfig { env: env.clone(), ..NodeConfig::new(ADDRESS, 1 << 12) }).await.unwrap(),
+        );
+    }
+    sleep(Duration::from_secs(1)).await;
+    let (leader, dead) = (&master.backend.leader, nodes.pop().unwrap().incarnation().unwrap());
+    let mut beat =
+        NodeBeat { node: dead, used: 0, freed: Default::default(), is_stopping: false, slowdown: 1 };
+    let orders = leader.hear_node(beat, false).await.unwrap();
+    (beat.freed, beat.slowdown) = (orders.frees.cursor, orders.slowdown);
+    let began = Instant::now();
+    leader.hear_node(beat, true).await.unwrap();
+    assert!(began.elapsed() > BEAT_HOLD * 3 / 2);
+
+    let suspects = async || {
+        Vec::from_iter(leader.nodes().await.unwrap().iter().filter(|node| node.suspect).map(|node| node.id))
+    };
+    while suspects().await.is_empty() {
+        sleep(Duration::from_millis(50)).await;
+    }
+    assert_eq!(suspects().await, [dead]);
+    assert!((1750..1900).contains(&began.elapsed().as_millis()));
 }

@@ -69,10 +69,11 @@ impl Role for Auditor {
         }
         let slots = if self.hurried { MAX_REQUEST_KEYS as u32 } else { ROUTINE_SLOTS };
         let (claims, next) = self.state.storage.ledger().inventory(self.next_slot, slots);
+        let pause = TICK * self.state.leader.slowdown().into();
         if self.submit(claims).await.is_none() {
-            return Some(TICK);
+            return Some(pause);
         }
         (self.next_slot, self.hurried) = (next.unwrap_or(0), self.hurried && next.is_some());
-        Some(if self.hurried { HURRIED_TICK } else { TICK })
+        Some(if self.hurried { HURRIED_TICK } else { pause })
     }
 }

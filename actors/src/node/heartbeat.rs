@@ -50,7 +50,11 @@ impl Heartbeat {
     async fn beat(&self, deadline: Instant) -> Result<()> {
         let state = &*self.0;
         let Some(beat) = state.storage.beat() else { return join(state, deadline).await };
-        let beat = NodeBeat { is_stopping: state.stop.borrow().is_some(), ..beat };
+        let beat = NodeBeat {
+            is_stopping: state.stop.borrow().is_some(),
+            slowdown: state.leader.slowdown(),
+            ..beat
+        };
         let Some(orders) = state.leader.call(request!(Node::Heartbeat { beat }), deadline).await? else {
             state.storage.end_incarnation();
             if state.drain.borrow().is_some() {
@@ -64,6 +68,7 @@ impl Heartbeat {
         };
         state.storage.apply_frees(&orders.frees);
         state.leader.learn(orders.masters);
+        state.leader.set_slowdown(orders.slowdown);
         state.is_urgent.send_if_modified(|was| std::mem::replace(was, orders.is_urgent) != orders.is_urgent);
         if orders.repairs {
             state.repairer.offer(RepairNow);

@@ -146,6 +146,7 @@ impl NodeStorage {
             used: state.ledger.used_bytes(),
             freed: state.freed,
             is_stopping: false,
+            slowdown: 1,
         })
     }
 

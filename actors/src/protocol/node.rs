@@ -43,6 +43,8 @@ pub(crate) struct NodeBeat {
     pub freed: Cursor,
     /// Whether the node drains against a deadline.
     pub is_stopping: bool,
+    /// How many times as long as usual the answer may be held.
+    pub slowdown: u8,
 }
 
 /// The answer to a node's heartbeat.
@@ -55,6 +57,8 @@ pub(crate) struct Orders {
     pub is_urgent: bool,
     pub drain: Option<Drain>,
     pub masters: Vec<String>,
+    /// How many times as rarely the node should beat and audit, so that the leader's load stays the same.
+    pub slowdown: u8,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

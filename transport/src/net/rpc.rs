@@ -33,6 +33,8 @@ const MAX_IN_FLIGHT: usize = 4096;
 const BACKSTOP: Duration = Duration::from_secs(600);
 /// Requests this close together will probably be followed by another.
 const BUSY_GAP: Duration = Duration::from_millis(1);
+/// A larger buffer is let go before a small message. Otherwise a leader would keep a cluster map's room for every client.
+const KEPT_BUFFER: usize = 32 << 10;
 
 /// The calling end of a connection.
 pub trait Caller: Clone + Send + Sync + 'static {
@@ -211,6 +213,10 @@ impl<In, Out: Serialize> Encoder<Out> for Frames<In, Out> {
     type Error = io::Error;
 
     fn encode(&mut self, message: Out, bytes: &mut BytesMut) -> io::Result<()> {
-        self.lengths.encode(bytes::Bytes::from(codec::encode(&message)?), bytes)
+        let message = codec::encode(&message)?;
+        if message.len() < KEPT_BUFFER / 8 && bytes.is_empty() && bytes.try_reclaim(KEPT_BUFFER) {
+            *bytes = BytesMut::new();
+        }
+        self.lengths.encode(bytes::Bytes::from(message), bytes)
     }
 }

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     Env, Result,
     master::{activity::Activity, clock::Clock, proposer::Proposer},
-    protocol::{BEAT_HOLD, Orders},
+    protocol::Orders,
     supervise::{Role, Supervised},
 };
 
@@ -127,10 +127,10 @@ impl Role for LeaderActor {
                 reply.send(()).ok();
             }
             Message::NodeBeat { beat, hold, reply } => {
-                term.state.hear_node(beat, now);
+                let due = term.state.hear_node(beat, now);
                 let orders = term.orders(replica, beat.node);
                 if hold && orders.frees.cursor == beat.freed {
-                    term.held.insert(beat.node, (now + BEAT_HOLD.as_millis() as Millis, reply));
+                    term.held.insert(beat.node, (due, reply));
                 } else {
                     reply.send(orders).ok();
                 }

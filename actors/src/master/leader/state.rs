@@ -8,13 +8,16 @@ use shardwell_store::{
     repair::{Drain, Repairs},
 };
 
-use crate::protocol::{ClientBeat, NodeBeat, NodeReport, Orders, Pulse};
+use crate::protocol::{BEAT_HOLD, ClientBeat, NodeBeat, NodeReport, Orders, Pulse};
 
 /// Nodes that the maps in the heartbeats of one tick describe together. Otherwise the leader's load would grow with clients
 /// times nodes.
 const MAPPED_PER_TICK: usize = 4096;
 /// Any map costs as much as this many nodes.
 const SMALLEST_MAP: usize = 64;
+/// With more nodes they beat less often.
+const NODES_AT_FULL_PACE: usize = 256;
+const MAX_SLOWDOWN: u8 = 3;
 
 /// What lasts for one term as leader. Each part can be reset without the others.
 pub(super) struct LeaderState {
@@ -41,12 +44,17 @@ impl LeaderState {
         }
     }
 
-    pub fn hear_node(&mut self, beat: NodeBeat, now: Millis) {
-        self.liveness.heard_node(beat.node, beat.used, now);
+    /// Returns until when the answer may be held.
+    pub fn hear_node(&mut self, beat: NodeBeat, now: Millis) -> Millis {
+        let hold = BEAT_HOLD.as_millis() as Millis;
+        // A node cannot beat while it waits for its answer, so a longer hold is no silence.
+        let heard = now + hold * Millis::from(beat.slowdown.clamp(1, MAX_SLOWDOWN) - 1);
+        self.liveness.heard_node(beat.node, beat.used, heard);
         self.frees.acknowledge(beat.node, beat.freed);
         if beat.is_stopping {
             self.repairs.hurry(beat.node);
         }
+        heard + hold
     }
 
     /// With whether the client may have the map that it wants.
@@ -66,6 +74,7 @@ impl LeaderState {
             is_urgent: self.repairs.is_urgent(),
             drain,
             masters,
+            slowdown: self.node_count.div_ceil(NODES_AT_FULL_PACE).clamp(1, MAX_SLOWDOWN.into()) as u8,
         }
     }
 

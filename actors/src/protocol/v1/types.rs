@@ -96,11 +96,14 @@ pub fn recognise_report(summary: models::Summary) -> models::Summary {
 }
 
 frozen! {
-    struct NodeBeat = protocol::NodeBeat { node: NodeId, used: u64, freed: Cursor; without { is_stopping: false } }
+    struct NodeBeat = protocol::NodeBeat {
+        node: NodeId, used: u64, freed: Cursor; without { is_stopping: false, slowdown: 1 }
+    }
     struct Cursor = frees::Cursor { list: u64, position: u64 }
     struct Frees = frees::Frees { ids: Vec<AllocationId>, cursor: Cursor }
     struct Orders = protocol::Orders {
-        frees: Frees, repairs: bool, drain: Option<Drain>, masters: Vec<String>; without { is_urgent: false }
+        frees: Frees, repairs: bool, drain: Option<Drain>, masters: Vec<String>;
+        without { is_urgent: false, slowdown: 1 }
     }
     enum Drain = repair::Drain { Done, Blocked, Running }
     struct Claim = ledger::Claim { id: AllocationId, owner: Option<Ticket> }
