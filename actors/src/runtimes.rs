@@ -10,7 +10,7 @@ use tokio::runtime::{Builder, Runtime, RuntimeFlavor};
 use crate::idle::Sweep;
 
 /// How often a waiting call asks whether it should give up.
-const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
+pub(crate) const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
 
 /// Runs a future to its end, unless `interrupted` says to give up. That runs outside the runtime, so it may
 /// use the store itself.

@@ -27,7 +27,7 @@ pub type Items = PyResult<Vec<Py<PyAny>>>;
 #[pyclass(frozen, module = "shardwell._native")]
 pub struct Client {
     store: Arc<Blocking>,
-    timeout: Duration,
+    pub timeout: Duration,
     layer_loader: PyOnceLock<LayerLoader>,
     pub registry: Registry,
 }
@@ -78,7 +78,7 @@ impl Client {
         self.layer_loader.get_or_try_init(py, start)
     }
 
-    fn run_slice<T: Send>(
+    pub fn run_slice<T: Send>(
         &self,
         py: Python<'_>,
         slice: &Slice,
@@ -100,17 +100,13 @@ impl Client {
         self.run_slice(py, slice, async move |client| client.write(&puts, options).await)
     }
 
-    fn read_slice(
+    pub fn read_slice(
         &self,
         py: Python<'_>,
         slice: &Slice,
         mut gets: Vec<Get<'_>>,
     ) -> PyResult<Vec<Result<Got>>> {
         self.run_slice(py, slice, async move |client| client.read(&mut gets).await)
-    }
-
-    pub fn read(&self, py: Python<'_>, mut gets: Vec<Get<'_>>) -> PyResult<Vec<Result<Got>>> {
-        self.run(py, async move |client| Ok(client.read(&mut gets).await))
     }
 
     /// Copies between `bytes` and a view, which may be on a GPU.
@@ -172,9 +168,8 @@ impl Client {
     }
 
     fn put_bytes<'py>(&self, py: Python<'py>, items: Raw<'py>, mut options: PyOptions) -> Items {
-        let groups = std::mem::take(&mut options.0.groups);
         in_slices(py, &items, self.timeout, |items: Vec<(PyKey, Value)>, slice| {
-            let options = slice.options(&options.0, &groups);
+            let options = slice.options(&mut options.0);
             let mut classifier = self.registry.classifier();
             let puts = items.iter().map(|(PyKey(key), value)| match value {
                 Value::Bytes(bytes) => Ok(Put::bytes(key.clone(), bytes)),
@@ -186,13 +181,12 @@ impl Client {
 
     /// Each item is `(key, view, shard or None, header, joins)`.
     fn put_tensors<'py>(&self, py: Python<'py>, items: Raw<'py>, mut options: PyOptions) -> Items {
-        let groups = std::mem::take(&mut options.0.groups);
         in_slices(
             py,
             &items,
             self.timeout,
             |mut items: Vec<(PyKey, View, Option<PyShard>, PyBackedBytes, bool)>, slice| {
-                let options = slice.options(&options.0, &groups);
+                let options = slice.options(&mut options.0);
                 let mut classifier = self.registry.classifier();
                 let puts = items.iter_mut().map(|(PyKey(key), view, shard, header, joins)| {
                     let shard =
@@ -209,13 +203,12 @@ impl Client {
 
     /// Each item is `(key, addresses, sizes)`. The APIs that take addresses have no empty values.
     fn put_addresses<'py>(&self, py: Python<'py>, items: Raw<'py>, mut options: PyOptions) -> Items {
-        let groups = std::mem::take(&mut options.0.groups);
         in_slices(
             py,
             &items,
             self.timeout,
             |items: Vec<(PyKey, Bound<'_, PyAny>, Bound<'_, PyAny>)>, slice| {
-                let mut options = slice.options(&options.0, &groups);
+                let mut options = slice.options(&mut options.0);
                 let mut classifier = self.registry.classifier();
                 let puts = items.into_iter().map(|(key, addresses, sizes)| {
                     Ok(pieces(&addresses, &sizes, &mut classifier)?.and_then(|pieces| {

@@ -9,6 +9,7 @@ use crate::{
     errors::per_item,
     lease::Lease,
     memory::{Value, placed_pieces},
+    slices::{Raw, in_slices},
 };
 
 /// `(handle, addresses, sizes, offsets)`. One offset in place of a list puts the pieces back to back.
@@ -35,38 +36,44 @@ fn staged(handles: &[Py<Staged>]) -> Vec<&shardwell::Staged> {
 }
 
 #[pyfunction]
-fn stage(store: &Client, py: Python<'_>, items: Vec<(PyKey, i128)>, options: PyOptions) -> Items {
-    let items = items.into_iter().map(|(key, size)| Ok((key.0, bounded(py, "a size", size)?)));
-    let items: Vec<_> = items.collect::<PyResult<_>>()?;
-    per_item(py, store.run(py, async |client| Ok(client.stage(&items, &options.0).await))?, |staged| {
-        Ok(Staged(staged))
+fn stage<'py>(store: &Client, py: Python<'py>, items: Raw<'py>, mut options: PyOptions) -> Items {
+    in_slices(py, &items, store.timeout, |items: Vec<(PyKey, i128)>, slice| {
+        let items = items.into_iter().map(|(key, size)| Ok((key.0, bounded(py, "a size", size)?)));
+        let (items, options): (Vec<_>, _) = (items.collect::<PyResult<_>>()?, slice.options(&mut options.0));
+        let staged = store.run_slice(py, &slice, async |client| client.stage(&items, &options).await)?;
+        per_item(py, staged, |staged| Ok(Staged(staged)))
     })
 }
 
 /// Each item is `(staged, offset, value)`. A result is a count of bytes.
 #[pyfunction]
-fn fill(store: &Client, py: Python<'_>, items: Vec<(Py<Staged>, i128, Value)>) -> Items {
-    let mut classifier = store.registry.classifier();
-    let fills = items.iter().map(|(staged, offset, value)| {
-        let (staged, offset) = (&staged.get().0, bounded(py, "an offset", *offset)?);
-        Ok(match value {
-            Value::Bytes(bytes) => Fill::bytes(staged, offset, bytes),
-            Value::View(view) => Fill::elements(staged, offset, view.tensor(py, &mut classifier)?),
-        })
-    });
-    let fills: Vec<_> = fills.collect::<PyResult<_>>()?;
-    per_item(py, store.run(py, async |client| Ok(client.fill(&fills).await))?, Ok)
+fn fill<'py>(store: &Client, py: Python<'py>, items: Raw<'py>) -> Items {
+    in_slices(py, &items, store.timeout, |items: Vec<(Py<Staged>, i128, Value)>, slice| {
+        let mut classifier = store.registry.classifier();
+        let fills = items.iter().map(|(staged, offset, value)| {
+            let (staged, offset) = (&staged.get().0, bounded(py, "an offset", *offset)?);
+            Ok(match value {
+                Value::Bytes(bytes) => Fill::bytes(staged, offset, bytes),
+                Value::View(view) => Fill::elements(staged, offset, view.tensor(py, &mut classifier)?),
+            })
+        });
+        let fills: Vec<_> = fills.collect::<PyResult<_>>()?;
+        per_item(py, store.run_slice(py, &slice, async |client| client.fill(&fills).await)?, Ok)
+    })
 }
 
 #[pyfunction]
-fn fill_addresses(store: &Client, py: Python<'_>, items: Vec<Placed<'_, Staged>>) -> Items {
-    let mut classifier = store.registry.classifier();
-    let fills = items.iter().map(|(staged, addresses, sizes, offsets)| {
-        Ok(placed_pieces(addresses, sizes, offsets, &mut classifier)?
-            .map(|pieces| Fill::ranges(&staged.get().0, pieces)))
-    });
-    let fill = |fills: Vec<Fill<'_>>| store.run(py, async |client| Ok(client.fill(&fills).await));
-    per_item(py, with_usable(fills.collect::<PyResult<_>>()?, fill)?, Ok)
+fn fill_addresses<'py>(store: &Client, py: Python<'py>, items: Raw<'py>) -> Items {
+    in_slices(py, &items, store.timeout, |items: Vec<Placed<'py, Staged>>, slice| {
+        let mut classifier = store.registry.classifier();
+        let fills = items.iter().map(|(staged, addresses, sizes, offsets)| {
+            Ok(placed_pieces(addresses, sizes, offsets, &mut classifier)?
+                .map(|pieces| Fill::ranges(&staged.get().0, pieces)))
+        });
+        let fill =
+            |fills: Vec<Fill<'_>>| store.run_slice(py, &slice, async |client| client.fill(&fills).await);
+        per_item(py, with_usable(fills.collect::<PyResult<_>>()?, fill)?, Ok)
+    })
 }
 
 /// With `pad`, bytes that were never written become zeros.
@@ -95,17 +102,17 @@ fn lease(store: &Client, py: Python<'_>, keys: Vec<PyKey>, seconds: Option<f64>)
 
 /// A result is a count of bytes.
 #[pyfunction]
-fn get_leased(store: &Client, py: Python<'_>, items: Vec<Placed<'_, Lease>>) -> Items {
-    let mut classifier = store.registry.classifier();
-    let gets = items.iter().map(|(lease, addresses, sizes, offsets)| {
-        let (lease, pieces) = (&lease.get().0, placed_pieces(addresses, sizes, offsets, &mut classifier)?);
-        Ok(pieces.map(|pieces| Get::ranges(lease.key().clone(), pieces).under(lease)))
-    });
-    per_item(
-        py,
-        with_usable(gets.collect::<PyResult<_>>()?, |gets| store.read(py, gets))?,
-        |got| Ok(got.size),
-    )
+fn get_leased<'py>(store: &Client, py: Python<'py>, items: Raw<'py>) -> Items {
+    in_slices(py, &items, store.timeout, |items: Vec<Placed<'py, Lease>>, slice| {
+        let mut classifier = store.registry.classifier();
+        let gets = items.iter().map(|(lease, addresses, sizes, offsets)| {
+            let (lease, pieces) =
+                (&lease.get().0, placed_pieces(addresses, sizes, offsets, &mut classifier)?);
+            Ok(pieces.map(|pieces| Get::ranges(lease.key().clone(), pieces).under(lease)))
+        });
+        let read = |gets| store.read_slice(py, &slice, gets);
+        per_item(py, with_usable(gets.collect::<PyResult<_>>()?, read)?, |got| Ok(got.size))
+    })
 }
 
 #[pyfunction]

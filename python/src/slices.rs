@@ -30,9 +30,11 @@ impl Slice {
         if all.len() == self.total { &all[self.positions.clone()] } else { all }
     }
 
-    pub fn options(&self, all: &PutOptions, groups: &[shardwell::Key]) -> PutOptions {
+    pub fn options(&self, all: &mut PutOptions) -> PutOptions {
+        // There may be a group for each of a million items.
+        let groups = std::mem::take(&mut all.groups);
         let mut options = all.clone();
-        options.groups = self.part(groups).to_vec();
+        (options.groups, all.groups) = (self.part(&groups).to_vec(), groups);
         options
     }
 }

@@ -10,7 +10,7 @@ use tokio::runtime::{Builder, Runtime};
 use super::{Client, Config};
 use crate::{
     Error, Result,
-    runtimes::{RuntimePool, block_on},
+    runtimes::{INTERRUPT_CHECK, RuntimePool, block_on},
 };
 
 /// Calls that run at once over connections of their own. Any others share one more set, so the number of sockets stays small.
@@ -20,7 +20,6 @@ const MAX_SERVING_THREADS: usize = 8;
 const CALL_PATIENCE: Duration = Duration::from_secs(2);
 /// How long closing waits for the background tasks to be dropped. One may be stuck in a name lookup.
 const TASK_PATIENCE: Duration = Duration::from_millis(200);
-const INTERRUPT_CHECK: Duration = Duration::from_millis(100);
 
 /// A [`Client`] for ordinary threads, any number of which may share it. It must not be used from async code.
 ///

@@ -137,7 +137,7 @@ pub struct Node {
     /// Its failure domain, such as a rack [default: the host in its address]
     #[arg(long)]
     pub domain: Option<String>,
-    /// How much it copies a second for repairs and drains [default: 512MiB]
+    /// How much it copies a second for repairs and drains, unless a node is stopping [default: 512MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub repair_rate: Option<u64>,
     /// How long it moves objects to other nodes after SIGTERM or SIGINT.

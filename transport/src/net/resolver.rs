@@ -22,6 +22,8 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
+use crate::fork::PerProcess;
+
 /// How long a known name waits for its new answer. A healthy name server is quicker, so a host that moved is found at once.
 const PATIENCE: Duration = Duration::from_millis(50);
 /// A lookup that takes this long is worth a line in the log.
@@ -65,11 +67,10 @@ impl Resolver {
 
     /// This process's resolver, which asks the C library.
     pub(super) fn system() -> Arc<Self> {
-        static SYSTEM: Mutex<Option<(u32, Arc<Resolver>)>> = Mutex::new(None);
-        let (mut system, process) = (SYSTEM.lock(), std::process::id());
-        // A forked child lacks the threads of its parent's lookups, and must not wake its parent's tasks by dropping them.
-        std::mem::forget(system.take_if(|(owner, _)| *owner != process));
-        system.get_or_insert_with(|| (process, Arc::new(Self::new(look_up_on_a_thread)))).1.clone()
+        // A forked child lacks the threads of its parent's lookups.
+        static SYSTEM: PerProcess<Arc<Resolver>> =
+            PerProcess::new(|| Arc::new(Resolver::new(look_up_on_a_thread)));
+        SYSTEM.get().clone()
     }
 
     /// Looks up the host of `address`, unless it has been found before.

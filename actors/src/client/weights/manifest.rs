@@ -33,11 +33,15 @@ pub(super) struct Manifest {
     /// Each tensor's shards tile it.
     pub tensors: BTreeMap<String, (TensorSpec, Option<Found>)>,
     pub shards: u64,
-    pub duplicates: Vec<Duplicates>,
 }
 
 impl Manifest {
-    pub async fn fetch(client: &ClientCore, id: u64) -> Result<Self> {
+    /// Shards that several ranks published are added to `duplicates`, if that is given.
+    pub async fn fetch(
+        client: &ClientCore,
+        id: u64,
+        mut duplicates: Option<&mut Vec<Duplicates>>,
+    ) -> Result<Self> {
         let (mut by_name, mut shards, mut after) = (BTreeMap::<String, Vec<Object>>::new(), 0, None::<Key>);
         loop {
             let call = client.begin(0)?;
@@ -59,8 +63,8 @@ impl Manifest {
         if call.view.peers_with(nodes).is_none() {
             call.refresh_map(call.deadline).await?;
         }
-        let mut duplicates = Vec::new();
-        let tensor = |(name, objects): (String, _)| match join(id, &name, objects, &mut duplicates) {
+        let tensor = |(name, objects): (String, _)| match join(id, &name, objects, duplicates.as_deref_mut())
+        {
             Ok(tensor) => Ok((name, tensor)),
             Err(GeometryError::Incomplete(cause)) => {
                 Err(Error::Incomplete(format!("tensor {name:?}: {cause}")))
@@ -68,7 +72,7 @@ impl Manifest {
             Err(cause) => Err(invalid!("tensor {name:?}: {cause}")),
         };
         let tensors = by_name.into_iter().map(tensor).collect::<Result<_>>()?;
-        Ok(Self { tensors, shards, duplicates })
+        Ok(Self { tensors, shards })
     }
 }
 
@@ -77,7 +81,7 @@ fn join(
     id: u64,
     name: &str,
     objects: Vec<Object>,
-    duplicates: &mut Vec<Duplicates>,
+    mut duplicates: Option<&mut Vec<Duplicates>>,
 ) -> Result<(TensorSpec, Option<Found>), GeometryError> {
     let (mut spec, mut by_box) = (None, BTreeMap::<_, SmallVec<[Object; 1]>>::new());
     for mut object in objects {
@@ -101,7 +105,7 @@ fn join(
     let spec = spec.ok_or_else(|| GeometryError::Incomplete("it has no shard".into()))?;
     let mut parts = SmallVec::with_capacity(by_box.len());
     for mut same in by_box.into_values() {
-        if same.len() > 1 {
+        if let Some(duplicates) = duplicates.as_mut().filter(|_| same.len() > 1) {
             duplicates.push(Duplicates { name: name.into(), shards: same.to_vec() });
         }
         let mut part = same.remove(0);

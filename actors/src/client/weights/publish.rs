@@ -271,14 +271,15 @@ impl Draft {
     }
 
     async fn verify(&self, shards: u64) -> Result<Change> {
-        let manifest = Manifest::fetch(&self.client, self.id).await?;
+        let mut duplicates = Vec::new();
+        let manifest = Manifest::fetch(&self.client, self.id, Some(&mut duplicates)).await?;
         match (manifest.shards, manifest.tensors.len() as u64) {
             (found, _) if found != shards => {
                 Err(Error::Unavailable("shards were lost with their node".into()))
             }
             (_, 0) => Err(invalid!("no rank gave a tensor")),
             (_, tensors) => {
-                duplicates::compare(&self.client, &manifest.duplicates).await?;
+                duplicates::compare(&self.client, &duplicates).await?;
                 let bytes =
                     manifest.tensors.values().map(|(spec, _)| spec.size()).fold(0, u64::saturating_add);
                 Ok(Change::Publish { id: self.id, tensors, bytes })

@@ -133,7 +133,7 @@ impl Version {
     }
 
     async fn manifest(client: &ClientCore, id: u64, info: &VersionInfo) -> Result<Manifest> {
-        let cause = match Manifest::fetch(client, id).await {
+        let cause = match Manifest::fetch(client, id, None).await {
             Ok(manifest) if manifest.tensors.len() as u64 == info.tensors => return Ok(manifest),
             Ok(manifest) => format!("{} of its {} tensors are left", manifest.tensors.len(), info.tensors),
             Err(Error::Incomplete(cause)) => cause,
