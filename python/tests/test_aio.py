@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 import signal
 
@@ -70,3 +71,17 @@ def test_a_cancelled_read_has_ended_and_leaves_its_buffer_alone(make_cluster):
         assert outs == [bytes(5)] * 40
 
     asyncio.run(main())
+
+
+def test_a_cancelled_call_leaves_asyncio_nothing_to_log():
+    logged = []
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: logged.append(context))
+        async with aio.open("16MiB") as store:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(store.pull("never published", {}, after=1), 0.2)
+
+    asyncio.run(main())
+    gc.collect()
+    assert logged == []
