@@ -24,6 +24,8 @@ enum Fault {
     /// Any number of masters, which may lose what they had not synced.
     CrashMasters,
     CrashNode,
+    /// A node saves what it can and leaves. If that outlasts the episode, it is killed.
+    StopNode,
     /// A node restarts while nothing is written. When its replicas expire, writes resume and race the repairs,
     /// which slow links to the masters draw out.
     SlowRepair,
@@ -54,7 +56,7 @@ const FAULTS: [Fault; 20] = [
     CrashLeader,
     CrashMasters,
     CrashNode,
-    CrashNode,
+    StopNode,
     SlowRepair,
     CrashClient,
     PauseClient,
@@ -76,6 +78,7 @@ struct Episode<'a> {
     /// The masters that a careful episode may cut off: a minority, or none of a lone master.
     minority: Vec<String>,
     down: Vec<String>,
+    stopping: Vec<String>,
     draining: Option<String>,
     leaving: Option<String>,
 }
@@ -121,7 +124,15 @@ fn episode(world: &mut World, faults: &[Fault], length: Duration) -> Result<(), 
     minority.sort_by_key(|master| Some(master) != leader.as_ref());
     minority.truncate(world.plan.masters / 2);
 
-    let mut episode = Episode { world, victim, minority, down: Vec::new(), draining: None, leaving: None };
+    let mut episode = Episode {
+        world,
+        victim,
+        minority,
+        down: Vec::new(),
+        stopping: Vec::new(),
+        draining: None,
+        leaving: None,
+    };
     let mut reseating = false;
     for fault in faults.iter().copied() {
         if matches!(fault, WipeMaster | SwapMaster)
@@ -180,6 +191,10 @@ impl Episode<'_> {
             CrashLeader => self.world.leader().into_iter().for_each(|leader| self.crash(leader)),
             CrashMasters => self.crash_masters()?,
             CrashNode | LongOutage => self.crash(node),
+            StopNode => {
+                self.world.stage.stops[&node].notify_waiters();
+                self.stopping.push(node);
+            }
             CrashClient => self.crash(client),
             PauseClient => {
                 self.world.stage.modes.borrow()[&client].send_replace(Mode::Pause);
@@ -310,7 +325,7 @@ impl Episode<'_> {
     }
 
     fn mend(self) -> Result<(), Failure> {
-        let Self { world, down, draining, leaving, .. } = self;
+        let Self { world, down, stopping, draining, leaving, .. } = self;
         tracing::info!("mending");
         for (a, b) in world.links() {
             world.sim.release(&*a, &*b);
@@ -320,7 +335,7 @@ impl Episode<'_> {
         world.stage.disks.borrow().values().for_each(|disk| disk.set_sync_time(world.plan.sync_time));
         world.tell_clients(Mode::Work);
         world.stage.volumes.values().for_each(|volume| *volume.health.lock() = Health::Good);
-        down.iter().for_each(|host| world.sim.bounce(host.as_str()));
+        down.iter().chain(&stopping).for_each(|host| world.sim.bounce(host.as_str()));
 
         if let Some(leaving) = leaving {
             world.masters.push(world.spare.clone());

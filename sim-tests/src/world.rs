@@ -16,7 +16,7 @@ use shardwell::{
 };
 use shardwell_raft::disk::MemoryDisk;
 use shardwell_transport::shm::Sharing;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tracing_subscriber::{EnvFilter, fmt::format::Writer};
 
 use crate::{
@@ -35,6 +35,7 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(4);
+const GRACE: Duration = Duration::from_secs(2);
 const WORKERS: usize = 2;
 /// The longest that anything may take to happen once the faults are over.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -67,6 +68,8 @@ pub struct Stage {
     is_old: RefCell<BTreeMap<String, bool>>,
     masters: RefCell<BTreeMap<String, Weak<Master>>>,
     nodes: RefCell<BTreeMap<String, Weak<Node>>>,
+    /// Each node's signal for a planned stop.
+    pub stops: BTreeMap<String, Notify>,
     pub modes: RefCell<BTreeMap<String, watch::Sender<Mode>>>,
     /// Clients that have stopped working and read every key.
     pub rested: Cell<usize>,
@@ -118,6 +121,7 @@ impl World {
             is_old: Default::default(),
             masters: Default::default(),
             nodes: Default::default(),
+            stops: nodes.iter().map(|node| (node.clone(), Notify::new())).collect(),
             modes: Default::default(),
             rested: Cell::new(0),
             operators: Cell::new(0),
@@ -311,9 +315,16 @@ impl Stage {
             (address(&host), Some(host.clone()), self.env(Some(machine)));
         config.volume = self.volumes.get(&host).map(|volume| volume.clone() as _);
         let node = Rc::new(Node::start(config).await?);
-        self.nodes.borrow_mut().insert(host, Rc::downgrade(&node));
-        node.drained().await;
-        drop(node);
+        self.nodes.borrow_mut().insert(host.clone(), Rc::downgrade(&node));
+        let is_told_to_stop = tokio::select! {
+            biased;
+            () = node.drained() => false,
+            () = self.stops[&host].notified() => true,
+        };
+        if let Some(node) = Rc::into_inner(node).filter(|_| is_told_to_stop) {
+            node.leave(GRACE).await;
+            self.record.count("planned stops", 1);
+        }
         std::future::pending().await
     }
 

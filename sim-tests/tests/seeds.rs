@@ -73,6 +73,7 @@ fn fifty_seeds_of_random_faults_pass() {
         ("blocking calls", 8),
         ("interrupted", 3),
         ("upgraded", 1),
+        ("planned stops", 3),
         ("changes torn off", 3),
     ] {
         assert!(seeds_with(what) >= fewest, "only {} seeds have any {what}", seeds_with(what));
