@@ -78,8 +78,9 @@ def test_a_full_gpu_evicts_and_a_leaving_one_hands_over(lending):
     store, tensors = lending.connect(), [random_bits((2 << 20,), device="cuda") for _ in range(20)]
     for key, tensor in enumerate(tensors):
         store.put_tensor(str(key), tensor, tier="gpu")
+    wait_for(lambda: len(store.list()) < 8, "the full node has evicted for its headroom")
     kept = store.list()
-    assert 4 <= len(kept) <= 8 and "19" in kept
+    assert len(kept) >= 4 and "19" in kept
     lending.start_node("b", "256MiB")
     lending.processes["a"].send_signal(signal.SIGTERM)
     assert lending.processes["a"].wait() == 0
