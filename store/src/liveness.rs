@@ -80,6 +80,11 @@ impl Liveness {
         self.nodes.insert(node, NodeWatch { heard: now, used });
     }
 
+    /// A node cannot beat while the leader owes it an answer, so that time is no silence.
+    pub fn excuse_node(&mut self, node: NodeId, now: Millis) {
+        self.nodes.entry(node).and_modify(|watch| watch.heard = watch.heard.max(now));
+    }
+
     pub fn heard_client(&mut self, session: SessionId, writer: WriterId, progress: Progress, now: Millis) {
         self.sessions.insert(session, now);
         self.writers.insert(writer, (now, progress));

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{Master, MasterConfig};
 use crate::{
-    Client, Config, Env, Error,
+    Client, Config, Env, Error, Removal,
     protocol::{BEAT_HOLD, NodeBeat},
     server::{Node, NodeConfig},
 };
@@ -17,9 +17,13 @@ use crate::{
 const ADDRESS: &str = "master:1";
 
 async fn start() -> (Master, Env) {
+    start_on(Arc::default()).await
+}
+
+async fn start_on(disk: Arc<MemoryDisk>) -> (Master, Env) {
     let env = Env::new(Arc::new(InProcess::default()), None, 0);
     let config = MasterConfig { env: env.clone(), ..MasterConfig::new(ADDRESS) };
-    (Master::start_on(config, Arc::new(MemoryDisk::default())).await.unwrap(), env)
+    (Master::start_on(config, disk).await.unwrap(), env)
 }
 
 #[tokio::test(start_paused = true)]
@@ -78,4 +82,20 @@ async fn many_nodes_beat_less_often_and_only_the_dead_one_is_suspect() {
     }
     assert_eq!(suspects().await, [dead]);
     assert!((1750..1900).contains(&began.elapsed().as_millis()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_is_not_suspect_while_its_answer_waits_for_the_masters_disk() {
+    let disk = Arc::new(MemoryDisk::default());
+    let (master, env) = start_on(disk.clone()).await;
+    let _node = Node::start(NodeConfig { env: env.clone(), ..NodeConfig::new(ADDRESS, 1 << 16) }).await;
+    let client = Client::start(Config { env, ..Config::cluster(ADDRESS) }).await.unwrap();
+    client.put("key", b"value").await.unwrap();
+    disk.set_sync_time(Duration::from_secs(3));
+    // The node is told to free the value only once its removal is synced.
+    client.remove(["key"], Removal::UnlessLeased).await.unwrap();
+    for _ in 0..100 {
+        sleep(Duration::from_millis(50)).await;
+        assert!(!master.backend.leader.nodes().await.unwrap()[0].suspect);
+    }
 }

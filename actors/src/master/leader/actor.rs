@@ -135,6 +135,7 @@ impl Role for LeaderActor {
                     reply.send(orders).ok();
                 }
             }
+            Message::KeptWaiting(node) => term.state.liveness.excuse_node(node, now),
             Message::Resuming(disk, reply) => {
                 term.state.liveness.heard_node(disk, 0, now);
                 term.state.frees.retain(|node| node != disk);

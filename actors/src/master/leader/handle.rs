@@ -1,13 +1,16 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use shardwell_store::{Millis, NodeId, Ticket, catalog::Freed, liveness::WriteState, repair::Job};
-use tokio::sync::oneshot::Sender;
+use tokio::{sync::oneshot::Sender, time::timeout};
 
 use crate::{
-    protocol::{Answer, ClientBeat, MasterError, NodeBeat, NodeReport, Orders, Pulse},
+    protocol::{Answer, BEAT_HOLD, ClientBeat, MasterError, NodeBeat, NodeReport, Orders, Pulse},
     supervise::Mailbox,
 };
 
@@ -18,6 +21,7 @@ pub(in crate::master) enum Message {
     Freed(Freed),
     Release(Vec<(Ticket, u64)>, Sender<()>),
     NodeBeat { beat: NodeBeat, hold: bool, reply: Sender<Orders> },
+    KeptWaiting(NodeId),
     Resuming(NodeId, Sender<()>),
     ClientBeat { beat: ClientBeat, wants_map: bool, reply: Sender<(Pulse, bool)> },
     TakeRepairs(NodeId, Sender<Vec<Job>>),
@@ -57,6 +61,17 @@ impl LeaderHandle {
     /// With `hold`, the answer waits a while for something to free.
     pub async fn hear_node(&self, beat: NodeBeat, hold: bool) -> Answer<Orders> {
         self.ask(|reply| Message::NodeBeat { beat, hold, reply }).await
+    }
+
+    /// Runs what delays the answer to a node's heartbeat, and counts none of that time as the node's silence.
+    pub async fn keep_waiting<T>(&self, node: NodeId, delay: impl Future<Output = T>) -> T {
+        let mut delay = pin!(delay);
+        loop {
+            if let Ok(result) = timeout(BEAT_HOLD, &mut delay).await {
+                return result;
+            }
+            self.mailbox.offer(Message::KeptWaiting(node));
+        }
     }
 
     /// Restarts the timer of a disk that is back, and makes the disk compare its inventory.

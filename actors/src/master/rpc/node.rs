@@ -26,7 +26,7 @@ impl NodeService {
     async fn orders(&self, beat: NodeBeat, hold: bool) -> Answer<Orders> {
         let orders = self.0.leader.hear_node(beat, hold).await?;
         if !orders.frees.ids.is_empty() {
-            self.0.proposer.wait_for_sync(SyncReason::Frees).await?;
+            self.0.leader.keep_waiting(beat.node, self.0.proposer.wait_for_sync(SyncReason::Frees)).await?;
         }
         Ok(orders)
     }
@@ -53,7 +53,7 @@ impl NodeControlRpc for NodeService {
         }
         let orders = self.orders(beat, true).await?;
         // A deposed leader that kept answering would keep the node from the real one, which would expire it.
-        self.0.replica.check_lease().await?;
+        self.0.leader.keep_waiting(beat.node, self.0.replica.check_lease()).await?;
         Ok(Some(orders))
     }
 
