@@ -211,27 +211,28 @@ impl Shared {
                 is_due && running.len() < MAX_PROBES_PER_NODE
             };
             tokio::select! {
-                           permit = probes.permits.acquire(), if may_start => {
-                               let begun = self.state.lock().begin_probe();
-                               running.extend(begun.map(|rail| async move {
-                                   let _permit = permit;
-                                   (rail, probes.probe(remote, rail).await)
-                               }));
-                           }
-                           Some((rail, probed)) = running.next() => {
-                               let state = &mut *self.state.lock();
-                               state.end_probe(rail, probed.is_ok());
-                               if let Err(error) = probed {
-                                   let (cause, is_of_fabric) = (state.describe(&probes.nics, remote, rail, &error), matches!(error, TransferError::Fabric(_)));
-                                   tracing::debug!("an RDMA probe failed {cause}");
-                                   let is_explained = state.failure.as_ref().is_some_and(|failure| failure.is_of_fabric);
-            if !(std::mem::replace(&mut has_failed, true) && is_explained) {
-                                       state.failure = Some(Failure { cause, is_of_fabric, is_of_request: false });
-                                   }
-                               }
-                           }
-                           () = sleep(HEDGE_AFTER / 4), if !may_start => {}
-                       }
+                permit = probes.permits.acquire(), if may_start => {
+                    let begun = self.state.lock().begin_probe();
+                    running.extend(begun.map(|rail| async move {
+                        let _permit = permit;
+                        (rail, probes.probe(remote, rail).await)
+                    }));
+                }
+                Some((rail, probed)) = running.next() => {
+                    let state = &mut *self.state.lock();
+                    state.end_probe(rail, probed.is_ok());
+                    if let Err(error) = probed {
+                        let cause = state.describe(&probes.nics, remote, rail, &error);
+                        let is_of_fabric = matches!(error, TransferError::Fabric(_));
+                        tracing::debug!("an RDMA probe failed {cause}");
+                        let is_explained = state.failure.as_ref().is_some_and(|failure| failure.is_of_fabric);
+                        if !(std::mem::replace(&mut has_failed, true) && is_explained) {
+                            state.failure = Some(Failure { cause, is_of_fabric, is_of_request: false });
+                        }
+                    }
+                }
+                () = sleep(HEDGE_AFTER / 4), if !may_start => {}
+            }
         }
     }
 }
