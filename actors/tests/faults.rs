@@ -142,6 +142,20 @@ async fn a_kv_restore_has_one_deadline() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_ping_that_was_lost_does_not_count_against_a_node_that_has_answered_since() {
+    let cluster = Cluster::start(None).await;
+    assert_eq!(cluster.client.write(&[Put::bytes("key", b"value")], &on(NODES[0])).await, [Ok(true)]);
+    cluster.lossy.lose_answers(NODES[0], 0);
+    assert!(matches!(cluster.client.get("key").await, Err(Error::Unavailable(_))));
+    cluster.lossy.lose_answers(NODES[0], u32::MAX);
+    // The lost ping times out during these reads.
+    for _ in 0..400 {
+        assert_eq!(*cluster.client.get("key").await.unwrap(), *b"value");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn kv_calls_count_the_chunks_that_they_miss() {
     let cluster = Cluster::start(None).await;
     let (client, cache) = (&cluster.client, save_prompt(&cluster.client).await);

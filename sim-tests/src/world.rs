@@ -39,6 +39,8 @@ const GRACE: Duration = Duration::from_secs(2);
 const WORKERS: usize = 2;
 /// The longest that anything may take to happen once the faults are over.
 const PATIENCE: Duration = Duration::from_secs(90);
+/// A lost ping's timeout, the longest pause between pings, and the ping that succeeds.
+const LONGEST_DOUBT: Duration = Duration::from_millis(3500);
 
 pub struct World {
     pub sim: turmoil::Sim<'static>,
@@ -369,6 +371,14 @@ impl Stage {
             OptionFuture::from(self.plan.training.then(|| trainee().pull_forever())),
             OptionFuture::from(self.plan.kv.then(|| engine().run())),
         );
+        // A ping that a partition swallowed keeps its node down for this client until it has timed out.
+        let began = tokio::time::Instant::now();
+        while client.has_doubts() {
+            if began.elapsed() > LONGEST_DOUBT {
+                return Err("a client still doubts a node after the cluster has settled".into());
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         if !worker().read_everything().await {
             return Err("a read failed after the cluster had settled".into());
         }

@@ -143,6 +143,11 @@ impl Peer {
         self.failed_at.lock().is_some_and(|failed| failed > moment)
     }
 
+    /// Records that the node has answered a request.
+    pub fn note_answer(&self) {
+        self.reachability.request_answered();
+    }
+
     /// Records a failure, and returns its description.
     pub fn fail(&self, cause: impl std::fmt::Display) -> String {
         *self.failed_at.lock() = Some(Instant::now());

@@ -1,7 +1,7 @@
 //! Tells a node that is frozen or cut off from one that is only busy.
 //!
 //! When a request takes long, the node is pinged in the background, over a connection of its own. A node that fails a ping is
-//! down for this process until it passes one. So a caller waits for such a node once, and later callers do not wait at all.
+//! down for this process until it answers again. So a caller waits for such a node once, and later callers do not wait at all.
 
 use std::{
     io,
@@ -35,6 +35,12 @@ struct Pings {
     failure: Option<String>,
 }
 
+impl Pings {
+    fn fail(&mut self, error: &io::Error) {
+        self.failure = self.unanswered_since.map(|_| error.to_string());
+    }
+}
+
 impl Reachability {
     pub fn failure(&self) -> Option<String> {
         self.0.lock().failure.clone()
@@ -45,6 +51,12 @@ impl Reachability {
         let pings = self.0.lock();
         pings.failure.is_some()
             || pings.unanswered_since.is_some_and(|since| since.elapsed() >= patience + 2 * pings.round_trip)
+    }
+
+    /// An answer outdates the ping that is under way, which may have been lost before the network was mended.
+    pub fn request_answered(&self) {
+        let mut pings = self.0.lock();
+        (pings.unanswered_since, pings.failure) = (None, None);
     }
 
     /// Takes a request's failure for the ping's, if that has been waiting as well.
@@ -100,7 +112,7 @@ async fn ping_until_answered(
             *node.upgrade()?.0.lock() = Pings { round_trip, ..Pings::default() };
             return Some(());
         };
-        node.upgrade()?.0.lock().failure = Some(error.to_string());
+        node.upgrade()?.0.lock().fail(&error);
         sleep(pause).await;
         pause = longest.min(pause * 2);
     }

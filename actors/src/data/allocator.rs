@@ -215,6 +215,7 @@ impl Allocation<'_> {
             ))
             .await
             .flatten()
+            .inspect(|_| peer.note_answer())
             .map_err(|error| error.to_string())?,
         };
         let answer = answer.ok_or("it has restarted or was given up by the cluster")?;

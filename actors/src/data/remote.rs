@@ -157,6 +157,7 @@ impl RemoteSender {
             let watched = self.view.watch(peer, request.patience, deadline, self.exchange(request, deadline));
             match timeout_at(deadline, watched).await.map(|watched| watched?) {
                 Ok(Ok(valid)) => {
+                    peer.note_answer();
                     let stale = replicas.iter().zip(valid).filter(|(_, valid)| !valid);
                     return stale.for_each(|(replica, _)| faults.record(*replica, &Fault::Stale));
                 }

@@ -89,6 +89,12 @@ impl Client {
         Ok(self.engine().buffer(len)?)
     }
 
+    /// Whether any node may be out of this client's reach.
+    #[doc(hidden)]
+    pub fn has_doubts(&self) -> bool {
+        self.core.connection.view.has_doubts()
+    }
+
     #[doc(hidden)]
     pub fn engine(&self) -> &Engine {
         self.core.connection.mover.engine()
