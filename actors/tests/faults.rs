@@ -278,3 +278,30 @@ async fn shared_memory_is_tried_again_after_a_failure() {
     assert_eq!(client.fill(&[shardwell::Fill::bytes(&staged, 0, b"ab")]).await, [Ok(2)]);
     assert_eq!((client.traffic().tcp_written, client.traffic().shm_written), (7, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rank_whose_draft_has_ended_is_aborted_even_if_it_cannot_learn_why() {
+    let mut errors = Vec::new();
+    for answers in 0..4 {
+        let cluster = Cluster::start(None).await;
+        let begin = async |rank| {
+            let mut options = PublishOptions::default();
+            (options.rank, options.ranks) = (rank, 2);
+            cluster.client.draft("model", 0, &options).await.unwrap()
+        };
+        let (mut draft, other) = tokio::join!(begin(0), begin(1));
+        drop(other);
+        tokio::time::sleep(10 * TIMEOUT).await;
+        cluster.lossy.lose_answers(MASTER, answers);
+        let weight = Put::tensor("weight", TensorSource::from_slice(&[1u8], &[1]).unwrap());
+        errors.push(draft.add(&[weight]).await.unwrap_err());
+    }
+    assert!(
+        errors.iter().all(|error| matches!(error, Error::Aborted(_) | Error::Unavailable(_))),
+        "{errors:?}"
+    );
+    assert!(
+        errors.iter().any(|error| error.to_string().contains("before this rank had written")),
+        "{errors:?}"
+    );
+}

@@ -14,7 +14,10 @@ use super::{WAVE_BYTES, waves};
 use crate::{
     Error, Put, PutOptions, Result,
     batch::cut,
-    client::{call::ClientCore, write::write},
+    client::{
+        call::ClientCore,
+        write::{not_of_a_draft, write},
+    },
     error::invalid,
 };
 
@@ -99,10 +102,16 @@ impl ShardWriter {
         let mut rest = puts;
         for count in waves(puts, WAVE_BYTES, Put::element_bytes).iter().map(Vec::len) {
             let wave = rest.split_off(..count).unwrap_or_default();
-            for result in write(client.begin(count)?, wave, &self.options).await {
+            for (put, result) in wave.iter().zip(write(client.begin(count)?, wave, &self.options).await) {
                 match result {
                     // A version that lacks it is never published, so nothing is left unknown.
                     Err(Error::OutcomeUnknown(cause)) => return Err(Error::Unavailable(cause)),
+                    // The masters are asked why, and this is what the rank knows if they do not answer.
+                    Err(error) if error == not_of_a_draft(&put.key) => {
+                        return Err(Error::Aborted(
+                            "the draft ended before this rank had written its shards".into(),
+                        ));
+                    }
                     other => other?,
                 };
             }

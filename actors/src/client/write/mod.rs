@@ -11,6 +11,6 @@ mod rounds;
 pub(super) mod staged;
 
 pub(super) use batch::write;
-pub(super) use outcome::commit_result;
+pub(super) use outcome::{commit_result, not_of_a_draft};
 pub use request::{Put, PutOptions, Shard, Tier};
 pub use staged::{Fill, Staged};

@@ -20,6 +20,10 @@ fn taken_back(key: &Key) -> Error {
     Error::Unavailable(format!("the room for key {key:?} was taken back before the write was committed"))
 }
 
+pub(in crate::client) fn not_of_a_draft(key: &Key) -> Error {
+    invalid!("key {key:?} belongs to a version of a model, which takes no more shards")
+}
+
 /// Whether a commit stored its object.
 pub(in crate::client) fn commit_result(key: &Key, outcome: Outcome) -> Result<bool> {
     match outcome {
@@ -33,9 +37,7 @@ pub(in crate::client) fn commit_result(key: &Key, outcome: Outcome) -> Result<bo
         Outcome::TooManyParts => Err(invalid!(
             "key {key:?} would exceed {MAX_SHARDS} shards or {MAX_KEY_EXTENTS} extents, or its group {MAX_GROUP_KEYS} keys"
         )),
-        Outcome::Missing => {
-            Err(invalid!("key {key:?} belongs to a version of a model, which takes no more shards"))
-        }
+        Outcome::Missing => Err(not_of_a_draft(key)),
         Outcome::OverQuota => Err(Error::OverQuota(format!(
             "no room for key {key:?} in its namespace's quota: it is larger, or the rest is pinned or leased, or eviction is off"
         ))),
