@@ -77,8 +77,9 @@ def write_archive():
 def test_a_releases_log_snapshot_and_disk_open_whole(release, tmp_path):
     shutil.unpack_archive(STORED / f"{release}.tar.xz", tmp_path, filter="data")
     assert (tmp_path / "master/snapshot").exists()
-    with Cluster(tmp_path, inherit=tmp_path / "master") as cluster:
+    with Cluster(tmp_path, master_flags=["--node-ttl", "1h"], inherit=tmp_path / "master") as cluster:
         store = cluster.observer
+        assert [version.step for phase in PHASES for version in store.versions(phase)] == [7, 7]
         start_node(cluster, tmp_path / "disk")
         quotas = {space["name"]: space["quota"] for space in store.status()["namespaces"]}
         for phase in PHASES:
@@ -89,7 +90,8 @@ def test_a_releases_log_snapshot_and_disk_open_whole(release, tmp_path):
             assert rows.dtype == WEIGHT.dtype and (rows == WEIGHT[3:]).all()
             assert cluster.connect(namespace=phase).get("key") == b"of a namespace"
             assert quotas[phase] == 1 << 20
-            assert [version.step for version in store.versions(phase)] == [7]
+            # A version is never evicted, so its bytes were only in the memory of the node that has restarted.
+            wait_for(lambda phase=phase: not store.versions(phase), "the version is known to be lost")
         assert store.put("later", b"value") and store.get("later") == b"value"
 
 
