@@ -62,6 +62,15 @@ impl Env {
         })
     }
 
+    /// Whether it may listen beyond loopback.
+    pub(crate) fn may_expose(&self) -> bool {
+        self.may_expose == Some(true)
+    }
+
+    pub(crate) fn is_real(&self) -> bool {
+        self.is_real
+    }
+
     pub(crate) fn random(&self) -> u64 {
         self.random.lock().u64(..)
     }
@@ -123,14 +132,14 @@ impl Env {
     ) -> Result<(Box<dyn Listener>, String)> {
         let host = host_of(address)?;
         if self.network.credentials().tls.as_ref().is_some_and(|tls| !tls.can_serve()) {
-            return Err(invalid!("with a tls-ca, a master or node needs a tls-cert and a tls-key"));
+            return Err(invalid!("with a tls-ca, whatever listens needs a tls-cert and a tls-key"));
         }
         let bound = self.network.listen(address).await;
         let listener =
             bound.map_err(|error| Error::System(format!("cannot listen on {address}: {error}")))?;
-        if listener.is_exposed() && self.may_expose != Some(true) {
+        if listener.is_exposed() && !self.may_expose() {
             return Err(invalid!(
-                "listening on {address} would let anyone who reaches it read and change every key; set \
+                "listening on {address} would let anyone who reaches it read and change all that it serves; set \
                  SHARDWELL_TOKEN, or accept that with --insecure or SHARDWELL_INSECURE=1"
             ));
         }

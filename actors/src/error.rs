@@ -34,6 +34,9 @@ pub enum Error {
     /// The lease has run out, was released, or was lost with its value after an election.
     #[error("the lease on key {0:?} has ended")]
     LeaseExpired(Key),
+    /// A direct transfer's region was released, or its endpoint has been replaced.
+    #[error("{0}")]
+    Stale(String),
     /// The cluster has no room and cannot make any, or one of its tables is full.
     #[error("{0}")]
     NoSpace(String),
@@ -95,6 +98,7 @@ impl From<TransferError> for Error {
     fn from(error: TransferError) -> Self {
         match error {
             TransferError::OutOfBounds => Self::InvalidArgument(error.to_string()),
+            TransferError::Stale(cause) => Self::Stale(cause),
             TransferError::Deadline | TransferError::Fabric(_) => Self::Unavailable(error.to_string()),
             TransferError::Io(_) | TransferError::Device(_) | TransferError::CannotPin => {
                 Self::System(error.to_string())

@@ -34,6 +34,7 @@ mod client;
 mod cluster;
 mod data;
 mod deadline;
+pub mod direct;
 mod embedded;
 mod env;
 mod error;

@@ -47,6 +47,12 @@ impl<T: AsRawFd> Drop for Uninherited<T> {
     }
 }
 
+impl<T: AsRawFd> AsRawFd for Uninherited<T> {
+    fn as_raw_fd(&self) -> std::os::fd::RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
 impl<T: AsRawFd> Deref for Uninherited<T> {
     type Target = T;
 

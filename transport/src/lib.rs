@@ -7,6 +7,7 @@ mod access;
 mod buffer;
 pub mod codec;
 mod cuda;
+pub mod direct;
 pub mod disk;
 mod engine;
 pub mod fork;
@@ -48,6 +49,9 @@ pub enum TransferError {
     /// RDMA failed, and the node may well be fine.
     #[error("{0}")]
     Fabric(String),
+    /// A direct transfer's region was released, or its endpoint is gone.
+    #[error("{0}")]
+    Stale(String),
     #[error("CUDA cannot pin host memory")]
     CannotPin,
     #[error("a copy reaches outside its buffer")]

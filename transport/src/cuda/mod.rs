@@ -8,6 +8,7 @@ mod context;
 mod device;
 mod dma;
 mod fence;
+pub(crate) mod ipc;
 pub(crate) mod nccl;
 mod pinning;
 mod queue;

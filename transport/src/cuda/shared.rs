@@ -15,7 +15,7 @@ use crate::TransferError;
 
 /// What the driver allocates and maps in.
 const GRANULE: u64 = 2 << 20;
-const FD: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+pub(super) const FD: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
 #[derive(Debug)]
 pub(crate) struct SharedMemory {
@@ -33,7 +33,7 @@ struct View {
     process: u32,
 }
 
-fn location(ordinal: u32) -> sys::CUmemLocation {
+pub(super) fn location(ordinal: u32) -> sys::CUmemLocation {
     sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: ordinal as i32 }
 }
 

@@ -47,6 +47,7 @@ pub enum Service {
     Data = 4,
     Rdma = 5,
     Segment = 6,
+    Direct = 7,
 }
 
 /// What a server and its caller have settled on.
@@ -94,13 +95,21 @@ pub(super) async fn answer(
 }
 
 /// The same on a Unix socket, which needs no TLS.
-pub(crate) async fn dial_locally(stream: &mut impl Duplex, token: Option<&Token>) -> io::Result<()> {
-    let (_, transcript) = open(stream, Service::Segment, token.map_or(0, |_| TOKEN)).await?;
+pub(crate) async fn dial_locally(
+    stream: &mut impl Duplex,
+    service: Service,
+    token: Option<&Token>,
+) -> io::Result<()> {
+    let (_, transcript) = open(stream, service, token.map_or(0, |_| TOKEN)).await?;
     prove_first(stream, token, &transcript).await
 }
 
-pub(crate) async fn answer_locally(stream: &mut impl Duplex, token: Option<&Token>) -> io::Result<()> {
-    let (_, transcript) = reply(stream, &[Service::Segment], token.map_or(0, |_| TOKEN)).await?;
+pub(crate) async fn answer_locally(
+    stream: &mut impl Duplex,
+    service: Service,
+    token: Option<&Token>,
+) -> io::Result<()> {
+    let (_, transcript) = reply(stream, &[service], token.map_or(0, |_| TOKEN)).await?;
     prove_second(stream, token, &transcript).await
 }
 
@@ -115,7 +124,11 @@ async fn open(stream: &mut impl Duplex, service: Service, terms: u8) -> io::Resu
     let (versions, offered) = receive_head(stream, &mut transcript).await?;
     let version = agree(&versions)?;
     if offered != service as u8 {
-        let role = if matches!(service, Service::Master | Service::Raft) { "master" } else { "node" };
+        let role = match service {
+            Service::Master | Service::Raft => "master",
+            Service::Direct => "direct endpoint",
+            _ => "node",
+        };
         return Err(incompatible(format!("the Shardwell process there is not a {role}")));
     }
     receive_terms(stream, terms, &mut transcript).await.map(|()| (version, transcript))

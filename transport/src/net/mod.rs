@@ -17,6 +17,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod tls;
+pub(crate) mod unix;
 mod wrapper;
 
 use std::io;

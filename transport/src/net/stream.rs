@@ -29,7 +29,7 @@ pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {
 pub type BoxStream = Box<dyn Stream>;
 
 /// TLS holds bytes back until they are flushed.
-pub(crate) async fn send(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<()> {
+pub(crate) async fn send(stream: &mut (impl AsyncWrite + Unpin + ?Sized), bytes: &[u8]) -> io::Result<()> {
     stream.write_all(bytes).await?;
     stream.flush().await
 }

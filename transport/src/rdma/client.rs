@@ -113,7 +113,9 @@ impl Connections {
             let (outgoing, incoming) = A::by_direction(&request.plan);
             let exchanged = match A::FILLS_MEMORY {
                 true => connection.read(engine, nic, &request.pieces, incoming, deadline).await,
-                false => connection.write(engine, nic, &request.pieces, outgoing, deadline).await,
+                false => {
+                    connection.write(engine, nic, &request.pieces, outgoing, request.until, deadline).await
+                }
             };
             let mut idle = self.idle.lock();
             match exchanged {

@@ -131,10 +131,15 @@ impl Connection {
         nic: &Nic,
         pieces: &[Piece],
         plan: &Plan<'_, ReadOnly>,
+        until: Option<u64>,
         deadline: Instant,
     ) -> Result<Vec<bool>, TransferError> {
         let offered = offer(engine, nic, plan, deadline)?;
-        match self.ask(&Ask::Write(pieces.into(), offered.runs.clone())).await? {
+        let ask = match until {
+            Some(until) => Ask::WriteUntil(until, pieces.into(), offered.runs.clone()),
+            None => Ask::Write(pieces.into(), offered.runs.clone()),
+        };
+        match self.ask(&ask).await? {
             Answer::Moved(valid, _) if valid.len() == pieces.len() => Ok(valid),
             _ => Err(unexpected()),
         }
@@ -149,20 +154,33 @@ impl Connection {
         deadline: Instant,
     ) -> Result<Vec<bool>, TransferError> {
         if let Some(runs) = self.locate(pieces) {
-            // The stream shows a dead node at once, and the queue pair only after all its retries.
-            tokio::select! {
-                biased;
-                _ = self.stream.read_u8() => return Err(closed()),
-                pulled = pull(&mut self.pair, engine, nic, &runs, plan, deadline) => pulled?,
-            }
+            self.pull(engine, nic, &runs, plan, deadline).await?;
             return self.validate(engine, nic, pieces, deadline).await;
         }
         let Answer::Moved(valid, runs) = self.ask(&Ask::Gather(pieces.into())).await? else {
             return Err(unexpected());
         };
-        pull(&mut self.pair, engine, nic, &runs, plan, deadline).await?;
+        if valid.contains(&true) {
+            self.pull(engine, nic, &runs, plan, deadline).await?;
+        }
         within(STALL_TIMEOUT, frames::send(&mut self.stream, &Ask::Done)).await?;
         if valid.len() == pieces.len() { Ok(valid) } else { Err(unexpected()) }
+    }
+
+    async fn pull(
+        &mut self,
+        engine: &Engine,
+        nic: &Nic,
+        runs: &[Run],
+        plan: &Plan<'_, Writable>,
+        deadline: Instant,
+    ) -> Result<(), TransferError> {
+        // The stream shows a dead node at once, and the queue pair only after all its retries.
+        tokio::select! {
+            biased;
+            _ = self.stream.read_u8() => Err(closed()),
+            pulled = pull(&mut self.pair, engine, nic, runs, plan, deadline) => pulled,
+        }
     }
 
     /// Where the pieces lie, if they are best read without the node.

@@ -9,8 +9,10 @@
 
 mod client;
 mod connection;
+mod direct;
 mod discovery;
 mod health;
+mod link;
 mod nic;
 mod nics;
 mod pairing;
@@ -29,13 +31,15 @@ use std::{borrow::Cow, fmt, io, time::Duration};
 
 pub use client::Connections;
 pub use connection::Remote;
+pub(crate) use direct::serve_direct;
+pub use link::Exposed;
 pub use nic::Nic;
 pub use nics::Nics;
 pub use pins::Pinned;
 pub(crate) use pins::Pins;
 pub use rails::{Rails, Survey};
 use serde::{Deserialize, Serialize};
-pub use server::{Exposed, serve};
+pub use server::serve;
 use shardwell_store::{AllocationId, NodeId};
 
 use crate::{TransferError, tcp::Piece};
@@ -123,6 +127,8 @@ pub(crate) enum Ask<'a> {
     Write(Cow<'a, [Piece]>, Vec<Run>),
     /// From version 2 on. The node reads this run, only to show that it can.
     Probe(Run),
+    /// A write to a direct endpoint, of which nothing may land after this time on its clock.
+    WriteUntil(u64, Cow<'a, [Piece]>, Vec<Run>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -101,6 +101,16 @@ impl Pinned {
         Ok(Run { address: start, len: range.end - start, key })
     }
 
+    /// Registers all of it now, and not piece by piece in its first transfers. What is refused will be staged.
+    pub(crate) fn register_with(&self, nic: &Nic) {
+        let mut next = self.range.start;
+        while next < self.range.end
+            && let Ok(region) = self.region(nic, next, Side::Local)
+        {
+            next = region.address + region.len;
+        }
+    }
+
     /// Only for regions whose keys nobody was given.
     pub(super) fn forget(&self, nic: &Nic) {
         self.regions.lock().retain(|(device, _), _| *device != Arc::as_ptr(&nic.device) as usize);

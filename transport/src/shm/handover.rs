@@ -5,37 +5,32 @@
 //! A byte from the client then means that it has let go of the memory.
 
 use std::{
-    io::{self, IoSlice, IoSliceMut},
-    mem::MaybeUninit,
-    os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
-        linux::net::SocketAddrExt,
-        unix::net::SocketAddr,
-    },
+    io,
+    os::fd::{AsFd, OwnedFd},
     sync::Arc,
     time::Duration,
 };
 
 use futures::future::BoxFuture;
 use rustix::{
-    net::{
-        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-        SendFlags,
-    },
-    process::{PidfdFlags, geteuid, getpid, pidfd_open},
+    net::SendFlags,
+    process::{PidfdFlags, getpid, pidfd_open},
 };
 use shardwell_store::WriterId;
 use tokio::{
     io::{AsyncReadExt, Interest, unix::AsyncFd},
-    net::{UnixListener, UnixStream},
+    net::UnixStream,
 };
 
 use super::{Attachment, Guests, Sharing, Visitors};
 use crate::{
     Segment,
     codec::malformed,
-    fork::Uninherited,
-    net::{self, Capacity, Door, Stranger, Token, within},
+    net::{
+        self, Capacity, Service, Stranger, Token,
+        unix::{self, check_user, receive, send},
+        within,
+    },
 };
 
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -66,12 +61,10 @@ impl Sharing for OsSharing {
         visitors: Arc<dyn Visitors>,
         guests: Guests,
     ) -> io::Result<BoxFuture<'static, ()>> {
-        let listener = std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
-        listener.set_nonblocking(true)?;
         let host = move |stream, stranger| {
             host_visit(stream, stranger, guests.clone(), segment.clone(), visitors.clone())
         };
-        Ok(Box::pin(net::admit(Uninherited::new(UnixListener::from_std(listener)?), Capacity::Half, host)))
+        Ok(Box::pin(net::admit(unix::listen(name)?, Capacity::Half, host)))
     }
 
     fn attach<'a>(
@@ -81,14 +74,6 @@ impl Sharing for OsSharing {
         token: Option<&'a Token>,
     ) -> BoxFuture<'a, io::Result<Box<dyn Attachment>>> {
         Box::pin(async move { Ok(Box::new(Visit::begin(name, writer, token).await?) as _) })
-    }
-}
-
-impl Door for Uninherited<UnixListener> {
-    type Connection = UnixStream;
-
-    fn accept(&mut self) -> BoxFuture<'_, io::Result<(UnixStream, String)>> {
-        Box::pin(async { Ok((UnixListener::accept(self).await?.0, "this host".into())) })
     }
 }
 
@@ -104,12 +89,13 @@ async fn host_visit(
         Guests::AnyUser(token) => Some(token),
     };
     let greet = async {
-        net::answer_locally(&mut stream, token).await?;
+        net::answer_locally(&mut stream, Service::Segment, token).await?;
         receive(&stream).await
     };
-    let (writer, [process, _]) = stranger.prove(within(HANDOVER_TIMEOUT, greet)).await?;
+    let (writer, mut files) = stranger.prove(within(HANDOVER_TIMEOUT, greet)).await?;
     // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it is registered.
-    let process = process
+    let process = files
+        .pop()
         .map(|pidfd| unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) })
         .transpose()?;
     visitors.mapped(WriterId(writer));
@@ -141,17 +127,19 @@ struct Visit {
 
 impl Visit {
     async fn begin(name: &str, writer: WriterId, token: Option<&Token>) -> io::Result<Self> {
-        let mut stream = UnixStream::connect(format!("\0{name}")).await?;
+        let mut stream = unix::connect(name).await?;
         // Anybody can take an abstract name, so the node too must show its user or the token.
         token.map_or_else(|| check_user(&stream), |_| Ok(()))?;
-        within(HANDOVER_TIMEOUT, net::dial_locally(&mut stream, token)).await?;
+        within(HANDOVER_TIMEOUT, net::dial_locally(&mut stream, Service::Segment, token)).await?;
         // Built first, so that every way out of this function tells the node that nothing is mapped.
         let socket = stream.as_fd().try_clone_to_owned()?;
         let mut attachment = Self { segment: None, socket, process: std::process::id() };
         // Without pidfds (before Linux 5.3) the node has to take the socket's closing for our exit.
         let process = pidfd_open(getpid(), PidfdFlags::empty()).ok();
         send(&stream, writer.0, process.as_ref().map(AsFd::as_fd).as_slice()).await?;
-        let (capacity, [file, gpu]) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
+        let (capacity, files) = within(HANDOVER_TIMEOUT, receive(&stream)).await?;
+        let mut files = files.into_iter();
+        let (file, gpu) = (files.next(), files.next());
         attachment.segment =
             Some(Segment::open(file.ok_or_else(|| malformed("the node sent no segment"))?, gpu, capacity)?);
         Ok(attachment)
@@ -171,51 +159,4 @@ impl Drop for Visit {
             rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL).ok();
         }
     }
-}
-
-fn check_user(stream: &UnixStream) -> io::Result<()> {
-    let (theirs, ours) = (stream.peer_cred()?.uid(), geteuid().as_raw());
-    if theirs == ours {
-        return Ok(());
-    }
-    Err(net::denied(format!("the other process is user {theirs}, not {ours}")))
-}
-
-async fn send(stream: &UnixStream, word: u64, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let attempt = || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !files.is_empty() {
-            control.push(SendAncillaryMessage::ScmRights(files));
-        }
-        Ok(rustix::net::sendmsg(
-            stream,
-            &[IoSlice::new(&word.to_le_bytes())],
-            &mut control,
-            SendFlags::NOSIGNAL,
-        )?)
-    };
-    stream.async_io(Interest::WRITABLE, attempt).await.map(drop)
-}
-
-async fn receive(stream: &UnixStream) -> io::Result<(u64, [Option<OwnedFd>; 2])> {
-    let attempt = || {
-        let (mut word, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let message = rustix::net::recvmsg(
-            stream,
-            &mut [IoSliceMut::new(&mut word)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )?;
-        if message.bytes != word.len() {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let files = control.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => Some([files.next(), files.next()]),
-            _ => None,
-        });
-        Ok((u64::from_le_bytes(word), files.unwrap_or_default()))
-    };
-    stream.async_io(Interest::READABLE, attempt).await
 }

@@ -5,7 +5,10 @@ use shardwell_store::{AllocationId, NodeId};
 use shardwell_tensor::StridedCopy;
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, frames, payload};
+use super::{
+    Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, frames,
+    payload::{self, Limit},
+};
 use crate::{
     Access, Engine, Placed, Plan, TransferError,
     net::{self, Allowance, BoxStream, Network, Service},
@@ -22,6 +25,8 @@ pub struct Request<'a, A> {
     pub transfers: Vec<usize>,
     pub(crate) pieces: Vec<Piece>,
     pub(crate) plan: Plan<'a, A>,
+    /// For a direct endpoint: the time on its clock after which nothing of a write may land.
+    pub(crate) until: Option<u64>,
 }
 
 /// Groups transfers into requests of about `bytes` each. A plan's object offsets are segment offsets, and
@@ -40,11 +45,7 @@ pub fn requests<'p, 'a: 'p, A: 'p>(
                 if room == 0
                     || requests.last().is_none_or(|request| request.plan.steps().len() >= MAX_SPANS / 2)
                 {
-                    requests.push(Request {
-                        transfers: Vec::new(),
-                        pieces: Vec::new(),
-                        plan: Plan::default(),
-                    });
+                    requests.push(Request::new());
                     room = bytes.clamp(1, MAX_PAYLOAD_BYTES);
                 }
                 let (last, len) = (requests.len() - 1, room.min(copy.len() - done));
@@ -60,11 +61,15 @@ pub fn requests<'p, 'a: 'p, A: 'p>(
 }
 
 impl<A> Request<'_, A> {
+    pub(crate) fn new() -> Self {
+        Self { transfers: Vec::new(), pieces: Vec::new(), plan: Plan::default(), until: None }
+    }
+
     pub fn payload_len(&self) -> u64 {
         self.plan.len()
     }
 
-    fn push(&mut self, transfer: usize, id: AllocationId, step: Step) {
+    pub(crate) fn push(&mut self, transfer: usize, id: AllocationId, step: Step) {
         if self.transfers.last() != Some(&transfer) {
             self.transfers.push(transfer);
             self.pieces.push(Piece { id, spans: Vec::new() });
@@ -126,7 +131,7 @@ impl Connections {
     ) -> Result<Vec<bool>, TransferError> {
         let _permit = self.permits.acquire().await.map_err(io::Error::other)?;
         let header = Header { node: self.node, write: !A::FILLS_MEMORY, pieces: (&request.pieces).into() };
-        let frame = frames::encode(&header)?;
+        let (frame, limit) = (frames::encode(&header)?, Limit::unless_stalled(deadline));
 
         let mut pooled = self.idle.lock().pop();
         loop {
@@ -138,8 +143,8 @@ impl Connections {
             let mut valid = vec![0; request.pieces.len()];
             let (outgoing, incoming) = A::by_direction(&request.plan);
             let exchanged = async {
-                payload::send(&mut stream, engine, &frame, outgoing, Vec::new, deadline).await?;
-                payload::receive(&mut stream, engine, incoming, &mut valid, deadline).await
+                payload::send(&mut *stream, engine, &frame, outgoing, Vec::new, limit).await?;
+                payload::receive(&mut *stream, engine, incoming, &mut valid, limit).await
             };
             let is_small = request.payload_len() <= payload::SMALL_PAYLOAD;
             match if is_small { net::eagerly(exchanged).await } else { exchanged.await } {

@@ -3,12 +3,12 @@
 use std::io;
 
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
 use super::STALL_TIMEOUT;
 use crate::{
     codec::{self, malformed},
-    net::{self, BoxStream, within},
+    net::{self, within},
 };
 
 const MAX_BYTES: usize = 8 << 20;
@@ -21,12 +21,17 @@ pub(crate) fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(frame)
 }
 
-pub(crate) async fn send(stream: &mut BoxStream, message: &impl Serialize) -> io::Result<()> {
+pub(crate) async fn send(
+    stream: &mut (impl AsyncWrite + Unpin + ?Sized),
+    message: &impl Serialize,
+) -> io::Result<()> {
     net::send(stream, &encode(message)?).await
 }
 
 /// `None` if the stream ends first.
-pub(crate) async fn receive<T: DeserializeOwned>(stream: &mut BoxStream) -> io::Result<Option<T>> {
+pub(crate) async fn receive<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin + ?Sized),
+) -> io::Result<Option<T>> {
     let len = match stream.read_u32_le().await {
         Ok(len) => len as usize,
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),

@@ -6,7 +6,7 @@
 
 mod client;
 pub(crate) mod frames;
-mod payload;
+pub(crate) mod payload;
 mod server;
 
 use std::{borrow::Cow, time::Duration};
@@ -18,9 +18,9 @@ pub(crate) use server::{REQUEST_TIMEOUT, Writing, check_limits, gather_from_disk
 use shardwell_store::{AllocationId, NodeId};
 use shardwell_tensor::StridedCopy;
 
-const MAX_PAYLOAD_BYTES: u64 = 64 << 20;
+pub(crate) const MAX_PAYLOAD_BYTES: u64 = 64 << 20;
 /// Strided copies in one request, at most. Each takes under 1 KiB of header.
-const MAX_SPANS: usize = 8192;
+pub(crate) const MAX_SPANS: usize = 8192;
 /// A transfer fails when no byte has moved for this long.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(3);
 

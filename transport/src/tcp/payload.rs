@@ -1,31 +1,29 @@
 //! Moves a plan's payload through a stream. Long host runs go directly; short runs and GPU memory pass
-//! through a staging buffer. Clients and nodes use the same code.
+//! through a staging buffer. Clients, nodes and direct endpoints use the same code.
 
 use std::{
     future::poll_fn,
     io::{self, IoSlice, IoSliceMut},
     pin::Pin,
     task::{Context, Poll},
+    time::Duration,
 };
 
-use tokio::{
-    io::{AsyncWrite, AsyncWriteExt},
-    time::Instant,
-};
+use tokio::{io::AsyncWriteExt, time::Instant};
 
 use super::STALL_TIMEOUT;
 use crate::{
     Access, Engine, Place, Plan, ReadOnly, TransferError, Writable,
     engine::GPU_STAGING_BYTES,
     mapping::Mapping,
-    net::{BoxStream, within},
+    net::{Stream, within},
     plan::Step,
     pool::Pooled,
 };
 
 const SHORTEST_DIRECT_RUN: u64 = 2048;
 /// Below this a second system call costs more than an extra copy.
-pub(super) const SMALL_PAYLOAD: u64 = 16 << 10;
+pub(crate) const SMALL_PAYLOAD: u64 = 16 << 10;
 /// Small enough to stay in the cache between the two copies.
 const HOST_STAGING_BYTES: u64 = 256 << 10;
 /// Buffers in one system call. Their descriptors are rebuilt for each call, and few are filled by one.
@@ -34,42 +32,69 @@ const SLICES_PER_CALL: usize = 128;
 /// Addresses and lengths in host memory.
 type Slices = Vec<(u64, usize)>;
 
+/// How long a payload may take.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Limit {
+    deadline: Instant,
+    /// For each byte.
+    stall: Duration,
+    is_strict: bool,
+}
+
+impl Limit {
+    /// Gives up on a silent peer early, since another may do.
+    pub fn unless_stalled(deadline: Instant) -> Self {
+        Self { deadline, stall: STALL_TIMEOUT, is_strict: false }
+    }
+
+    /// Moves no byte after the deadline. The caller ends the wait.
+    pub fn strict(deadline: Instant) -> Self {
+        Self { deadline, stall: Duration::MAX, is_strict: true }
+    }
+}
+
+/// Whether [`send`] hands the stream only the plan's own memory, and no buffer that it reuses.
+pub(crate) fn is_unstaged(plan: &Plan<'_, ReadOnly>) -> bool {
+    let cutter = Cutter { plan, stage_all: plan.len() <= SMALL_PAYLOAD, staging: None, step: 0, taken: 0 };
+    plan.steps().iter().all(|step| cutter.is_direct(step))
+}
+
 /// Sends `prefix`, the payload, and what `suffix` returns. `suffix` runs after the memory has been read.
-pub(super) async fn send(
-    stream: &mut BoxStream,
+pub(crate) async fn send(
+    stream: &mut dyn Stream,
     engine: &Engine,
     prefix: &[u8],
     plan: &Plan<'_, ReadOnly>,
     suffix: impl FnOnce() -> Vec<u8>,
-    deadline: Instant,
+    limit: Limit,
 ) -> Result<(), TransferError> {
     let mut cutter = Cutter::new(engine, plan, plan.len() <= SMALL_PAYLOAD)?;
     let mut slices = vec![(prefix.as_ptr() as u64, prefix.len())];
     loop {
         let (staged, any_direct) = cutter.next(&mut slices);
         if let Some(staging) = &cutter.staging {
-            engine.run_on(staging, &staged, deadline)?;
+            engine.run_on(staging, &staged, limit.deadline)?;
         }
         if cutter.is_done() && !any_direct {
             break;
         }
         // SAFETY: the slices lie in `prefix`, the staging buffer and the plan's borrowed memory.
-        unsafe { write_all(stream, &mut slices) }.await?;
+        unsafe { write_all(stream, &mut slices, limit) }.await?;
     }
     let suffix = suffix();
     slices.push((suffix.as_ptr() as u64, suffix.len()));
     // SAFETY: as above, and `suffix` outlives the call.
-    unsafe { write_all(stream, &mut slices) }.await?;
-    Ok(within(STALL_TIMEOUT, stream.flush()).await?)
+    unsafe { write_all(stream, &mut slices, limit) }.await?;
+    Ok(within(limit.stall, stream.flush()).await?)
 }
 
 /// Receives the payload, and then fills `suffix`.
-pub(super) async fn receive(
-    stream: &mut BoxStream,
+pub(crate) async fn receive(
+    stream: &mut dyn Stream,
     engine: &Engine,
     plan: &Plan<'_, Writable>,
     suffix: &mut [u8],
-    deadline: Instant,
+    limit: Limit,
 ) -> Result<(), TransferError> {
     let mut cutter = Cutter::new(engine, plan, false)?;
     let mut slices = Slices::new();
@@ -79,9 +104,9 @@ pub(super) async fn receive(
             slices.push((suffix.as_mut_ptr() as u64, suffix.len()));
         }
         // SAFETY: the slices lie in `suffix`, the staging buffer and the plan's writable borrowed memory.
-        unsafe { read_exact(stream, &mut slices) }.await?;
+        unsafe { read_exact(stream, &mut slices, limit) }.await?;
         if let Some(staging) = &cutter.staging {
-            engine.run_on(staging, &staged, deadline)?;
+            engine.run_on(staging, &staged, limit.deadline)?;
         }
         if cutter.is_done() {
             return Ok(());
@@ -156,8 +181,8 @@ impl<'p, 'a, A: Access> Cutter<'p, 'a, A> {
 /// # Safety
 ///
 /// The slices must be readable until the future ends.
-async unsafe fn write_all(stream: &mut BoxStream, slices: &mut Slices) -> io::Result<()> {
-    drain(slices, |cx, slices| {
+async unsafe fn write_all(stream: &mut dyn Stream, slices: &mut Slices, limit: Limit) -> io::Result<()> {
+    drain(slices, limit, |cx, slices| {
         let view = |&(address, len): &(u64, usize)| {
             // SAFETY: the caller's promise. The references last for one call that only hands them to the kernel
             // or copies them, and a segment's bytes that change meanwhile are discarded by validation.
@@ -171,8 +196,8 @@ async unsafe fn write_all(stream: &mut BoxStream, slices: &mut Slices) -> io::Re
 /// # Safety
 ///
 /// The slices must be writable, and not otherwise referenced, until the future ends.
-async unsafe fn read_exact(stream: &mut BoxStream, slices: &mut Slices) -> io::Result<()> {
-    drain(slices, |cx, slices| {
+async unsafe fn read_exact(stream: &mut dyn Stream, slices: &mut Slices, limit: Limit) -> io::Result<()> {
+    drain(slices, limit, |cx, slices| {
         let view = |&(address, len): &(u64, usize)| {
             // SAFETY: the caller's promise. The references last for one call.
             IoSliceMut::new(unsafe { std::slice::from_raw_parts_mut(address as _, len) })
@@ -185,13 +210,19 @@ async unsafe fn read_exact(stream: &mut BoxStream, slices: &mut Slices) -> io::R
 /// Calls `transfer` until all of the slices are used up, and leaves the list empty.
 async fn drain(
     slices: &mut Slices,
+    limit: Limit,
     mut transfer: impl FnMut(&mut Context<'_>, &[(u64, usize)]) -> Poll<io::Result<usize>>,
 ) -> io::Result<()> {
     slices.retain(|(_, len)| *len > 0);
     let mut first = 0;
     while first < slices.len() {
         let window = &slices[first..slices.len().min(first + SLICES_PER_CALL)];
-        let mut moved = within(STALL_TIMEOUT, poll_fn(|cx| transfer(cx, window))).await?;
+        // A task that was held up wakes with its bytes ready, which a timeout around it would let through.
+        let in_time = |cx: &mut Context<'_>| match limit.is_strict && Instant::now() >= limit.deadline {
+            true => Poll::Ready(Err(io::ErrorKind::TimedOut.into())),
+            false => transfer(cx, window),
+        };
+        let mut moved = within(limit.stall, poll_fn(in_time)).await?;
         if moved == 0 {
             return Err(io::Error::new(
                 io::ErrorKind::UnexpectedEof,

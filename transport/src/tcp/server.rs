@@ -7,7 +7,10 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, STALL_TIMEOUT, frames, payload};
+use super::{
+    Header, MAX_PAYLOAD_BYTES, MAX_SPANS, Piece, STALL_TIMEOUT, frames,
+    payload::{self, Limit},
+};
 use crate::{
     Owner, Plan, Segment, Source, Target, TransferError,
     codec::malformed,
@@ -69,7 +72,8 @@ async fn read(
     let segment = owner.segment();
     let valid = |piece: &Piece| u8::from(segment.holds(piece.id) && owner.is_incarnation(header.node));
     let validate = || header.pieces.iter().map(valid).collect();
-    payload::send(stream, owner.engine(), &[], &plan(segment, &header.pieces)?, validate, deadline).await
+    let (plan, limit) = (plan(segment, &header.pieces)?, Limit::unless_stalled(deadline));
+    payload::send(&mut **stream, owner.engine(), &[], &plan, validate, limit).await
 }
 
 /// The answer is gathered whole, since no byte may be trusted before its page is.
@@ -89,7 +93,8 @@ async fn read_disk(
     let valid = valid.into_iter().map(|valid| u8::from(valid && owner.is_incarnation(header.node))).collect();
     let mut plan = Plan::default();
     plan.push_pieces(&[Source::from(&*answer)], 0..payload_len)?;
-    payload::send(stream, owner.engine(), &[], &plan, || valid, Instant::now() + REQUEST_TIMEOUT).await
+    let limit = Limit::unless_stalled(Instant::now() + REQUEST_TIMEOUT);
+    payload::send(&mut **stream, owner.engine(), &[], &plan, || valid, limit).await
 }
 
 /// Fills `memory` with the pieces' payload, and says of each whether it is valid.
@@ -128,8 +133,8 @@ async fn write(
 ) -> Result<(), TransferError> {
     let accepted = match Writing::begin(owner, header.node, &header.pieces)? {
         Some(_writing) => {
-            let plan = plan(owner.segment(), &header.pieces)?;
-            payload::receive(stream, owner.engine(), &plan, &mut [], deadline).await.map(|()| true)?
+            let (plan, limit) = (plan(owner.segment(), &header.pieces)?, Limit::unless_stalled(deadline));
+            payload::receive(&mut **stream, owner.engine(), &plan, &mut [], limit).await.map(|()| true)?
         }
         None => tokio::io::copy(&mut (&mut *stream).take(payload_len), &mut tokio::io::sink())
             .await
