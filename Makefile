@@ -50,7 +50,7 @@ test-vllm: develop $(VLLM)/ready
 # The RDMA tests, in a virtual machine with Soft-RoCE. It needs x86-64 Debian, and root or sudo to install packages.
 test-rdma: develop
 	SHARDWELL_TEST_RDMA=1 SHARDWELL_TEST_PROGRAM=$(CURDIR)/target/debug/shardwell tools/rdma-lab \
-		.venv/bin/python -m pytest -m rdma python/tests/test_transports.py python/tests/test_rdma.py
+		.venv/bin/python -m pytest -m rdma $(addprefix python/tests/test_,transports.py rdma.py direct.py)
 
 # maturin would compile most crates a second time, since the binding alone has other features than the workspace.
 develop: .venv/test

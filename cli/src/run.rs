@@ -15,7 +15,7 @@ use shardwell_transport::GpuWait;
 use crate::{arguments::Run, process::fail};
 
 /// Returns only if the command could not be started, with the status that a shell would give.
-pub fn run(Run { command, gpu_wait, namespace }: &Run, shim: Option<PathBuf>) -> u8 {
+pub fn run(Run { command, gpu_wait, namespace, replace_engine }: &Run, shim: Option<PathBuf>) -> u8 {
     let path = match shim.map_or_else(ask_python, Ok).and_then(python_path) {
         Ok(path) => path,
         Err(error) => return fail(&error, 1),
@@ -27,6 +27,7 @@ pub fn run(Run { command, gpu_wait, namespace }: &Run, shim: Option<PathBuf>) ->
         .env("PYTHONPATH", path)
         .envs(wait)
         .envs(namespace)
+        .envs(replace_engine.then_some(("SHARDWELL_REPLACE_ENGINE", "1")))
         .exec();
     let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
     fail(&anyhow::Error::new(error).context(format!("cannot run {:?}", command[0])), status)

@@ -1,7 +1,7 @@
 """A distributed store for tensors.
 
 `open()` gives a store inside this process, and `connect()` joins a cluster. `shardwell.aio` has both for
-asyncio.
+asyncio, and `shardwell.direct` moves memory between processes with no store.
 """
 
 from . import _native
@@ -27,6 +27,7 @@ from .errors import (
     OutcomeUnknownError,
     OverQuotaError,
     ShardwellError,
+    StaleError,
     UnavailableError,
     UnsupportedViewError,
 )
@@ -58,6 +59,7 @@ __all__ = [
     "ShardStat",
     "ShardwellError",
     "StagedWrite",
+    "StaleError",
     "Stat",
     "Statistics",
     "Store",

@@ -41,6 +41,10 @@ class LeaseExpiredError(ShardwellError):
     """The lease has run out, was released, or was lost with its value after an election."""
 
 
+class StaleError(ShardwellError):
+    """A direct transfer's region was released, or its endpoint has been replaced."""
+
+
 class NoSpaceError(ShardwellError):
     """The cluster has no room, and cannot make any."""
 
@@ -50,7 +54,7 @@ class OverQuotaError(NoSpaceError):
 
 
 class UnavailableError(ShardwellError):
-    """A master or node could not be reached in time. Nothing was changed."""
+    """A master, node or peer could not be reached in time. Nothing was changed."""
 
 
 class OutcomeUnknownError(ShardwellError):

@@ -21,6 +21,7 @@ fn class_name(error: &Error) -> &'static str {
         Error::Conflict(_) => "ConflictError",
         Error::Leased(_) => "LeasedError",
         Error::LeaseExpired(_) => "LeaseExpiredError",
+        Error::Stale(_) => "StaleError",
         Error::NoSpace(_) => "NoSpaceError",
         Error::OverQuota(_) => "OverQuotaError",
         Error::Unavailable(_) => "UnavailableError",

@@ -1,12 +1,15 @@
 //! `shardwell._native`: translates between Python objects and the Rust client. It is private to the package.
 
+mod addresses;
 mod arguments;
 mod buffer;
 mod classes;
 mod client;
+mod direct;
 mod dlpack;
 mod errors;
 mod handles;
+mod handover;
 mod interrupt;
 mod kv;
 mod kv_layout;
@@ -46,7 +49,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("DEFAULT_MASTER", shardwell::DEFAULT_MASTER)?;
     add_class::<buffer::Buffer>(module)?;
     add_class::<client::Client>(module)?;
+    add_class::<addresses::ByAddress>(module)?;
+    direct::add_to(module)?;
     handles::add_to(module)?;
+    handover::add_to(module)?;
     kv::add_to(module)?;
     kv_layout::add_to(module)?;
     offload::add_to(module)?;

@@ -11,10 +11,14 @@ use pyo3::{
     ffi,
     prelude::*,
     pybacked::PyBackedBytes,
-    types::{PyInt, PyList},
+    types::{PyBytes, PyInt, PyList},
 };
-use shardwell::{After, KvCache, Layout, Origin, Place, TensorView, offload::KvTensors};
-use shardwell_transport::{Classifier, Fence, Memory, Registry};
+use shardwell::{
+    After, KvCache, Layout, Origin, Place, TensorView,
+    direct::{Endpoint, Reach, Region, addresses::ByAddress},
+    offload::KvTensors,
+};
+use shardwell_transport::{Alias, Classifier, Fence, Memory, ReadOnly, Registry};
 
 use crate::errors::{exception, invalid};
 
@@ -120,6 +124,38 @@ pub fn share(py: Python<'_>, cache: KvCache, views: Arc<[View]>) -> PyResult<KvT
     Ok(KvTensors::new(cache, views.iter().map(target).collect::<PyResult<_>>()?, views))
 }
 
+/// Exposes a view's bytes. Transfers follow no stream unless they are given a fence.
+pub fn expose(
+    py: Python<'_>,
+    endpoint: &Endpoint,
+    view: View,
+    reach: Reach,
+    is_writable: bool,
+) -> PyResult<Region> {
+    let registry = Registry::default();
+    let (memory, before, layout) = view.borrow::<ReadOnly>(py, &mut registry.classifier(), After::NOTHING)?;
+    if before > 0 || layout.data_len() != memory.len() || layout.may_overlap() {
+        return Err(invalid(py, "a region has no gaps; expose the whole buffer, and give the plan strides"));
+    }
+    let (start, len) = (memory.address(), memory.len());
+    let place = view.gpu().map_or(Place::Host, |ordinal| Place::Cuda { ordinal, after: After::NOTHING });
+    // SAFETY: the region keeps the view, and so the memory's owner. The package has checked that it `is_writable`.
+    let region = py.detach(|| unsafe {
+        match is_writable {
+            true => endpoint.expose(Memory::from_raw(start, len, place), reach, view),
+            false => endpoint.expose_source(Memory::from_raw(start, len, place), reach, view),
+        }
+    });
+    region.map_err(|error| exception(py, &error))
+}
+
+pub fn by_address(endpoint: Endpoint, registry: Registry) -> ByAddress {
+    // SAFETY: the API's caller vouches for a bare address, until it unregisters it or its transfer has ended.
+    ByAddress::new(endpoint, move |start, len| unsafe {
+        Memory::from_raw(start, len, registry.classifier().place(start))
+    })
+}
+
 /// The work that a stream has now.
 pub fn fence(py: Python<'_>, gpu: u32, stream: u64) -> PyResult<Fence> {
     /// For another thread's graph capture, if that keeps the default stream from being used.
@@ -180,6 +216,12 @@ pub fn placed_pieces<'a, A>(
 }
 
 type Placed<'a, A> = (u64, Memory<'a, A>);
+
+/// From what `shardwell._endpoints.numbers` returns: a list, or the bytes of 64-bit numbers.
+pub fn numbers(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
+    let Ok(packed) = sequence.cast::<PyBytes>() else { return integers(sequence) };
+    Ok(packed.as_bytes().as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes)).collect())
+}
 
 fn integers(sequence: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
     // A batch of KV blocks has tens of thousands of them, and the general conversion is several times slower.

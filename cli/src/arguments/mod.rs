@@ -197,6 +197,9 @@ pub struct Run {
     /// removes nothing of another's.
     #[arg(long, value_name = "NAME")]
     pub namespace: Option<String>,
+    /// Give the command Shardwell's `mooncake.engine` even if Mooncake is installed. All of its peers need it too.
+    #[arg(long)]
+    pub replace_engine: bool,
     /// The command and its arguments.
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     pub command: Vec<OsString>,

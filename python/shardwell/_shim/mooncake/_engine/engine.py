@@ -1,0 +1,1 @@
+from shardwell.compat.mooncake.engine import *  # noqa: F403
