@@ -154,8 +154,7 @@ def test_a_descriptor_never_reaches_what_comes_after_its_region(pair):
     successor = pair.start_peer(listen=address)
     successor("expose(1 << 20)")
     for run in (pair.endpoint.read, pair.endpoint.write):
-        # Within a host, an endpoint is found by its identity and not by its address.
-        with pytest.raises(UnavailableError if pair.path == "shm" else StaleError):
+        with pytest.raises(StaleError, match="another endpoint now listens"):
             run(plan)
     assert not successor("memory.any()") and memory.all()
 

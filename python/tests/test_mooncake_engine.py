@@ -118,7 +118,16 @@ def test_with_a_metadata_server_an_engine_is_found_by_its_name():
     name, server = free_addresses(2)
     with Peer() as peer:
         _, address = peer(TARGET, name=name, server=f"http://{server}/metadata")
-        assert start().get_first_buffer_address(name) == address
+        engine, byte = start(), np.ones(1, "uint8")
+        assert engine.get_first_buffer_address(name) == address
+        assert engine.transfer_sync_write(name, byte.ctypes.data, address, 1) == 0
+        # Its successor may have its memory at the same address.
+        peer("import shardwell._endpoints; shardwell._endpoints._close_all(); engine = TransferEngine()")
+        assert peer(
+            "engine.initialize(name, server, 'tcp', ''), engine.register_memory(memory.ctypes.data, 9)"
+        ) == (0, 0)
+        assert engine.transfer_sync_write(name, byte.ctypes.data, address + 1, 1) == 0
+        assert peer("memory[0, :3].tolist()") == [1, 1, 0]
 
 
 def test_without_a_token_engines_stay_on_loopback_and_still_find_each_other():

@@ -148,15 +148,30 @@ impl Peer {
     async fn dial(&self, state: &State, locally: bool) -> Result<Connection, TransferError> {
         let network = &state.settings.network;
         let allowance = Allowance::wait_for(&**network, if locally { 4 } else { 1 }).await;
-        let mut channel = match self.id.filter(|_| locally) {
+        let channel = match self.id.filter(|_| locally) {
             Some(id) => {
-                let mut socket = unix::connect(&socket_name(id)).await?;
+                let connected = unix::connect(&socket_name(id)).await;
+                if connected.is_err() && self.is_local.get().is_some() {
+                    // Its address shows whether it has a successor.
+                    self.dial_network(state).await?;
+                }
+                let mut socket = connected?;
                 unix::check_user(&socket)?;
                 net::dial_locally(&mut socket, Service::Direct, network.credentials().token.as_ref()).await?;
-                Channel::local(socket).await?
+                self.hear_welcome(state, Channel::local(socket).await?).await?
             }
-            None => Channel::Network(net::dial(&**network, &self.address, Service::Direct).await?.0),
+            None => self.dial_network(state).await?,
         };
+        Ok(Connection { channel, allowance, is_used: true })
+    }
+
+    async fn dial_network(&self, state: &State) -> Result<Channel, TransferError> {
+        let (stream, _) = net::dial(&*state.settings.network, &self.address, Service::Direct).await?;
+        self.hear_welcome(state, Channel::Network(stream)).await
+    }
+
+    async fn hear_welcome(&self, state: &State, mut channel: Channel) -> Result<Channel, TransferError> {
+        let network = &state.settings.network;
         let Reply { clock, answer: Answer::Welcome { endpoint, nics } } = channel.receive().await? else {
             return Err(unexpected());
         };
@@ -169,6 +184,6 @@ impl Peer {
                 || rdma::Connections::new(network.clone(), NodeId(endpoint), self.address.to_string(), nics);
             self.rdma.get_or_init(open);
         }
-        Ok(Connection { channel, allowance, is_used: true })
+        Ok(channel)
     }
 }

@@ -8,7 +8,7 @@ use shardwell_tensor::StridedCopy;
 use super::{
     Path,
     messages::{Answer, Ask},
-    peer::Peer,
+    peer::{Peer, is_broken},
     portions::Portion,
     regions::Uses,
     request::{Outcome, Terms, conclude},
@@ -58,7 +58,13 @@ pub(super) async fn copy<A: Access>(
                     tracing::warn!("using TCP for {:?} for a while: RDMA failed {cause}", peer.address);
                 }
             }
-            Err(error) => return Err(error),
+            Err(error) => {
+                // An RDMA connection is closed without a word if another endpoint has the address.
+                if is_broken(&error) {
+                    peer.call(core, false, &Ask::Ping).await?;
+                }
+                return Err(error);
+            }
         }
     }
     let mut connection = peer.connect(core, is_local).await?;
