@@ -157,7 +157,7 @@ def test_counts_reach_vllms_metrics_and_the_status_page(start, folder, cluster):
 
 
 REFUSED = {
-    "kv_role kv_producer": {"role": "kv_producer"},
+    "SHARDWELL_TOKEN": {"role": "kv_producer", "settings": {"listen": "0.0.0.0:0"}},
     "no setting 'memroy'": {"settings": {"memroy": "1GiB"}},
     "chunk of 40 tokens": {"settings": {"chunk": 40}},
     "memory and disk are for its embedded store": {"settings": {"memory": "1GiB"}},

@@ -60,6 +60,7 @@ class Answer(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     cached: int
+    transfer: dict | None
 
 
 def make_model(folder, kind="llama", seed=0, **changes):
@@ -93,6 +94,8 @@ def assert_right(model, tokens, answer, tolerance):
 def _serve(pipe, arguments, environment):
     os.setsid()
     os.environ.update(environment)
+    if "PYTHONPATH" in environment:
+        sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
     from vllm import LLM
 
     try:
@@ -109,10 +112,15 @@ def _serve(pipe, arguments, environment):
             pipe.send((False, traceback.format_exc()))
 
 
-def generate(llm, prompts, count, **options):
+def generate(llm, prompts, count, transfers=None, **options):
+    """`transfers` has each prompt's `kv_transfer_params`."""
     from vllm import SamplingParams
 
-    sampling = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0, detokenize=False)
+    usual = {"temperature": 0, "max_tokens": count, "ignore_eos": True, "logprobs": 0, "detokenize": False}
+    sampling = [
+        SamplingParams(**usual, extra_args=transfer and {"kv_transfer_params": transfer})
+        for transfer in transfers or [None] * len(prompts)
+    ]
     answers = []
     for result in llm.generate(prompts, sampling, use_tqdm=False, **options):
         output = result.outputs[0]
@@ -120,7 +128,9 @@ def generate(llm, prompts, count, **options):
         logprobs = [
             choices[token].logprob for token, choices in zip(output.token_ids, output.logprobs, strict=True)
         ]
-        answers.append(Answer(list(output.token_ids), logprobs, result.num_cached_tokens))
+        answers.append(
+            Answer(list(output.token_ids), logprobs, result.num_cached_tokens, result.kv_transfer_params)
+        )
     return answers
 
 
@@ -159,6 +169,12 @@ class Engine:
         return self
 
     def __exit__(self, *_):
+        self.kill()
+
+    def freeze(self):
+        os.killpg(self._process.pid, signal.SIGSTOP)
+
+    def kill(self):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.kill()

@@ -14,13 +14,13 @@ from ._worker import Worker, reserve_staging
 
 
 class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
-    """Shares an engine's KV cache through a Shardwell cluster, or keeps it in an embedded store."""
+    """Shares an engine's KV cache through a store, and hands prompts from prefill to decode."""
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         settings = Settings.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
         check_engine(vllm_config, settings)
-        groups = groups_of(vllm_config, kv_cache_config)
+        groups = groups_of(vllm_config, kv_cache_config, settings)
         arguments = vllm_config, kv_cache_config, settings, groups, chunk_tokens(groups, settings)
         self._half: Scheduler | Worker
         if role == KVConnectorRole.SCHEDULER:
@@ -36,10 +36,20 @@ class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: Any) -> bool:
-        return True
+        """A prompt's last block comes with whatever its unwritten slots held."""
+        return not _hands_over(kv_transfer_config)
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """A cache that is handed over must stay on the pages that peers and NICs were given."""
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        is_shared = _hands_over(kv_transfer_config)
+        return KVCacheAccess.LEGACY_IPC | KVCacheAccess.REGISTERS if is_shared else KVCacheAccess.IN_PROCESS
 
     @property
     def requires_kv_delivery(self) -> bool:
+        """The connector holds the blocks that it offers, so a preemption frees none of them."""
         return False
 
     @property
@@ -50,7 +60,7 @@ class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._half.close()
 
     def get_kv_connector_stats(self) -> Stats | None:
-        counts = self._half.store.take_counts() if self._half.store else None
+        counts = self._half.take_counts()
         return Stats.of(counts) if counts else None
 
     @classmethod
@@ -82,12 +92,10 @@ class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler.hear(connector_output.finished_recving, connector_output.kv_connector_worker_meta)
 
     def has_pending_push_work(self) -> bool:
-        """Workers report finished saves only in steps."""
-        return bool(self._scheduler.saves)
+        return self._scheduler.needs_steps()
 
-    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
-        self._scheduler.forget(request)
-        return False, None
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        return False, self._scheduler.forget(request)
 
     request_finished_all_groups = request_finished
 
@@ -106,6 +114,10 @@ class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def restore_kv_caches(self) -> None:
         self._worker.wake()
 
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._worker.begin_step(connector_metadata)
+
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         self._worker.start_loads(self._get_connector_metadata())
 
@@ -113,16 +125,22 @@ class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """A request is not scheduled until its load has finished."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
-        """All layers are saved together, after the step."""
+        """All layers are saved together, after the step. But each can be handed over now."""
+        if self._worker.handover:
+            self._worker.handover.end_layer(layer_name)
 
     def wait_for_save(self) -> None:
         self._worker.start_saves(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
-        return self._worker.finished_loads()
+        return self._worker.finished_loads(finished_req_ids)
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._worker.take_bad_blocks()
 
     def build_connector_worker_meta(self) -> Report | None:
         return self._worker.report()
+
+
+def _hands_over(kv_transfer_config: Any) -> bool:
+    return Settings.parse(kv_transfer_config.kv_connector_extra_config).hands_over(kv_transfer_config)

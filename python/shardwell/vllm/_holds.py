@@ -1,13 +1,8 @@
-"""The saves that workers have not finished, and the blocks that they hold."""
+"""The blocks that are held for saves or hand-overs which workers have not finished."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-from ._messages import Prompt, Save
-
-# A slow store must not take the engine's memory. Past this share of the blocks, saves are put off or dropped.
-_MOST_HELD = 0.25
 
 
 @dataclass
@@ -16,8 +11,8 @@ class _Unfinished:
     workers: int
 
 
-class Saves:
-    """A save holds its blocks as a request would, so they outlast preemption, aborts and a sliding window."""
+class Holds:
+    """Blocks are held like a request's, so they outlast preemption, aborts and a sliding window."""
 
     def __init__(self, block_pool: Any, workers: int) -> None:
         self._pool, self._workers = block_pool, workers
@@ -28,22 +23,24 @@ class Saves:
     def __bool__(self) -> bool:
         return bool(self._unfinished)
 
-    def has_room(self) -> bool:
-        return bool(self._held < _MOST_HELD * self._pool.num_gpu_blocks)
+    def share(self) -> float:
+        """How much of the engine's cache they are."""
+        return float(self._held / self._pool.num_gpu_blocks)
 
-    def begin(self, prompt: Prompt, tables: list[list[int]], overwrite: bool) -> Save:
+    def begin(self, tables: list[list[int]]) -> int:
+        """Returns the number by which workers report its end."""
         blocks = [self._pool.blocks[block] for table in tables for block in table if block >= 0]
         self._pool.touch(blocks)
         self._held += len(blocks)
         self._unfinished[self.next_number] = _Unfinished(blocks, self._workers)
         self.next_number += 1
-        return Save(self.next_number - 1, prompt, tables, overwrite)
+        return self.next_number - 1
 
     def hear(self, finished: Mapping[int, int]) -> None:
         for number, workers in finished.items():
-            if save := self._unfinished.get(number):
-                save.workers -= workers
-                if save.workers <= 0:
+            if hold := self._unfinished.get(number):
+                hold.workers -= workers
+                if hold.workers <= 0:
                     self._release(number)
 
     def release_all(self) -> None:

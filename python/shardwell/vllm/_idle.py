@@ -4,11 +4,10 @@ vLLM sleeps for a millisecond after each step that ran nothing, and a finished l
 steps to reach the scheduler. So while the engine only waits for loads, the workers wait on them in its place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ._engine import wrap
-from ._messages import Load
 
 
 class IdleSteps:
@@ -20,9 +19,9 @@ class IdleSteps:
         wrap(core, "step", self._on_step)
         wrap(core, "step_with_batch_queue", self._on_step)
 
-    def begin_step(self, new_loads: list[Load], tokens: int) -> bool:
-        """Returns whether the workers are to wait."""
-        self._loading.update(load.request_id for load in new_loads)
+    def begin_step(self, new_loads: Iterable[str], tokens: int) -> bool:
+        """Takes the ids of the requests that begin to load, and returns whether the workers are to wait."""
+        self._loading.update(new_loads)
         has_work = tokens or self._core.scheduler.running
         # These engines do more than skip their sleep when a step says that it ran the model.
         needs_the_truth = self._is_data_parallel or self._core.check_for_draft_tokens

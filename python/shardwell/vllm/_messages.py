@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Self
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
+from ._remote import Prefill
+
 
 class Prompt(NamedTuple):
     scope: bytes
@@ -28,6 +30,25 @@ class Save(NamedTuple):
     overwrite: bool
 
 
+class Part(NamedTuple):
+    """The blocks that a step completes of a prompt that is handed over."""
+
+    number: int
+    name: str
+    digest: bytes | None
+    """Only the first part has it."""
+    tables: list[list[int]]
+    is_last: bool
+
+
+class Take(NamedTuple):
+    request_id: str
+    prefill: Prefill
+    digest: bytes
+    tables: list[list[int]]
+    """Without any, the prefill engine is only told that its blocks are not needed."""
+
+
 class Description(NamedTuple):
     """A worker's KV cache."""
 
@@ -35,12 +56,17 @@ class Description(NamedTuple):
     """What a lookup of its chunks takes, if it has any layers."""
     size: int
     host: str
+    address: str | None
+    """Its endpoint, if it takes part in hand-overs."""
 
 
 @dataclass
 class Orders(KVConnectorMetadata):  # type: ignore[misc]
     loads: list[Load] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    withdrawn: list[str] = field(default_factory=list)
+    takes: list[Take] = field(default_factory=list)
     is_idle: bool = False
     """Whether the engine has nothing to run until a load ends, and waits for that in place of its sleep."""
 
@@ -49,8 +75,10 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
 class Report(KVConnectorWorkerMetadata):  # type: ignore[misc]
     finished_saves: Counter[int]
     """How many workers have finished each."""
+    finished_parts: Counter[int]
     were_weights_loaded: bool
 
     def aggregate(self, other: Any) -> Self:
         were_loaded = self.were_weights_loaded or other.were_weights_loaded
-        return type(self)(self.finished_saves + other.finished_saves, were_loaded)
+        saves, parts = self.finished_saves + other.finished_saves, self.finished_parts + other.finished_parts
+        return type(self)(saves, parts, were_loaded)

@@ -1,4 +1,4 @@
-"""The scheduler's half: looks prompts up, and decides what workers load and save."""
+"""The scheduler's half: looks prompts up, and decides what workers load, save and hand over."""
 
 import time
 import weakref
@@ -12,17 +12,22 @@ from . import _worker
 from ._adapters import Adapters
 from ._embedded import start_embedded
 from ._engine import ask_workers, find_core, wrap
+from ._holds import Holds
 from ._idle import IdleSteps
-from ._messages import Load, Orders, Prompt, Report
-from ._saves import Saves
+from ._messages import Load, Orders, Prompt, Report, Save, Take
+from ._offers import Offers
+from ._remote import Prefill, digest, handed_tokens, prefill_of
 from ._scope import Scope
 from ._settings import Settings
 from ._support import NAME_THE_WEIGHTS, Group, refuse
+from ._tables import handed_blocks, named_blocks
 
 # An engine with nothing to run would sleep before it asked again, so it may as well wait for a lookup.
 _IDLE_PATIENCE = 0.002
 # An answer that has lain in the queue for longer is asked for again.
 _FRESH_FOR = 1.0
+# A slow store must not take the engine's memory. Past this share of the blocks, saves are put off or dropped.
+_MOST_HELD = 0.25
 # vLLM's readiness probe makes this call, which changes nothing.
 _PROBE = "has_incomplete_weight_update"
 
@@ -63,6 +68,12 @@ class Scheduler:
 
         workers = ask_workers(core, _worker.attach)
         self._workers = len(workers)
+        self._address = workers[0].address if settings.is_producer(config.kv_transfer_config) else None
+        if self._address:
+            ask_workers(
+                core, _worker.introduce_workers, [worker.address for worker in workers if worker.names]
+            )
+        self._is_consumer = settings.is_consumer(config.kv_transfer_config)
         self._stages = list(dict.fromkeys(worker.names for worker in workers if worker.names))
         if not settings.weights_version and (
             hidden := next(filter(None, ask_workers(core, _worker.find_hidden)), None)
@@ -83,6 +94,9 @@ class Scheduler:
         self._unsaved: dict[str, Any] = {}
         """The requests that may still have chunks to save."""
         self._loads: list[Load] = []
+        self._takes: list[Take] = []
+        self._taken: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The requests whose prefill engines have been asked, which happens once."""
         self._idle = IdleSteps(core, config)
         wrap(core, "preprocess_add_request", self._on_arrival)
         wrap(core, "collective_rpc", self._on_rpc)
@@ -90,7 +104,17 @@ class Scheduler:
         wrap(core, "reset_prefix_cache", self._on_local_reset)
 
     def bind(self, block_pool: Any) -> None:
-        self.saves, self._null_block = Saves(block_pool, self._workers), block_pool.null_block.block_id
+        self._saves, self._null_block = Holds(block_pool, self._workers), block_pool.null_block.block_id
+        self._offers = (
+            Offers(self._address, self._groups, block_pool, self._workers) if self._address else None
+        )
+
+    def needs_steps(self) -> bool:
+        """Workers get their orders, and report what they have finished, only in steps."""
+        return bool(self._saves or self._offers or self._takes)
+
+    def take_counts(self) -> dict[str, int]:
+        return self.store.take_counts()
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many more tokens can be loaded, or None if that is not known yet."""
@@ -106,6 +130,8 @@ class Scheduler:
         # A request that is asked about again after its admission has had a load fail.
         if attempt.prompt is None or attempt.is_admitted or request.skip_reading_external_kv:
             return 0
+        if self._prefill_of(request):
+            return max(0, handed_tokens(request) - local_tokens)
         # A load costs two steps, in which a few tokens are as soon computed.
         least = local_tokens + self._chunk // 2
         if len(attempt.prompt.hashes) * self._chunk < least:
@@ -120,6 +146,17 @@ class Scheduler:
         if attempt is None or attempt.prompt is None:
             return
         local_tokens = attempt.local_tokens or 0
+        if tokens_to_load and (prefill := self._prefill_of(request)):
+            end = local_tokens + tokens_to_load
+            tables = handed_blocks(self._groups, blocks.get_block_ids(), self._null_block, local_tokens, end)
+            self._takes.append(
+                Take(request.request_id, prefill, digest(request, attempt.prompt.scope), tables)
+            )
+            self._taken.add(request)
+            # The prefill engine saves the prompt.
+            attempt.saved_chunks, tokens_to_load = request.num_prompt_tokens // self._chunk, 0
+            attempt.is_admitted = attempt.may_save = True
+        self._decline(request)
         if not attempt.is_admitted:
             self.store.count_request(tokens_to_load, request.num_tokens - local_tokens - tokens_to_load)
             attempt.is_admitted = attempt.may_save = True
@@ -127,6 +164,8 @@ class Scheduler:
             attempt.may_save = False
         if attempt.may_save:
             self._unsaved[request.request_id] = request
+            if self._offers is not None:
+                self._offers.admit(request, attempt.prompt.scope, attempt.generation)
         if tokens_to_load:
             end = local_tokens + tokens_to_load
             prompt = Prompt(attempt.prompt.scope, attempt.prompt.hashes[: -(-end // self._chunk)])
@@ -134,12 +173,15 @@ class Scheduler:
             self._loads.append(Load(request.request_id, prompt, tables))
 
     def orders(self, step: Any) -> Orders:
-        orders, self._loads = Orders(self._loads), []
-        orders.is_idle = self._idle.begin_step(orders.loads, step.total_num_scheduled_tokens)
-        if not step.total_num_scheduled_tokens and not orders.loads:
-            return orders
-        self._scope.settle()
-        self._scope.has_local_blocks = True
+        orders, self._loads, self._takes = Orders(self._loads, takes=self._takes), [], []
+        loading = [load.request_id for load in orders.loads]
+        loading += [take.request_id for take in orders.takes if take.tables]
+        orders.is_idle = self._idle.begin_step(loading, step.total_num_scheduled_tokens)
+        if step.total_num_scheduled_tokens or loading:
+            self._scope.settle()
+            self._scope.has_local_blocks = True
+        if self._offers is not None:
+            self._offers.plan(step, self._scope.generation, orders)
         for request in [
             request for name, request in self._unsaved.items() if name in step.num_scheduled_tokens
         ]:
@@ -149,15 +191,20 @@ class Scheduler:
     def hear(self, finished_loads: set[str] | None, report: Report | None) -> None:
         self._idle.note_finished(finished_loads or set())
         if report:
-            self.saves.hear(report.finished_saves)
+            self._saves.hear(report.finished_saves)
+            if self._offers is not None:
+                self._offers.holds.hear(report.finished_parts)
             self._scope.is_in_doubt |= report.were_weights_loaded
 
-    def forget(self, request: Any) -> None:
+    def forget(self, request: Any) -> dict[str, Any] | None:
+        """Returns the `kv_transfer_params` of the request's answer."""
+        self._decline(request)
         self._attempts.pop(request, None)
         self._unsaved.pop(request.request_id, None)
+        return None if self._offers is None else self._offers.finish(request)
 
     def reset(self) -> None:
-        self._finish_saves()
+        self._release_blocks()
         self.store.reset()
         self._scope.generation += 1
 
@@ -175,8 +222,18 @@ class Scheduler:
             scope += adapter
         # vLLM always computes the last token.
         prompt = Prompt(scope, self._hashes(request, (request.num_tokens - 1) // self._chunk))
-        lookup = self.store.lookup(self._stages, prompt) if prompt.hashes else None
+        is_wanted = prompt.hashes and not self._prefill_of(request)
+        lookup = self.store.lookup(self._stages, prompt) if is_wanted else None
         return _Attempt(generation, request.num_preemptions, prompt, lookup)
+
+    def _prefill_of(self, request: Any) -> Prefill | None:
+        return prefill_of(request) if self._is_consumer and request not in self._taken else None
+
+    def _decline(self, request: Any) -> None:
+        """Lets the request's prefill engine free its blocks, unless they are being taken."""
+        if prefill := self._prefill_of(request):
+            self._takes.append(Take(request.request_id, prefill, b"", []))
+            self._taken.add(request)
 
     def _is_current(self, attempt: _Attempt, request: Any) -> bool:
         if (attempt.generation, attempt.preemptions) != (self._scope.generation, request.num_preemptions):
@@ -194,10 +251,9 @@ class Scheduler:
 
     def _tables(self, blocks: Any, first_token: int, end_token: int, chunks: int) -> list[list[int]]:
         """Block tables of `chunks` chunks that name only the blocks of a range of tokens."""
-        tables, null = [], self._null_block
+        tables = []
         for group, table in zip(self._groups, blocks, strict=True):
-            first, end = first_token // group.block_tokens, end_token // group.block_tokens
-            named = [-1] * first + [-1 if block == null else block for block in table[first:end]]
+            named = named_blocks(group, table, self._null_block, first_token, end_token)
             tables.append(named + [-1] * (chunks * self._chunk // group.block_tokens - len(named)))
         return tables
 
@@ -220,7 +276,7 @@ class Scheduler:
         computed = min(wanted, request.num_computed_tokens + step.num_scheduled_tokens[name])
         chunks = min(computed // self._chunk, len(request.block_hashes) // self._hashes_per_chunk)
         states = step.kv_connector_block_state.boundary_state_offloads.get(name, ())
-        if (chunks > attempt.saved_chunks or states) and self.saves.has_room():
+        if (chunks > attempt.saved_chunks or states) and self._saves.share() < _MOST_HELD:
             # A recurrent group's table changes as the request goes on, so vLLM names the states to keep.
             blocks = step.kv_connector_block_state.get_block_ids(name)
             blocks = [
@@ -233,7 +289,7 @@ class Scheduler:
                 if tokens % self._chunk == 0 and 0 < tokens <= chunks * self._chunk:
                     tables[group][tokens // self._groups[group].block_tokens - 1] = block
             prompt = Prompt(attempt.prompt.scope, self._hashes(request, chunks))
-            orders.saves.append(self.saves.begin(prompt, tables, attempt.overwrite))
+            orders.saves.append(Save(self._saves.begin(tables), prompt, tables, attempt.overwrite))
             attempt.saved_chunks = max(chunks, attempt.saved_chunks)
         if (
             not self._settings.save_decoded
@@ -242,10 +298,13 @@ class Scheduler:
         ):
             del self._unsaved[name]
 
-    def _finish_saves(self) -> None:
-        if self.saves:
-            ask_workers(self._core, _worker.finish_saves, self.saves.next_number)
-            self.saves.release_all()
+    def _release_blocks(self) -> None:
+        if self._saves:
+            ask_workers(self._core, _worker.finish_saves, self._saves.next_number)
+            self._saves.release_all()
+        if self._offers is not None and self._offers.holds:
+            ask_workers(self._core, _worker.withdraw_parts, self._offers.holds.next_number)
+            self._offers.forget_all()
 
     def _meet_adapter(self, lora: Any) -> None:
         if self._adapters.meet(lora):
@@ -270,7 +329,7 @@ class Scheduler:
     def _on_local_reset(self, reset: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         """Whoever changes weights by other means has to reset vLLM's own cache, so that is a sign too."""
         # vLLM refuses while any block is held.
-        self._finish_saves()
+        self._release_blocks()
         self._scope.is_in_doubt = True
         is_reset = reset(*args, **kwargs)
         if is_reset:

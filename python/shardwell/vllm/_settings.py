@@ -30,6 +30,12 @@ def _count(value: Any) -> int:
     return count
 
 
+def _seconds(value: Any) -> float:
+    if not (seconds := float(value)) > 0:
+        raise ValueError("it must be above 0")
+    return seconds
+
+
 def _switch(value: Any) -> bool:
     return _native.parse_switch(str(value))
 
@@ -46,6 +52,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "timeout": float,
     "save_decoded": _switch,
     "weights_version": _text,
+    "listen": _text,
+    "handover_timeout": _seconds,
 }
 
 
@@ -64,6 +72,8 @@ class Settings:
     timeout: float = 1.0
     save_decoded: bool = False
     weights_version: str = ""
+    listen: str | None = None
+    handover_timeout: float = 30.0
 
     @classmethod
     def parse(cls, extra_config: Mapping[str, Any]) -> Self:
@@ -87,6 +97,16 @@ class Settings:
         settings = cls(**values)
         settings._check()
         return settings
+
+    def hands_over(self, transfer_config: Any) -> bool:
+        """Whether the engine gives prompts' KV to other engines, or takes it from them."""
+        return bool(transfer_config.kv_role != "kv_both" or self.listen)
+
+    def is_producer(self, transfer_config: Any) -> bool:
+        return self.hands_over(transfer_config) and transfer_config.kv_role != "kv_consumer"
+
+    def is_consumer(self, transfer_config: Any) -> bool:
+        return self.hands_over(transfer_config) and transfer_config.kv_role != "kv_producer"
 
     def connect(
         self, model: str, gpu: int | None, embedded: tuple[str, str] | None = None

@@ -26,9 +26,7 @@ def refuse(what: str) -> NoReturn:
 def check_engine(config: Any, settings: Settings) -> None:
     from vllm.platforms import current_platform
 
-    parallel, model, role = config.parallel_config, config.model_config, config.kv_transfer_config.kv_role
-    if role != "kv_both":
-        refuse(f"the kv_role {role}; use kv_both")
+    parallel, model = config.parallel_config, config.model_config
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         refuse(f"{current_platform.device_name} devices")
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
@@ -46,12 +44,14 @@ def check_engine(config: Any, settings: Settings) -> None:
 NAME_THE_WEIGHTS = "you set weights_version to a name that changes whenever the weights do"
 
 
-def groups_of(config: Any, kv_cache_config: Any) -> list[Group]:
+def groups_of(config: Any, kv_cache_config: Any, settings: Settings) -> list[Group]:
     groups = [_group(group) for group in kv_cache_config.kv_cache_groups]
     if not groups:
         refuse("models without a KV cache")
     if config.aux_output_config.enabled and any(group.window for group in groups):
         refuse("auxiliary outputs together with sliding windows or recurrent layers")
+    if settings.hands_over(config.kv_transfer_config) and any(group.is_recurrent for group in groups):
+        refuse("handing recurrent layers from prefill to decode; use kv_both without listen")
     return groups
 
 

@@ -27,6 +27,7 @@ class Tensors:
         tables: dict[tuple[int, int], list[int]] = {}
         views: list[list[View]] = []
         kinds, names, sizes = [], [], [0] * len(groups)
+        self._pages: list[Any] = []
         for number, group in enumerate(groups):
             # Layers that share another's cache come again under their own names.
             for name in {by_name[name].data_ptr(): name for name in group.specs}.values():
@@ -34,6 +35,7 @@ class Tensors:
                 pages, split = _as_pages(name, by_name[name], spec, blocks)
                 tables.setdefault((number, split), []).append(len(views))
                 views.append([view_of(pages, writable=True)])
+                self._pages.append(pages)
                 kinds.append((name, group.block_tokens, _kind(spec, config)))
                 names.append(name)
                 sizes[number] += pages.numel()
@@ -49,8 +51,35 @@ class Tensors:
             (table, layers, groups[number].block_tokens // split, groups[number].window, 0, False)
             for table, ((number, split), layers) in enumerate(tables.items())
         ]
-        options = [_FORMAT], chunk, 1, engine_groups, rank // self._copies, ranks // self._copies
+        self._ranks = rank // self._copies, ranks // self._copies
+        options = [_FORMAT], chunk, 1, engine_groups, *self._ranks
         self.cache = _native.KvCache(repr((kinds, backends, processor)), views, options)
+        self.positions = {name: position for position, name in enumerate(names)}
+        self._layer_tables = {
+            layer: table for table, layers in enumerate(tables.values()) for layer in layers
+        }
+        self._config, self._kinds, self._processor = config, kinds, processor
+
+    def expose(self, endpoint: _native.Endpoint, is_offered: bool) -> _native.PagedCache:
+        """Layers that lie in one allocation share a region, so that a peer maps it once."""
+        buffers: dict[int, View] = {}
+        layers = []
+        for position, (pages, kind) in enumerate(zip(self._pages, self._kinds, strict=True)):
+            storage = pages.untyped_storage()
+            whole = pages.as_strided([storage.nbytes()], [1], 0)
+            buffers.setdefault(storage.data_ptr(), view_of(whole, writable=True))
+            # Each layer stands alone, so the engines may have other pipeline stages.
+            backends = [
+                backend.full_cls_name() for backend in get_current_attn_backends(self._config, kind[:1])
+            ]
+            place = (
+                list(buffers).index(storage.data_ptr()),
+                pages.storage_offset(),
+                pages.shape,
+                pages.stride(),
+            )
+            layers.append((repr((kind, backends, self._processor)), self._layer_tables[position], *place))
+        return _native.PagedCache(endpoint, list(buffers.values()), layers, self._ranks, is_offered)
 
     def tables(self, by_group: list[list[int]]) -> list[list[int]]:
         """Turns the scheduler's blocks into the kernels'."""

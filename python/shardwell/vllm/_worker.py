@@ -1,4 +1,4 @@
-"""A worker's half: submits the scheduler's loads and saves, and polls them."""
+"""A worker's half: submits the scheduler's loads, saves and hand-overs, and polls them."""
 
 import atexit
 import socket
@@ -14,7 +14,8 @@ from vllm.utils.torch_utils import current_stream
 from .. import _native
 from .._fingerprint import Digest, digest_shards
 from ._engine import wrap
-from ._messages import Description, Load, Orders, Report
+from ._handover import Handover
+from ._messages import Description, Load, Orders, Report, Take
 from ._settings import Settings
 from ._support import Group
 from ._tensors import Tensors
@@ -44,6 +45,13 @@ class Worker:
         self._has_layers = any(group.specs for group in groups)
         self._loads: list[tuple[Load, _native.KvJob | None]] = []
         self._saves: dict[int, _native.KvJob | None] = {}
+        self._takes: list[tuple[Take, _native.Transfer, bool]] = []
+        """Each with whether it was given its blocks."""
+        self.handover = (
+            Handover(config, settings, self._fence)
+            if settings.hands_over(config.kv_transfer_config)
+            else None
+        )
         self._first_open_save = 0
         self._bad_blocks: set[int] = set()
         self.were_weights_loaded = False
@@ -73,6 +81,8 @@ class Worker:
             self.tensors = Tensors(
                 self._config, blocks, self._groups, self._chunk, self._by_name, self._copies
             )
+            if self.handover:
+                self.handover.wake(self.tensors)
 
     def sleep(self) -> None:
         """Returns when nothing touches the tensors."""
@@ -81,14 +91,28 @@ class Worker:
             job.cancel()
         for job in jobs:
             job.wait()
+        if self.handover:
+            for _, transfer, _ in self._takes:
+                self.handover.stop(transfer)
+            self.handover.sleep()
         self.tensors = None
 
     def close(self) -> None:
         atexit.unregister(self.close)
         self.sleep()
         self._by_name = {}
+        if self.handover:
+            self.handover.close()
         if self.store:
             self.store.close()
+
+    def take_counts(self) -> dict[str, int]:
+        counts = self.store.take_counts() if self.store else {}
+        return counts | self.handover.take_counts() if self.handover else counts
+
+    def begin_step(self, orders: Orders) -> None:
+        if self.handover:
+            self.handover.begin_step(orders, not self.were_weights_loaded)
 
     def start_loads(self, orders: Orders) -> None:
         for load in orders.loads:
@@ -96,15 +120,22 @@ class Worker:
             if self.store and self.tensors and not self.were_weights_loaded:
                 job = self.store.load(self.tensors.cache, load.prompt, self.tensors.tables(load.tables))
             self._loads.append((load, job))
-        jobs = [job for _, job in self._loads if job]
+        for take in orders.takes:
+            assert self.handover
+            is_wanted = not self.were_weights_loaded and bool(self.tensors or not self._has_layers)
+            transfer = self.handover.take(take, is_wanted)
+            if take.tables:
+                self._takes.append((take, transfer, is_wanted))
+        jobs: list[_native.KvJob | _native.Transfer] = [job for _, job in self._loads if job]
+        jobs += [transfer for _, transfer, _ in self._takes]
         if orders.is_idle and jobs and not any(job.is_done() for job in jobs):
             jobs[0].linger(_IDLE_MILLISECONDS)
 
     def start_saves(self, orders: Orders) -> None:
         """The step's work is on the current stream."""
-        fence = None
-        if orders.saves and self._gpu is not None:
-            fence = _native.Fence(self._gpu, current_stream().cuda_stream)
+        if self.handover:
+            self.handover.end_step()
+        fence = self._fence() if orders.saves else None
         for number, prompt, tables, overwrite in orders.saves:
             self._saves[number] = None
             if (
@@ -122,24 +153,23 @@ class Worker:
         for job in filter(None, self._saves.values()):
             job.wait()
 
-    def finished_loads(self) -> Any:
+    def finished_loads(self, ended_requests: set[str]) -> Any:
         results = KVConnectorTransferResults()
         running: list[tuple[Load, _native.KvJob | None]] = []
         for load, job in self._loads:
             if job and not job.is_done():
                 running.append((load, job))
                 continue
-            results.finished_recving.add(load.request_id)
-            failed = job.first_failure() if job else 0 if self._has_layers else None
-            if failed is None:
-                continue
-            # Only with plain attention can vLLM keep the chunks before the failure.
-            if len(self._groups) == 1 and self._groups[0].window is None:
-                first = failed * self._chunk // self._groups[0].block_tokens
-                self._bad_blocks.update(block for block in load.tables[0][first:] if block >= 0)
+            self._conclude(load, job.first_failure() if job else 0 if self._has_layers else None, results)
+        self._loads, takes, self._takes = running, self._takes, []
+        for take, transfer, is_wanted in takes:
+            assert self.handover
+            if take.request_id in ended_requests:
+                transfer.cancel()
+            if transfer.is_done():
+                self._conclude(take, 0 if self.handover.count(transfer) or not is_wanted else None, results)
             else:
-                results.failed_recving.add(load.request_id)
-        self._loads = running
+                self._takes.append((take, transfer, is_wanted))
         return results
 
     def take_bad_blocks(self) -> set[int]:
@@ -150,11 +180,24 @@ class Worker:
         finished = [number for number, job in self._saves.items() if job is None or job.is_done()]
         for number in finished:
             del self._saves[number]
-        return (
-            Report(Counter(finished), self.were_weights_loaded)
-            if finished or self.were_weights_loaded
-            else None
-        )
+        parts = self.handover.finished_parts() if self.handover else []
+        has_news = finished or parts or self.were_weights_loaded
+        return Report(Counter(finished), Counter(parts), self.were_weights_loaded) if has_news else None
+
+    def _conclude(self, load: Load | Take, failed_chunk: int | None, results: Any) -> None:
+        results.finished_recving.add(load.request_id)
+        if failed_chunk is None:
+            return
+        # Only with plain attention can vLLM keep the chunks before the failure.
+        if len(self._groups) == 1 and self._groups[0].window is None:
+            first = failed_chunk * self._chunk // self._groups[0].block_tokens
+            self._bad_blocks.update(block for block in load.tables[0][first:] if block >= 0)
+        else:
+            results.failed_recving.add(load.request_id)
+
+    def _fence(self) -> _native.Fence | None:
+        """The work that the current stream has now."""
+        return None if self._gpu is None else _native.Fence(self._gpu, current_stream().cuda_stream)
 
     def _on_load_weights(self, load_weights: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.were_weights_loaded = True
@@ -177,7 +220,18 @@ def attach(engine_worker: Any) -> Description:
     Worker.current.attach(engine_worker.get_model())
     tensors = Worker.current.tensors
     names, size = (_native.kv_names(tensors.cache), tensors.size) if tensors else (None, 0)
-    return Description(names, size, socket.gethostname())
+    handover = Worker.current.handover
+    return Description(names, size, socket.gethostname(), handover.address if handover else None)
+
+
+def introduce_workers(_: Any, addresses: list[str]) -> None:
+    if (handover := Worker.current.handover) and handover.producer:
+        handover.producer.set_workers(addresses)
+
+
+def withdraw_parts(_: Any, end: int) -> None:
+    if handover := Worker.current.handover:
+        handover.withdraw_parts(end)
 
 
 def find_hidden(engine_worker: Any) -> str | None:

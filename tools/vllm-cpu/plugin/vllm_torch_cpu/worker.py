@@ -101,6 +101,7 @@ torch.ops._C.cpu_fused_moe = fused_moe
 torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding
+torch.accelerator.current_device_index = lambda: 0  # MooncakeConnector asks even without a GPU
 layer_utils.check_cpu_sgl_kernel = lambda *shape: False  # AMX hosts would pick a compiled GEMM
 
 
