@@ -1,6 +1,7 @@
 """Shows that the simulator can fail: plants bugs, and looks for a seed that catches each.
 
-The bugs go into a copy of the tree under target/, so no switch for them exists in the real code.
+The bugs go into a copy of the tree under target/, so no switch for them exists in the real code. Arguments
+choose bugs by the start of their names.
 """
 
 import os
@@ -98,6 +99,21 @@ BUGS = {
             "|master| !PLANTED && master.id != self.id()",
         ),
     ],
+    "direct: go on after a release": [
+        Edit(
+            "transport/src/direct/exposure.rs",
+            "self.released.cancel();",
+            "if !PLANTED { self.released.cancel(); }",
+        ),
+        Edit("transport/src/direct/exposure.rs", "uses.wait().await;", "if !PLANTED { uses.wait().await; }"),
+    ],
+    "direct: let a late write land": [
+        Edit(
+            "transport/src/direct/clock.rs",
+            "Duration::from_micros(until)",
+            "Duration::from_micros(if PLANTED { u64::MAX } else { until })",
+        ),
+    ],
 }
 # A disk's floor waits too. Each answer that could follow from an unsynced floor waits again, so skipping that
 # wait shows nowhere.
@@ -133,8 +149,11 @@ def main() -> None:
         return [line for line in output.splitlines() if " failed: " in line]
 
     caught = 0
-    for number, name in enumerate(BUGS):
-        script = ["--power-cut"] if "before the sync" in name else []
+    chosen = [
+        (number, name) for number, name in enumerate(BUGS) if name.startswith(tuple(sys.argv[1:]) or "")
+    ]
+    for number, name in chosen:
+        script = ["--power-cut"] if "before the sync" in name else ["--direct"] * name.startswith("direct")
         failures = simulate("1", "--count", str(SEEDS), "--fail-fast", *script, bug=number)
         # A cluster that hangs may have another cause; only a wrong answer shows this bug.
         failures = [failure for failure in failures if "no convergence" not in failure]
@@ -144,7 +163,7 @@ def main() -> None:
             print(f"caught: {name}: {failures[0]}", flush=True)
         else:
             print(f"NOT CAUGHT: {name}", *failures, flush=True)
-    sys.exit(caught != len(BUGS))
+    sys.exit(caught != len(chosen))
 
 
 if __name__ == "__main__":

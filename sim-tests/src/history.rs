@@ -146,6 +146,10 @@ impl Record {
         (determinism::elapsed(), what).hash(&mut self.0.lock().trace);
     }
 
+    pub fn trace_digest(&self) -> u64 {
+        self.0.lock().trace.finish()
+    }
+
     pub fn new_value(&self) -> Value {
         let state = &mut *self.0.lock();
         state.values += 1;

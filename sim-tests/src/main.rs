@@ -4,6 +4,7 @@
 mod blocking;
 mod checks;
 mod determinism;
+mod direct;
 mod failure;
 mod faults;
 mod history;
@@ -53,6 +54,9 @@ struct Arguments {
     /// Instead of random faults: kill leaders while this is slow, and time how long writes stall.
     #[arg(long, conflicts_with_all = ["failover", "power_cut"])]
     slow: Option<Slow>,
+    /// Instead of a cluster: direct transfers between endpoints that release their regions.
+    #[arg(long, conflicts_with_all = ["failover", "power_cut", "slow"])]
+    direct: bool,
 }
 
 impl Arguments {
@@ -65,7 +69,7 @@ impl Arguments {
                 Script::Slow(slow),
                 slow.to_possible_value().map(|value| format!("--slow={}", value.get_name())),
             ),
-            _ => (Script::Random, None),
+            _ => (Script::Random, self.direct.then(|| "--direct".into())),
         }
     }
 }
@@ -86,7 +90,7 @@ fn main() -> ExitCode {
         report_panic(panic);
         std::process::exit(1);
     }));
-    match simulate(Plan::new(seed, script)) {
+    match if arguments.direct { direct::simulate(seed) } else { simulate(Plan::new(seed, script)) } {
         Ok(summary) => println!("seed {seed} passed: {summary}"),
         Err(cause) => {
             report(&cause);

@@ -79,3 +79,15 @@ fn fifty_seeds_of_random_faults_pass() {
         assert!(seeds_with(what) >= fewest, "only {} seeds have any {what}", seeds_with(what));
     }
 }
+
+#[test]
+fn direct_transfers_survive_releases_and_faults_and_replay_exactly() {
+    let output = simulate(&["1", "--count", "10", "--direct"]);
+    assert!(output.ends_with("seeds: 10 passed, 0 failed\n"));
+    for what in
+        ["releases under a write", "stale in flight", "stale from the start", "local releases", "restarts"]
+    {
+        assert!(output.matches(what).count() >= 5, "few seeds have any {what}: {output}");
+    }
+    assert_eq!(simulate(&["1", "--direct"]), simulate(&["1", "--direct"]));
+}
