@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-PLAIN = ["stores", "clients", "bulk", "master", "growth", "nodes", "startup", "failover", "reshard"]
+PLAIN = ["stores", "clients", "bulk", "master", "growth", "nodes", "startup", "failover", "reshard", "direct"]
 OTHERS = ["crowd", "many_keys", "disk_tier", "hit_ratio", "paged_kv", "first_token"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -19,7 +19,7 @@ from .harness import SPAWN, GiB, MiB, check, running
 VALKEY = importlib.util.find_spec("redis") and (shutil.which("valkey-server") or shutil.which("redis-server"))
 MOONCAKE = importlib.util.find_spec("mooncake")
 # Mooncake is slower without these, and with its default queue it refuses batches of KV blocks.
-_TUNING = {
+TUNING = {
     "MC_STORE_MEMCPY": "1",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
@@ -31,7 +31,7 @@ MEMORY = 2 * GiB
 
 
 def join(module: str, master: str, lent: int = 0, transport: str = "auto") -> Any:
-    os.environ.update(_TUNING, SHARDWELL_TRANSPORT=transport)
+    os.environ.update(TUNING, SHARDWELL_TRANSPORT=transport)
     client = importlib.import_module(module).MooncakeDistributedStore()
     check(client.setup("127.0.0.1", "P2PHANDSHAKE", lent, 64 * MiB, "tcp", "", master) == 0, "setup failed")
     return client
@@ -50,7 +50,7 @@ def _server(command: list[Any], port: str) -> Iterator[None]:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", int(port))) == 0
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | _TUNING) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | TUNING) as process:
         try:
             wait_for(listens, f"{command[0]} listens")
             yield
