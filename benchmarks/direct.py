@@ -55,6 +55,10 @@ def measure(other, verb, page, ours, theirs):
         lists = [base + n * page for n in ours], [other[1] + n * page for n in theirs], [page] * len(ours)
         def run():
             assert call(other[0], *lists) == 0
+    elif is_reused:
+        plan = Plan().add_pages(region, other, page, ours, theirs)
+        def run():
+            getattr(endpoint, verb)(plan)
     else:
         arrays = np.array(ours), np.array(theirs)
         def run():
@@ -77,17 +81,25 @@ class Contender(NamedTuple):
     module: str | None
     """None for Shardwell's own API."""
     transport: str = "auto"
+    is_reused: bool = False
+    """Whether its plan is made once, and not for each transfer."""
 
 
 @contextlib.contextmanager
 def two_processes(contender: Contender, options: Any) -> Iterator[tuple[Peer, Peer, Any]]:
     environment = {"SHARDWELL_TRANSPORT": contender.transport, "SHARDWELL_GPU_WAIT": "stream"}
-    environment |= TUNING | {"SHARDWELL_TOKEN": secrets.token_hex(8)}
-    values = {"gpu": options.gpu, "total": options.total, "module": contender.module}
+    environment["SHARDWELL_TOKEN"] = secrets.token_hex(8)
+    values = {
+        "gpu": options.gpu,
+        "total": options.total,
+        "module": contender.module,
+        "is_reused": contender.is_reused,
+    }
     launchers, peers = [(), shlex.split(options.launcher)], []
     with contextlib.ExitStack() as stack:
         for launcher, host in zip(launchers, options.hosts, strict=True):
-            peers.append(stack.enter_context(Peer(launcher, environment | {"MC_TCP_BIND_ADDRESS": host})))
+            tuning = TUNING | {"MC_TCP_BIND_ADDRESS": host} if contender.module == MOONCAKE else {}
+            peers.append(stack.enter_context(Peer(launcher, environment | tuning)))
             peers[-1].start(PRELUDE, host=host, **values)
         yield peers[0], peers[1], [peer.result() for peer in peers][1]
 
@@ -125,7 +137,9 @@ def main() -> None:
     if options.gpu:
         shapes = [(16 * MiB, 64), (32 * KiB, 32768), (32 * KiB, 4096), (4 * KiB, 32768)]
     contenders = [Contender("Shardwell", None), Contender("Shardwell, as Mooncake's engine", ADAPTER)]
-    if not options.gpu and not options.launcher:
+    if options.gpu:
+        contenders.insert(1, Contender("Shardwell, a plan that is reused", None, is_reused=True))
+    elif not options.launcher:
         contenders += [Contender(f"{name}, TCP", module, "tcp") for name, module, *_ in contenders]
     if importlib.util.find_spec("mooncake"):
         contenders.append(Contender("Mooncake", MOONCAKE))

@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::{Mutex, RwLock};
-use shardwell_tensor::StridedCopy;
 use shardwell_transport::direct::{Core, Descriptor, Direction, Exposure, Leg};
 use tokio::time::Instant;
 
@@ -199,8 +198,9 @@ impl Shared {
                 }
                 let (position, local, remote) = &last;
                 let len = left.min(local.end - ours).min(remote.end.saturating_sub(theirs).max(1));
-                let copy = StridedCopy::contiguous(theirs - remote.start, ours - local.start, len);
-                legs[*position].push(copy).map_err(Error::InvalidArgument)?;
+                legs[*position]
+                    .push_run(ours - local.start, theirs - remote.start, len)
+                    .map_err(Error::InvalidArgument)?;
                 (ours, theirs, left) = (ours + len, theirs.saturating_add(len), left - len);
             }
         }

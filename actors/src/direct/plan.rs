@@ -51,12 +51,17 @@ impl Plan {
         page_size: u64,
         pages: impl IntoIterator<Item = (u64, u64)>,
     ) -> Result<&mut Self> {
-        let offset = |page: u64| page.saturating_mul(page_size);
-        self.add_all(
-            local,
-            remote,
-            pages.into_iter().map(|(ours, theirs)| Span::new(offset(ours), offset(theirs), page_size)),
-        )
+        let (pages, offset) = (pages.into_iter(), |page: u64| page.saturating_mul(page_size));
+        self.add_leg(local, remote, |leg| {
+            leg.reserve(pages.size_hint().0.min(MAX_COPIES));
+            for (ours, theirs) in pages {
+                leg.push_run(offset(ours), offset(theirs), page_size)?;
+                if leg.copies() > MAX_COPIES {
+                    break;
+                }
+            }
+            Ok(())
+        })
     }
 
     /// The bytes that it moves.
@@ -70,12 +75,19 @@ impl Plan {
         remote: &Descriptor,
         spans: impl IntoIterator<Item = Span>,
     ) -> Result<&mut Self> {
+        self.add_leg(local, remote, |leg| spans.into_iter().try_for_each(|Span(copy)| leg.push(copy)))
+    }
+
+    fn add_leg(
+        &mut self,
+        local: &Region,
+        remote: &Descriptor,
+        fill: impl FnOnce(&mut Leg) -> Result<(), String>,
+    ) -> Result<&mut Self> {
         let mut leg = Leg::new(local.exposure()?.clone(), remote.0.clone());
-        for Span(copy) in spans {
-            leg.push(copy).map_err(Error::InvalidArgument)?;
-            if self.copies + leg.copies() > MAX_COPIES {
-                return Err(invalid!("a plan has at most {MAX_COPIES} copies"));
-            }
+        fill(&mut leg).map_err(Error::InvalidArgument)?;
+        if self.copies + leg.copies() > MAX_COPIES {
+            return Err(invalid!("a plan has at most {MAX_COPIES} copies"));
         }
         self.copies += leg.copies();
         let (ours, legs) = (&local.descriptor().0, Arc::make_mut(&mut self.legs));

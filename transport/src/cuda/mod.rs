@@ -28,7 +28,7 @@ pub use fence::Fence;
 pub(crate) use fence::wait;
 pub use pinning::wait_for_unpinning;
 pub(crate) use pinning::{PART_BYTES, Pinning};
-pub(crate) use queue::{copy_with_host, copy_within_gpus};
+pub(crate) use queue::{LONGEST_PAGE, copy_pages, copy_with_host, copy_within_gpus};
 pub(crate) use shared::SharedMemory;
 
 use self::api::{check, driver, driver_present};

@@ -30,6 +30,8 @@ const THREADS_PER_BLOCK: u32 = 256;
 /// For a copy within GPU memory: the payload of a submission, which takes a fraction of a millisecond, and its blocks.
 const LOCAL_BYTES: u64 = 256 << 20;
 const LOCAL_BLOCKS: u32 = 1024;
+/// The longest run that one block of the kernel takes whole.
+pub(crate) const LONGEST_PAGE: u64 = 256 << 10;
 
 /// Copies between registered host memory and a GPU. It fails with [`TransferError::CannotPin`] if CUDA refuses the mapping.
 ///
@@ -99,6 +101,42 @@ pub(crate) unsafe fn copy_within_gpus<A: Access>(
         })
     });
     submitted.and_then(|()| submit(&mut parts)).and(queue.drain())
+}
+
+/// Copies short runs within GPU memory, at little cost to the CPU. Each is its source, its target and its length.
+///
+/// # Safety
+///
+/// Both sides must be memory that this GPU can address, and no run may be longer than [`LONGEST_PAGE`].
+pub(crate) unsafe fn copy_pages(
+    ordinal: u32,
+    pages: &[[u64; 3]],
+    deadline: Instant,
+) -> Result<(), TransferError> {
+    if pages.is_empty() {
+        return Ok(());
+    }
+    let mut queue = Queue::open(ordinal, true, deadline)?;
+    let (device, has_staging) = (queue.device, queue.has_staging);
+    let submitted = pages.chunks(SLOT_TILES).try_for_each(|pages| {
+        let slot = queue.next_slot(2)?;
+        if !has_staging {
+            let mut dma = Dma::new(device, slot.stream, true, None, &|_| true);
+            // SAFETY: the caller's promise, and the queue is drained before this function returns.
+            pages.iter().try_for_each(|&[from, to, len]| unsafe {
+                dma.add(&StridedCopy::contiguous(from, to, len))
+            })?;
+            return dma.flush();
+        }
+        // SAFETY: as above, and the slot is idle and has room for so many tiles.
+        unsafe {
+            for (position, &[from, to, len]) in pages.iter().enumerate() {
+                slot.host_tiles.add(position).write(Tile::contiguous(from, to, len as u32));
+            }
+            launch_tiles(device, slot, pages.len(), LOCAL_BLOCKS)
+        }
+    });
+    submitted.and(queue.drain())
 }
 
 /// Remembers the last GPU allocation that it asked the driver about.
@@ -220,29 +258,8 @@ unsafe fn launch<A: Access>(
     tile_bytes: u64,
     most_blocks: u32,
 ) -> Result<(), TransferError> {
-    let launch = |count: usize| {
-        let (mut tiles, mut count, bytes) = (slot.gpu_tiles, count as u32, count * size_of::<Tile>());
-        let blocks = count.min(most_blocks);
-        let mut arguments: [*mut c_void; 2] = [(&raw mut tiles).cast(), (&raw mut count).cast()];
-        let (kernel, threads, arguments) = (device.kernel, THREADS_PER_BLOCK, arguments.as_mut_ptr());
-        // SAFETY: both lists are the slot's own, and the arguments match `copy_tiles`.
-        unsafe {
-            driver!(cuMemcpyAsync(slot.gpu_tiles, slot.host_tiles as u64, bytes, slot.stream))?;
-            driver!(cuLaunchKernel(
-                kernel,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                slot.stream,
-                arguments,
-                null_mut()
-            ))
-        }
-    };
+    // SAFETY: the caller's promise, and it is only called with that many tiles written.
+    let launch = |count| unsafe { launch_tiles(device, slot, count, most_blocks) };
     let (mut count, mut result) = (0, Ok(()));
     for copy in copies {
         tile::cut::<A>(base, copy, tile_bytes, &mut |tile| {
@@ -259,4 +276,24 @@ unsafe fn launch<A: Access>(
         });
     }
     result.and_then(|()| if count > 0 { launch(count) } else { Ok(()) })
+}
+
+/// # Safety
+///
+/// The slot's first `count` tiles must be written, and name memory that stays valid until its stream is idle.
+unsafe fn launch_tiles(
+    device: &Device,
+    slot: &Slot,
+    count: usize,
+    most_blocks: u32,
+) -> Result<(), TransferError> {
+    let (mut tiles, mut count, bytes) = (slot.gpu_tiles, count as u32, count * size_of::<Tile>());
+    let blocks = count.min(most_blocks);
+    let mut arguments: [*mut c_void; 2] = [(&raw mut tiles).cast(), (&raw mut count).cast()];
+    let (kernel, threads, arguments) = (device.kernel, THREADS_PER_BLOCK, arguments.as_mut_ptr());
+    // SAFETY: the caller's promise, both lists are the slot's own, and the arguments match `copy_tiles`.
+    unsafe {
+        driver!(cuMemcpyAsync(slot.gpu_tiles, slot.host_tiles as u64, bytes, slot.stream))?;
+        driver!(cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, slot.stream, arguments, null_mut()))
+    }
 }

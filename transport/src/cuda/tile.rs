@@ -18,6 +18,13 @@ pub(super) struct Tile {
     run: u32,
 }
 
+impl Tile {
+    #[inline]
+    pub fn contiguous(from: u64, to: u64, run: u32) -> Self {
+        Self { from, to, from_stride: [0; TILE_DIMS], to_stride: [0; TILE_DIMS], count: [1; TILE_DIMS], run }
+    }
+}
+
 /// The most payload for a tile. Small ones let a megabyte keep many blocks busy; large ones let the CPU make them
 /// as fast as the GPU takes them.
 pub(super) fn size_for(total: u64) -> u64 {

@@ -19,7 +19,7 @@ use super::{
     Core, Direction, Leg, blocking,
     mapped::{self, Sources},
     peer::{Peer, is_broken},
-    portions::{Cursor, Portion},
+    portions::{Cursor, MAX_COPIES, Portion},
     regions::Uses,
     request::{Outcome, Terms},
     streamed,
@@ -179,10 +179,11 @@ impl Job {
             legs.into_iter().partition(|leg| sources.contains_key(leg));
         let route = |legs: Vec<usize>, sources, lanes: usize, [least, most]: [u64; 2]| {
             let bytes = legs.iter().map(|leg| self.terms.legs[*leg].bytes()).fold(0, u64::saturating_add);
+            let copies: usize = legs.iter().map(|leg| self.terms.legs[*leg].copies()).sum();
             let portion = bytes.div_ceil(lanes as u64).clamp(least, most);
             let cursor = Mutex::new(Cursor::new(legs, portion));
             let route = Route { peer: peer.clone(), is_local, sources, cursor };
-            (Arc::new(route), lanes.min(bytes.div_ceil(portion) as usize))
+            (Arc::new(route), lanes.min(copies.div_ceil(MAX_COPIES).max(bytes.div_ceil(portion) as usize)))
         };
         let (lanes, sizes) = match peer.rdma.get().filter(|_| !is_local) {
             Some(_) => {

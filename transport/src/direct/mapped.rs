@@ -5,12 +5,14 @@ use std::{
     sync::{Once, atomic::Ordering::Relaxed},
 };
 
+use bytes::Bytes;
 use shardwell_tensor::StridedCopy;
 use tokio::time::Instant;
 
 use super::{
-    Core, Direction, Path, ascending,
+    Core, Direction, Path,
     exposure::Use,
+    leg::{Run, as_copy, ascending},
     messages::{Answer, Ask, FetchLeg, Mapping, Serial},
     peer::Peer,
     portions::Portion,
@@ -144,10 +146,11 @@ pub(super) async fn copy(
     uses: &Uses,
     portion: &Portion,
 ) -> Result<Outcome, TransferError> {
-    let leg = |(position, copies): (usize, _)| {
+    let leg = |(position, runs, copies): (usize, &[Run], _)| {
         let leg = &terms.legs[position];
         let target = if terms.direction == Direction::Read { &leg.local.descriptor } else { &leg.remote };
-        FetchLeg { source: sources[&position], region: target.generation, copies }
+        let runs = Bytes::copy_from_slice(bytemuck::cast_slice(runs));
+        FetchLeg { source: sources[&position], region: target.generation, runs, copies }
     };
     let legs = Vec::from_iter(portion.copies(&terms.legs).map(leg));
     let answer = match terms.direction {
@@ -171,22 +174,36 @@ pub(super) fn fetch<A: Access>(
     legs: Vec<FetchLeg>,
     deadline: Instant,
 ) -> Result<Answer, TransferError> {
-    let (mut by_gpu, mut imports, mut len) = (BTreeMap::<u32, Vec<Step>>::new(), Vec::new(), 0u64);
-    for FetchLeg { source, region, copies } in legs {
+    let (mut by_gpu, mut imports, mut len) = (BTreeMap::<u32, (Vec<_>, Vec<_>)>::new(), Vec::new(), 0u64);
+    for FetchLeg { source, region, runs, mut copies } in legs {
         let Use { region, .. } = uses.get(region)?;
         let ordinal = region.gpu().ok_or(TransferError::OutOfBounds)?;
         let Some(import) = core.imports.get(source, ordinal) else { return Ok(Answer::Stale) };
         let (source, target) = (import.range().map_err(TransferError::Device)?, region.range());
         let (object, memory) = if A::FILLS_MEMORY { (source, target) } else { (target, source) };
-        let steps = by_gpu.entry(ordinal).or_default();
-        steps.reserve(copies.len());
-        for copy in copies {
-            let is_inside = copy.object_end() <= object.end - object.start
-                && copy.memory_bounds().is_some_and(|bounds| bounds.end <= memory.end - memory.start);
-            len = len.saturating_add(copy.len());
-            if !is_inside || !ascending(&copy) || copy.is_empty() || len > MAX_BYTES {
-                return Err(TransferError::OutOfBounds);
+        let mut admit = |object_end: u64, memory_end: u64, bytes: u64| {
+            len = len.saturating_add(bytes);
+            let is_inside =
+                object_end <= object.end - object.start && memory_end <= memory.end - memory.start;
+            if is_inside && bytes > 0 && len <= MAX_BYTES { Ok(()) } else { Err(TransferError::OutOfBounds) }
+        };
+        let (pages, steps) = by_gpu.entry(ordinal).or_default();
+        pages.reserve(runs.len() / size_of::<Run>());
+        for run @ [theirs, ours, len] in
+            runs.chunks_exact(size_of::<Run>()).map(bytemuck::pod_read_unaligned::<Run>)
+        {
+            if len > cuda::LONGEST_PAGE {
+                copies.push(as_copy(&run));
+                continue;
             }
+            admit(theirs.saturating_add(len), ours.saturating_add(len), len)?;
+            let (object, memory) = (object.start + theirs, memory.start + ours);
+            pages.push(if A::FILLS_MEMORY { [object, memory, len] } else { [memory, object, len] });
+        }
+        for copy in copies {
+            let bounds =
+                copy.memory_bounds().filter(|_| ascending(&copy)).ok_or(TransferError::OutOfBounds)?;
+            admit(copy.object_end(), bounds.end, copy.len())?;
             let copy = StridedCopy {
                 object: object.start + copy.object,
                 memory: memory.start + copy.memory,
@@ -196,9 +213,14 @@ pub(super) fn fetch<A: Access>(
         }
         imports.push(import);
     }
-    for (ordinal, steps) in by_gpu {
+    for (ordinal, (pages, steps)) in by_gpu {
         // SAFETY: each copy lies within a region that is in use and an import that is held, both as this GPU sees them.
-        unsafe { cuda::copy_within_gpus::<A>(ordinal, 0, &Copies::of(&steps), in_real_time(deadline)) }?;
+        unsafe {
+            cuda::copy_pages(ordinal, &pages, in_real_time(deadline))?;
+            if !steps.is_empty() {
+                cuda::copy_within_gpus::<A>(ordinal, 0, &Copies::of(&steps), in_real_time(deadline))?;
+            }
+        }
     }
     Ok(if imports.iter().any(|import| import.is_revoked()) { Answer::Stale } else { Answer::Done })
 }

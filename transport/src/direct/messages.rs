@@ -47,7 +47,8 @@ pub(super) enum Ask<'a> {
 pub(super) struct FetchLeg {
     pub source: Serial,
     pub region: u64,
-    /// Their object side is the region.
+    /// The bytes of some [`Run`](super::leg::Run)s, as the client has them.
+    pub runs: bytes::Bytes,
     pub copies: Vec<StridedCopy>,
 }
 

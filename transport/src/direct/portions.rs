@@ -1,96 +1,17 @@
-//! A transfer's copies, and their division into requests.
+//! Divides a transfer's copies into requests.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
-use shardwell_tensor::{MAX_DIMS, StridedCopy};
+use shardwell_tensor::StridedCopy;
 
-use super::{Descriptor, Exposure};
+use super::{
+    Leg,
+    leg::{Run, as_copy},
+};
 use crate::tcp::MAX_SPANS;
 
 /// Half the limit, because cutting a copy can add two for each dimension.
-const MAX_COPIES: usize = MAX_SPANS / 2;
-
-/// Copies between a region of this endpoint and one of a peer's.
-#[derive(Debug, Clone)]
-pub struct Leg {
-    pub local: Arc<Exposure>,
-    pub remote: Descriptor,
-    /// Their object side is the peer's region. Each lies within both, is not empty, and [ascends](ascending).
-    copies: Vec<StridedCopy>,
-    len: u64,
-}
-
-/// Whether a copy's runs ascend on the object's side without overlapping, as every path takes for granted.
-pub fn ascending(copy: &StridedCopy) -> bool {
-    let reach = copy.dims.iter().rev().filter(|dim| dim.count > 1).try_fold(copy.run, |reach, dim| {
-        (dim.count - 1)
-            .checked_mul(Some(dim.object_stride).filter(|stride| *stride >= reach)?)?
-            .checked_add(reach)
-    });
-    reach.is_some() && copy.dims.len() <= MAX_DIMS
-}
-
-impl Leg {
-    pub fn new(local: Arc<Exposure>, remote: Descriptor) -> Self {
-        Self { local, remote, copies: Vec::new(), len: 0 }
-    }
-
-    /// The error says what is wrong with the copy.
-    #[inline]
-    pub fn push(&mut self, mut copy: StridedCopy) -> Result<(), String> {
-        if copy.is_empty() {
-            return Ok(());
-        }
-        if !copy.dims.is_empty() {
-            copy.dims.sort_by_key(|dim| std::cmp::Reverse(dim.object_stride));
-            if !ascending(&copy) {
-                return Err(format!(
-                    "a copy has over {MAX_DIMS} dimensions, or its runs overlap in the peer's region"
-                ));
-            }
-        }
-        let (ours, theirs) = (self.local.descriptor.len, self.remote.len);
-        if copy.memory_bounds().is_none_or(|bounds| bounds.end > ours) {
-            return Err(format!(
-                "a copy from offset {} on leaves the local region of {ours} bytes",
-                copy.memory
-            ));
-        }
-        if copy.object_end() > theirs {
-            return Err(format!(
-                "a copy from offset {} on leaves the peer's region of {theirs} bytes",
-                copy.object
-            ));
-        }
-        self.len = self.len.saturating_add(copy.len());
-        match self.copies.last_mut() {
-            _ if !copy.dims.is_empty() => self.copies.push(copy.simplified()),
-            Some(last)
-                if last.dims.is_empty()
-                    && (last.object + last.run, last.memory + last.run) == (copy.object, copy.memory) =>
-            {
-                last.run += copy.run;
-            }
-            _ => self.copies.push(copy),
-        }
-        Ok(())
-    }
-
-    /// Takes the copies of a leg between the same regions.
-    pub fn append(&mut self, mut other: Self) {
-        assert!(Arc::ptr_eq(&self.local, &other.local) && self.remote == other.remote);
-        self.len = self.len.saturating_add(other.len);
-        self.copies.append(&mut other.copies);
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.len
-    }
-
-    pub fn copies(&self) -> usize {
-        self.copies.len()
-    }
-}
+pub(super) const MAX_COPIES: usize = MAX_SPANS / 2;
 
 /// The copies of one request.
 #[derive(Debug, Default)]
@@ -113,13 +34,15 @@ impl Portion {
         self.parts.iter().map(|part| part.leg)
     }
 
-    /// Each part's leg, and its copies.
-    pub fn copies(&self, legs: &[Leg]) -> impl Iterator<Item = (usize, Vec<StridedCopy>)> {
+    /// Each part's leg, its runs and its other copies.
+    pub fn copies<'l>(&self, legs: &'l [Leg]) -> impl Iterator<Item = (usize, &'l [Run], Vec<StridedCopy>)> {
         self.parts.iter().map(|Part { leg, copies, slice }| {
-            let (copies, mut sliced) = (&legs[*leg].copies[copies.clone()], Vec::new());
-            let Some(slice) = slice else { return (*leg, copies.to_vec()) };
-            copies[0].slice(slice.clone(), &mut |copy| sliced.push(copy));
-            (*leg, sliced)
+            let ((runs, strided), mut sliced) = (legs[*leg].select(copies), Vec::new());
+            let Some(slice) = slice else { return (*leg, runs, strided.to_vec()) };
+            for whole in runs.iter().map(as_copy).chain(strided.iter().cloned()) {
+                whole.slice(slice.clone(), &mut |copy| sliced.push(copy));
+            }
+            (*leg, &[][..], sliced)
         })
     }
 }
@@ -146,24 +69,24 @@ impl Cursor {
             && portion.len < self.portion_bytes
             && count < MAX_COPIES
         {
-            let (copies, first) = (&legs[leg].copies, self.copy);
-            while let Some(len) = copies.get(self.copy).map(StridedCopy::len)
+            let (copies, first) = (&legs[leg], self.copy);
+            while let Some(len) = copies.len_of(self.copy)
                 && self.done == 0
                 && len <= self.portion_bytes - portion.len
                 && count < MAX_COPIES
             {
                 (portion.len, self.copy, count) = (portion.len + len, self.copy + 1, count + 1);
             }
-            match copies.get(self.copy) {
+            match copies.len_of(self.copy) {
                 _ if self.copy > first => {
                     portion.parts.push(Part { leg, copies: first..self.copy, slice: None })
                 }
                 None => (_, self.copy) = (self.legs.pop(), 0),
-                Some(copy) => {
-                    let end = copy.len().min(self.done + self.portion_bytes - portion.len);
+                Some(len) => {
+                    let end = len.min(self.done + self.portion_bytes - portion.len);
                     portion.parts.push(Part { leg, copies: first..first + 1, slice: Some(self.done..end) });
                     (portion.len, count) = (portion.len + end - self.done, count + 1);
-                    (self.copy, self.done) = if end == copy.len() { (first + 1, 0) } else { (first, end) };
+                    (self.copy, self.done) = if end == len { (first + 1, 0) } else { (first, end) };
                 }
             }
         }
@@ -173,6 +96,8 @@ impl Cursor {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use shardwell_tensor::Dim;
 
     use super::*;
@@ -223,7 +148,8 @@ mod tests {
             let mut cursor = Cursor::new((0..legs.len()).collect(), most);
             while let Some(portion) = cursor.next(&legs) {
                 let (before, mut count) = (cut.len(), 0);
-                for (leg, copies) in portion.copies(&legs) {
+                for (leg, runs, mut copies) in portion.copies(&legs) {
+                    copies.extend(runs.iter().map(as_copy));
                     count += copies.len();
                     copies.iter().for_each(|copy| pairs(leg, copy, &mut cut));
                 }

@@ -98,8 +98,10 @@ impl Import {
 }
 
 /// By export, and the GPU that it is mapped for.
+type Table = BTreeMap<(Serial, u32), Arc<Import>>;
+
 #[derive(Clone, Default)]
-pub(super) struct Imports(Arc<Mutex<BTreeMap<(Serial, u32), Arc<Import>>>>);
+pub(super) struct Imports(Arc<Mutex<Table>>);
 
 impl Imports {
     pub fn get(&self, serial: Serial, ordinal: u32) -> Option<Arc<Import>> {

@@ -7,6 +7,7 @@ use shardwell_tensor::StridedCopy;
 
 use super::{
     Path,
+    leg::as_copy,
     messages::{Answer, Ask},
     peer::{Peer, is_broken},
     portions::Portion,
@@ -23,10 +24,10 @@ pub(super) async fn copy<A: Access>(
     portion: &Portion,
 ) -> Result<Outcome, TransferError> {
     let (core, mut request) = (&terms.core, Request::<A>::new());
-    for (position, copies) in portion.copies(&terms.legs) {
+    for (position, runs, strided) in portion.copies(&terms.legs) {
         let leg = &terms.legs[position];
         let memory = uses.get(leg.local.descriptor.generation)?.memory::<A>();
-        for copy in copies {
+        for copy in runs.iter().map(as_copy).chain(strided) {
             let copy = StridedCopy { memory: memory.start + copy.memory, ..copy };
             request.push(position, AllocationId(leg.remote.generation), Step { copy, place: memory.place });
         }
