@@ -24,7 +24,10 @@ def start_both(start, model, prefill=None, decode=None, settings=None, **both):
         model, role="kv_producer", settings={"listen": address} | settings, **both | (prefill or {})
     )
     first.address = address
-    return first, start(model, role="kv_consumer", settings=settings, **both | (decode or {}))
+    second = start(model, role="kv_consumer", settings=settings, **both | (decode or {}))
+    # A decode engine does not wait for one that is not listening yet.
+    first.call(lambda _: None)
+    return first, second
 
 
 def in_turn(prefill, decode, prompts):

@@ -30,6 +30,8 @@ class Region:
 
     _region: _native.Region
     _view: View
+    _endpoint: "Endpoint"
+    """An endpoint that is dropped is closed."""
 
     @property
     def descriptor(self) -> bytes:
@@ -191,7 +193,7 @@ class Endpoint:
         # The storage keeps the memory, even if the tensor is pointed elsewhere.
         owner = buffer.untyped_storage() if is_torch(buffer) else view.owner
         region._region = self._endpoint.expose(view._replace(owner=owner), peers, is_writable)
-        region._view = view._replace(owner=None)
+        region._view, region._endpoint = view._replace(owner=None), self
         return region
 
     def read(self, plan: Plan, *, timeout: float | None = None) -> None:

@@ -122,7 +122,7 @@ def test_with_a_metadata_server_an_engine_is_found_by_its_name():
         assert engine.get_first_buffer_address(name) == address
         assert engine.transfer_sync_write(name, byte.ctypes.data, address, 1) == 0
         # Its successor may have its memory at the same address.
-        peer("import shardwell._endpoints; shardwell._endpoints._close_all(); engine = TransferEngine()")
+        peer("engine = TransferEngine()")
         assert peer(
             "engine.initialize(name, server, 'tcp', ''), engine.register_memory(memory.ctypes.data, 9)"
         ) == (0, 0)

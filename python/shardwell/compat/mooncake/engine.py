@@ -35,6 +35,7 @@ class TransferEngine:
     """Any number of threads may share it."""
 
     def __init__(self) -> None:
+        self._endpoint: _native.Endpoint | None = None
         self._opened: _native.ByAddress | None = None
         self._port, self._is_loopback_only = 0, False
         self._buffers: dict[int, mmap.mmap] = {}
@@ -286,12 +287,13 @@ class TransferEngine:
         )
         close_at_exit(self, endpoint)
         bound, port = _split(endpoint.address())
-        self._opened, self._port = _native.ByAddress(endpoint), int(port)
+        self._endpoint, self._opened, self._port = endpoint, _native.ByAddress(endpoint), int(port)
         self._is_loopback_only = bound == "127.0.0.1" and not is_loopback
 
     def __del__(self) -> None:
-        for address in list(self._buffers):
-            self.free_managed_buffer(address, 0)
+        # Its caller may free the registered memory next.
+        if self._endpoint:
+            self._endpoint.close()
 
     def _register(self, address: int, size: int) -> None:
         self._engine.register(address, size)
