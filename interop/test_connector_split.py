@@ -160,6 +160,12 @@ def test_an_offer_that_is_never_taken_ends_by_itself(start, folder):
     wait_until_free(prefill)
 
 
+def test_a_prefill_engine_loads_into_no_block_that_an_earlier_step_may_still_write(start, folder):
+    options = {"environment": {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, "pipeline_parallel_size": 2 - HAS_GPU}
+    prefill = start(make_model(folder), role="kv_producer", **options)
+    assert prefill.call(lambda llm: llm.llm_engine.engine_core.engine_core.scheduler.defer_block_free)
+
+
 def test_recurrent_layers_are_refused(start, folder):
     options = {"environment": {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, "enable_prefix_caching": True}
     with pytest.raises(RuntimeError, match="handing recurrent layers"):

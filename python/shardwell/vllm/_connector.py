@@ -25,6 +25,10 @@ class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._half: Scheduler | Worker
         if role == KVConnectorRole.SCHEDULER:
             self._half = self._scheduler = Scheduler(*arguments)
+            transfer = vllm_config.kv_transfer_config
+            # vLLM 0.35 goes by the role alone, which it reads next.
+            if transfer.kv_role == "kv_producer" and not hasattr(KVConnectorBase_V1, "has_unordered_loads"):
+                transfer.kv_role = "kv_both"
         else:
             self._half = self._worker = Worker(*arguments)
 
@@ -51,6 +55,11 @@ class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def requires_kv_delivery(self) -> bool:
         """The connector holds the blocks that it offers, so a preemption frees none of them."""
         return False
+
+    @property
+    def has_unordered_loads(self) -> bool:
+        """A prefill engine loads from the store too."""
+        return True
 
     @property
     def supports_transfer_polling(self) -> bool:
