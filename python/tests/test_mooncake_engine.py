@@ -1,5 +1,6 @@
 """`mooncake.engine.TransferEngine`, called as vLLM and SGLang call it."""
 
+import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cluster import free_addresses, run, wait_for
+from cluster import free_addresses, freeze, run, wait_for
 from peer import Peer
 from shardwell.compat.mooncake.engine import TransferEngine
 
@@ -95,6 +96,17 @@ def test_only_what_a_peer_has_registered_now_is_reached(target, caplog):
     assert engine.send_probe(session) == 0
     peer.kill()
     assert engine.send_probe(session) == engine.transfer_sync_write(session, buffer, base, 1) == -1
+
+
+def test_a_transfer_ends_when_its_own_range_is_unregistered(target):
+    (peer, session, base), engine, memory = target, start(), np.ones(PAGE, "uint8")
+    assert engine.transfer_sync_read(session, engine.allocate_managed_buffer(1), base, 1) == 0
+    assert engine.register_memory(memory.ctypes.data, PAGE) == 0
+    freeze(peer.process)
+    batch = engine.batch_transfer_async_read(session, [memory.ctypes.data], [base], [PAGE])
+    assert engine.unregister_memory(memory.ctypes.data) == 0
+    peer.process.send_signal(signal.SIGCONT)
+    assert engine.get_batch_transfer_status([batch]) == -1 and memory.all()
 
 
 def test_failures_have_mooncakes_codes(monkeypatch):

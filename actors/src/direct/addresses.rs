@@ -23,6 +23,8 @@ pub struct Ranges {
 
 /// A peer's regions, by their addresses there.
 type Listing = BTreeMap<u64, Descriptor>;
+/// This process's regions, by their addresses.
+type Registered = BTreeMap<u64, Arc<Region>>;
 
 pub struct ByAddress {
     endpoint: Endpoint,
@@ -32,7 +34,8 @@ pub struct ByAddress {
 struct Shared {
     /// Turns an address and a size that a caller has vouched for into memory.
     borrow: Box<dyn Fn(u64, u64) -> Target<'static> + Send + Sync>,
-    regions: RwLock<BTreeMap<u64, Region>>,
+    /// A transfer keeps those of its start, so that it fails if one is unregistered, and does not take it for a passing one.
+    regions: RwLock<Arc<Registered>>,
     listings: Mutex<BTreeMap<String, Arc<Listing>>>,
 }
 
@@ -52,7 +55,7 @@ impl ByAddress {
             return Err(invalid!("the address is null"));
         }
         self.endpoint.open()?;
-        let check = |regions: &BTreeMap<u64, Region>| {
+        let check = |regions: &Registered| {
             let before = regions.range(..address.saturating_add(size)).next_back();
             match before.filter(|(start, region)| **start + region.descriptor().size() > address) {
                 Some((other, _)) => {
@@ -65,12 +68,12 @@ impl ByAddress {
         // Registering with NICs is slow, so transfers go on meanwhile.
         let region = self.endpoint.expose((self.shared.borrow)(address, size), Reach::Write, ())?;
         let mut regions = self.shared.regions.write();
-        check(&regions).map(|()| drop(regions.insert(address, region)))
+        check(&regions).map(|()| drop(Arc::make_mut(&mut regions).insert(address, Arc::new(region))))
     }
 
     pub fn unregister(&self, address: u64) -> Result<()> {
         self.endpoint.open()?;
-        let region = self.shared.regions.write().remove(&address);
+        let region = Arc::make_mut(&mut self.shared.regions.write()).remove(&address);
         region
             .map(|region| region.release())
             .ok_or_else(|| invalid!("no registered range starts at {address:#x}"))
@@ -115,8 +118,10 @@ impl ByAddress {
         }
         let extra = std::time::Duration::from_nanos(sizes.iter().copied().fold(0, u64::saturating_add));
         let deadline = self.endpoint.with_timeout(self.endpoint.timeout().saturating_add(extra)).deadline();
-        let (shared, core) = (self.shared.clone(), inner.core.clone());
-        let run = async move |stop| shared.run(&core, &peer, direction, &ranges, deadline, &stop).await;
+        let (shared, core, regions) =
+            (self.shared.clone(), inner.core.clone(), self.shared.regions.read().clone());
+        let run =
+            async move |stop| shared.run(&core, &peer, direction, (&ranges, &regions), deadline, &stop).await;
         Ok(Transfer::spawn(&inner.tasks, run))
     }
 }
@@ -127,7 +132,7 @@ impl Shared {
         core: &Arc<Core>,
         peer: &str,
         direction: Direction,
-        ranges: &Ranges,
+        ranges: (&Ranges, &Registered),
         deadline: Instant,
         stop: &Stop,
     ) -> Result<()> {
@@ -162,10 +167,10 @@ impl Shared {
         &self,
         core: &Arc<Core>,
         listing: &Listing,
-        ranges: &Ranges,
+        (ranges, regions): (&Ranges, &Registered),
         passing: &mut Vec<Region>,
     ) -> Result<Vec<Leg>> {
-        let (regions, mut legs, mut positions) = (self.regions.read(), Vec::<Leg>::new(), BTreeMap::new());
+        let (mut legs, mut positions) = (Vec::<Leg>::new(), BTreeMap::new());
         // The leg of the last range, and where its regions lie.
         let mut last = (0, 0..0, 0..0);
         for ((&(mut ours), &(mut theirs)), &(mut left)) in

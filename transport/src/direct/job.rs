@@ -82,7 +82,8 @@ impl Job {
                 Place::Host | Place::Cuda { after: After::NOTHING, .. } => {}
                 Place::Cuda { ordinal, after: After::Device } => after.push(Earlier::Device(ordinal)),
                 Place::Cuda { ordinal, after: After::Stream(stream) } => {
-                    // SAFETY: a stream stays valid for as long as the memory that names it is borrowed.
+                    let _uses = Uses::of(legs.iter().map(|leg| &leg.local))?;
+                    // SAFETY: a stream stays valid for as long as the memory that names it is in use.
                     let fence = unsafe { Fence::record(ordinal, stream, in_real_time(deadline)) }?;
                     after.push(Earlier::Fence(Arc::new(fence)));
                 }
