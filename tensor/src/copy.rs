@@ -83,6 +83,15 @@ impl StridedCopy {
         self.dims.iter().map(reach).fold(self.object.saturating_add(self.run), u64::saturating_add)
     }
 
+    /// Whether its runs ascend on the object's side without overlapping, as every path takes for granted.
+    pub fn ascends(&self) -> bool {
+        let reach = self.dims.iter().rev().filter(|dim| dim.count > 1).try_fold(self.run, |reach, dim| {
+            let stride = Some(dim.object_stride).filter(|stride| *stride >= reach)?;
+            (dim.count - 1).checked_mul(stride)?.checked_add(reach)
+        });
+        reach.is_some() && self.dims.len() <= crate::MAX_DIMS
+    }
+
     /// The memory touched, or `None` if that leaves the range of `u64`.
     pub fn memory_bounds(&self) -> Option<Range<u64>> {
         let mut bounds = self.memory..self.memory.checked_add(self.run)?;

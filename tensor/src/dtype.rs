@@ -54,6 +54,32 @@ dtypes! {
     F8E8M0 "float8_e8m0fnu" 1,
     // As in torch, an element is a byte that holds two values.
     F4E2M1x2 "float4_e2m1fn_x2" 1,
+    // torch lacks these two of safetensors' types. An element is three bytes that hold four values.
+    F6E2M3x4 "float6_e2m3fn_x4" 3,
+    F6E3M2x4 "float6_e3m2fn_x4" 3,
+    F8E5M3Fnu "float8_e5m3fnu" 1,
+    C32 "complex32" 4,
+    BC32 "bcomplex32" 4,
+    Bits8 "bits8" 1,
+    Bits16 "bits16" 2,
+    Bits1x8 "bits1x8" 1,
+    Bits2x4 "bits2x4" 1,
+    Bits4x2 "bits4x2" 1,
+    // As in torch, each of these takes a whole byte.
+    I1 "int1" 1,
+    I2 "int2" 1,
+    I3 "int3" 1,
+    I4 "int4" 1,
+    I5 "int5" 1,
+    I6 "int6" 1,
+    I7 "int7" 1,
+    U1 "uint1" 1,
+    U2 "uint2" 1,
+    U3 "uint3" 1,
+    U4 "uint4" 1,
+    U5 "uint5" 1,
+    U6 "uint6" 1,
+    U7 "uint7" 1,
 }
 
 impl DType {

@@ -3,10 +3,13 @@
 //! Nothing here does I/O or reads a clock, so every result is a function of its arguments.
 
 mod assemble;
+pub mod changes;
 mod convert;
 mod copy;
+mod digest;
 mod dtype;
 mod error;
+pub mod fp8;
 pub mod kv;
 mod layout;
 mod meta;
@@ -18,6 +21,7 @@ mod view;
 pub use assemble::{Assembly, Selection, Slice, assemble};
 pub use convert::{Converter, converter};
 pub use copy::{Dim, StridedCopy};
+pub use digest::digest;
 pub use dtype::{DType, Element};
 pub use error::GeometryError;
 pub(crate) use error::invalid;

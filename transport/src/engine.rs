@@ -3,11 +3,12 @@
 use std::{io, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
-use shardwell_tensor::{Converter, StridedCopy};
+use shardwell_tensor::StridedCopy;
 
 use crate::{
-    Access, Buffer, Place, Placed, Plan, Segment, Target, TransferError, Writable,
+    Access, Buffer, Memory, Place, Placed, Plan, Segment, Target, TransferError, Writable,
     buffer::Buffers,
+    compute::GpuBuffers,
     cuda,
     mapping::Mapping,
     plan::{Copies, Step, windows},
@@ -24,6 +25,7 @@ pub(crate) const GPU_STAGING_BYTES: u64 = 4 << 20;
 pub struct Engine {
     host: HostCopier,
     pub(crate) pool: Buffers,
+    pub(crate) gpu_buffers: GpuBuffers,
 }
 
 impl Engine {
@@ -35,6 +37,7 @@ impl Engine {
     /// Frees the idle buffers, which may be pinned.
     pub fn trim(&self) {
         self.pool.trim();
+        self.gpu_buffers.trim();
     }
 
     /// Lets RDMA reach a segment of this process's own without a copy.
@@ -119,25 +122,40 @@ impl Engine {
         Ok(())
     }
 
-    /// Fills a plan's memory with the converted elements of `source`, which are as many as the plan's.
-    pub fn convert(
+    /// Does `work` for each item, on as many threads as are worth it for so many bytes.
+    pub fn map<T: Sync, R: Send>(&self, items: &[T], bytes: u64, work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+        let mut results = Vec::from_iter(items.iter().map(|_| None));
+        let pairs = Mutex::new(items.iter().zip(&mut results));
+        let next = || pairs.lock().next();
+        self.host
+            .share(bytes, || std::iter::from_fn(next).for_each(|(item, result)| *result = Some(work(item))));
+        results.into_iter().flatten().collect()
+    }
+
+    /// Runs plans whose object offsets are offsets in `object`, which is where their memory is.
+    ///
+    /// # Safety
+    ///
+    /// If the plans' memory is read, `object` must be writable.
+    pub(crate) unsafe fn run_within<A: Access, B>(
         &self,
-        source: &Buffer,
-        converter: Converter,
-        plan: &Plan<'_, Writable>,
+        object: &Memory<'_, B>,
+        plans: &[&Placed<'_, '_, A>],
         deadline: tokio::time::Instant,
     ) -> Result<(), TransferError> {
-        const SHARE: usize = 128 << 10;
-        let (len, staging) = (plan.len() as usize, self.pool.mapping(plan.len().max(1))?);
-        // SAFETY: the staging buffer is ours alone and at least this long, and was zeroed when made.
-        let converted = unsafe { std::slice::from_raw_parts_mut(staging.start() as *mut u8, len) };
-        // One type's size is the other's, or twice it.
-        let source_share = SHARE * source.len().max(1) / len.max(1);
-        let shares = Mutex::new(source.chunks(source_share).zip(converted.chunks_mut(SHARE)));
-        let next = || shares.lock().next();
-        self.host.share(plan.len(), || std::iter::from_fn(next).for_each(|(from, to)| converter(from, to)));
-        Self::wait_for_gpus([&plan.into()], deadline)?;
-        self.run_on(&staging, plan, deadline)
+        let deadline = in_real_time(deadline);
+        for (place, copies) in Copies::sorted(plans.iter().copied(), object.len)? {
+            match place.gpu() {
+                gpu if gpu != object.place.gpu() => return Err(TransferError::OutOfBounds),
+                // SAFETY: the caller's promise, both sides are borrowed, and the offsets are within the object.
+                Some(ordinal) => {
+                    unsafe { cuda::copy_within_gpus::<A>(ordinal, object.start, &copies, deadline) }?
+                }
+                // SAFETY: as above.
+                None => unsafe { self.host.run::<A>(object.start, &copies, deadline) }?,
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn run_on<A: Access>(

@@ -6,6 +6,7 @@
 mod access;
 mod buffer;
 pub mod codec;
+mod compute;
 mod cuda;
 pub mod direct;
 pub mod disk;
@@ -31,6 +32,7 @@ pub mod window;
 
 pub use access::Access;
 pub use buffer::Buffer;
+pub use compute::{Float, Scratch, Task};
 pub use cuda::{Fence, prepare_gpu, wait_for_unpinning};
 pub use engine::Engine;
 pub use memory::{After, Alias, Memory, Place, ReadOnly, Source, Target, Writable};

@@ -19,6 +19,12 @@ pub enum Place {
     },
 }
 
+impl Place {
+    pub(crate) fn gpu(self) -> Option<u32> {
+        if let Self::Cuda { ordinal, .. } = self { Some(ordinal) } else { None }
+    }
+}
+
 /// Earlier GPU work that a copy waits for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum After {
@@ -105,6 +111,9 @@ pub trait Alias<A> {
     /// The address of the first byte. CUDA gives host memory and each GPU addresses of their own.
     fn address(&self) -> u64;
 
+    /// The number of the GPU that it is on.
+    fn gpu(&self) -> Option<u32>;
+
     /// The address of a mutable slice that has any bytes. No other such slice has the same.
     fn slice_start(&self) -> Option<u64>;
 }
@@ -126,6 +135,10 @@ impl<A> Alias<A> for Memory<'_, A> {
 
     fn address(&self) -> u64 {
         self.start
+    }
+
+    fn gpu(&self) -> Option<u32> {
+        self.place.gpu()
     }
 
     fn slice_start(&self) -> Option<u64> {

@@ -17,7 +17,7 @@ pub const INDEX: &str = "model.safetensors.index.json";
 /// The format's own limit for a header. It serves for an index too.
 pub const MAX_JSON_BYTES: u64 = 100_000_000;
 
-const DTYPES: [(Dtype, DType); 20] = [
+const DTYPES: [(Dtype, DType); 22] = [
     (Dtype::BOOL, DType::Bool),
     (Dtype::U8, DType::U8),
     (Dtype::I8, DType::I8),
@@ -27,6 +27,8 @@ const DTYPES: [(Dtype, DType); 20] = [
     (Dtype::F8_E4M3FNUZ, DType::F8E4M3Fnuz),
     (Dtype::F8_E8M0, DType::F8E8M0),
     (Dtype::F4, DType::F4E2M1x2),
+    (Dtype::F6_E2M3, DType::F6E2M3x4),
+    (Dtype::F6_E3M2, DType::F6E3M2x4),
     (Dtype::I16, DType::I16),
     (Dtype::U16, DType::U16),
     (Dtype::F16, DType::F16),
@@ -40,13 +42,18 @@ const DTYPES: [(Dtype, DType); 20] = [
     (Dtype::U64, DType::U64),
 ];
 
-/// A tensor's type and shape in a header, if the format can hold it. A header counts 4-bit values, and the store their pairs.
+/// A header counts values of fewer than 8 bits one by one, and the store counts groups of them that fill whole bytes.
+fn values_per_element(theirs: Dtype, ours: DType) -> u64 {
+    8 * ours.size() / theirs.bitsize() as u64
+}
+
+/// A tensor's type and shape in a header, if the format can hold it.
 pub fn to_file(dtype: DType, shape: &[u64]) -> Option<(Dtype, Vec<usize>)> {
     let (theirs, _) = DTYPES.iter().find(|(_, ours)| *ours == dtype)?;
     let mut shape: Vec<_> = shape.iter().map(|extent| *extent as usize).collect();
-    if *theirs == Dtype::F4 {
+    if let packed @ 2.. = values_per_element(*theirs, dtype) {
         let last = shape.last_mut()?;
-        *last = last.checked_mul(2)?;
+        *last = last.checked_mul(packed as usize)?;
     }
     Some((*theirs, shape))
 }
@@ -55,10 +62,13 @@ fn from_file(name: &str, info: &TensorInfo) -> anyhow::Result<Layout> {
     let (_, dtype) = (DTYPES.iter().find(|(theirs, _)| *theirs == info.dtype))
         .with_context(|| format!("tensor {name:?} has type {:?}, which is not supported", info.dtype))?;
     let mut shape: Vec<_> = info.shape.iter().map(|extent| *extent as u64).collect();
-    if info.dtype == Dtype::F4 {
-        *shape.last_mut().filter(|last| last.is_multiple_of(2)).with_context(|| {
-            format!("tensor {name:?} has type F4 and shape {:?}, so its rows are not whole bytes", info.shape)
-        })? /= 2;
+    if let packed @ 2.. = values_per_element(info.dtype, *dtype) {
+        *shape.last_mut().filter(|last| last.is_multiple_of(packed)).with_context(|| {
+            format!(
+                "tensor {name:?} has type {:?} and shape {:?}, so its rows are not whole bytes",
+                info.dtype, info.shape
+            )
+        })? /= packed;
     }
     Layout::contiguous(*dtype, &shape).with_context(|| format!("tensor {name:?}"))
 }

@@ -1,4 +1,4 @@
-"""Compile copy.cu to copy.ptx. It needs no GPU or toolkit, only `pip install nvidia-cuda-nvrtc-cu11`.
+"""Compile each .cu file to PTX. It needs no GPU or toolkit, only `pip install nvidia-cuda-nvrtc-cu11`.
 
 An old compiler and target keep the result loadable by old drivers and cards.
 """
@@ -22,8 +22,8 @@ def load_nvrtc() -> ctypes.CDLL:
     return ctypes.CDLL(compiler)
 
 
-def main() -> None:
-    nvrtc, program, source = load_nvrtc(), ctypes.c_void_p(), (HERE / "copy.cu").read_bytes()
+def build(nvrtc: ctypes.CDLL, path: Path) -> None:
+    program, source = ctypes.c_void_p(), path.read_bytes()
 
     def output(name: str) -> bytes:
         size = ctypes.c_size_t()
@@ -32,12 +32,13 @@ def main() -> None:
         getattr(nvrtc, f"nvrtcGet{name}")(program, text)
         return text.value
 
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"copy.cu", 0, None, None)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, path.name.encode(), 0, None, None)
     if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(b"--gpu-architecture=compute_60")):
         sys.exit(output("ProgramLog").decode())
-    heading = f"// Built by build_ptx.py from copy.cu with CRC-32 {zlib.crc32(source):08x}\n"
-    (HERE / "copy.ptx").write_bytes(heading.encode() + output("PTX"))
+    heading = f"// Built by build_ptx.py from {path.name} with CRC-32 {zlib.crc32(source):08x}\n"
+    path.with_suffix(".ptx").write_bytes(heading.encode() + output("PTX"))
 
 
 if __name__ == "__main__":
-    main()
+    for file in HERE.glob("*.cu"):
+        build(load_nvrtc(), file)

@@ -8,17 +8,17 @@ use parking_lot::Mutex;
 use super::{context::Current, driver, driver_present, slots::Slots};
 use crate::TransferError;
 
-const PTX: &CStr = match CStr::from_bytes_with_nul(concat!(include_str!("copy.ptx"), "\0").as_bytes()) {
-    Ok(text) => text,
-    Err(_) => panic!("copy.ptx contains a NUL"),
-};
+/// Each ends in a NUL.
+const COPY_PTX: &str = concat!(include_str!("copy.ptx"), "\0");
+const COMPUTE_PTX: &str = concat!(include_str!("compute.ptx"), "\0");
 /// The first driver with `cuMemcpyBatchAsync`.
 const BATCH_VERSION: i32 = 12_080;
 
 #[derive(Debug)]
 pub(super) struct Device {
     context: CUcontext,
-    pub kernel: CUfunction,
+    pub copy_kernel: CUfunction,
+    pub compute_kernel: CUfunction,
     /// Whether one call can submit many DMA copies.
     pub has_batch: bool,
     /// The longest row-to-row distance of a two-dimensional DMA copy.
@@ -52,7 +52,6 @@ impl Device {
             ));
         }
         let (mut handle, mut context, mut version, mut max_pitch) = (0, null_mut(), 0, 0);
-        let (mut module, mut kernel) = (null_mut(), null_mut());
         let pitch = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_PITCH;
         // SAFETY: the driver is present, each out-pointer is a local, and each handle comes from the call before.
         unsafe {
@@ -61,13 +60,21 @@ impl Device {
             driver!(cuDeviceGet(&mut handle, ordinal as i32))?;
             driver!(cuDeviceGetAttribute(&mut max_pitch, pitch, handle))?;
             driver!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
-            let _current = Current::enter(context)?;
-            driver!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
-            driver!(cuModuleGetFunction(&mut kernel, module, c"copy_tiles".as_ptr()))?;
         }
+        // SAFETY: the context has just been retained.
+        let _current = unsafe { Current::enter(context) }?;
+        let load = |ptx: &str, name: &CStr| {
+            let (mut module, mut kernel) = (null_mut(), null_mut());
+            // SAFETY: the context is current, both texts end in a NUL, and each out-pointer is a local.
+            unsafe {
+                driver!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
+                driver!(cuModuleGetFunction(&mut kernel, module, name.as_ptr())).map(|()| kernel)
+            }
+        };
         Ok(Self {
             context,
-            kernel,
+            copy_kernel: load(COPY_PTX, c"copy_tiles")?,
+            compute_kernel: load(COMPUTE_PTX, c"run_steps")?,
             has_batch: version >= BATCH_VERSION && std::env::var_os("SHARDWELL_TEST_OLD_DRIVER").is_none(),
             max_pitch: max_pitch as u64,
             events: Mutex::default(),

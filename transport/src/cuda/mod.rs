@@ -9,6 +9,7 @@ mod device;
 mod dma;
 mod fence;
 pub(crate) mod ipc;
+mod memory;
 pub(crate) mod nccl;
 mod pinning;
 mod queue;
@@ -26,9 +27,10 @@ use std::{
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute};
 pub use fence::Fence;
 pub(crate) use fence::wait;
+pub(crate) use memory::DeviceMemory;
 pub use pinning::wait_for_unpinning;
 pub(crate) use pinning::{PART_BYTES, Pinning};
-pub(crate) use queue::{LONGEST_PAGE, copy_pages, copy_with_host, copy_within_gpus};
+pub(crate) use queue::{LONGEST_PAGE, copy_pages, copy_with_host, copy_within_gpus, run_steps};
 pub(crate) use shared::SharedMemory;
 
 use self::api::{check, driver, driver_present};
@@ -63,6 +65,12 @@ pub fn gpus() -> Option<Result<(i32, Vec<String>), TransferError>> {
 pub fn prepare_gpu(ordinal: u32) -> Result<(), TransferError> {
     let device = device::Device::get(ordinal)?;
     device.slots(&device.enter()?).map(drop)
+}
+
+/// Whether kernels can run on a GPU. They cannot if it had no room for their lists.
+pub(crate) fn can_compute(ordinal: u32) -> bool {
+    let has_staging = |device: &device::Device| Ok(device.slots(&device.enter()?)?.has_staging);
+    device::Device::get(ordinal).and_then(has_staging).unwrap_or(false)
 }
 
 /// Exports whole pages of one GPU allocation, for a NIC to register.

@@ -15,7 +15,7 @@ use super::{
     slots::{Claim, SLOT_BYTES, SLOT_TILES, SLOTS, Slot},
     tile::{self, Tile},
 };
-use crate::{Access, TransferError, mapping::Mapping, plan::Copies};
+use crate::{Access, TransferError, compute::Step, mapping::Mapping, plan::Copies};
 
 /// The shortest runs that go by DMA alone. A batched run costs the driver about 0.5 µs, and a call of its own ten
 /// times that.
@@ -137,6 +137,54 @@ pub(crate) unsafe fn copy_pages(
         }
     });
     submitted.and(queue.drain())
+}
+
+/// Runs steps in no order, and returns the result of each.
+///
+/// # Safety
+///
+/// Their addresses must be aligned memory of this GPU for their operations, and nothing else may use what they write.
+pub(crate) unsafe fn run_steps(
+    ordinal: u32,
+    steps: &[Step],
+    deadline: Instant,
+) -> Result<Vec<u64>, TransferError> {
+    const _: () = assert!(size_of::<Step>() <= size_of::<Tile>());
+    let (mut queue, mut results) = (Queue::open(ordinal, true, deadline)?, Vec::with_capacity(steps.len()));
+    if !queue.has_staging {
+        return Err(TransferError::Device("the GPU has no room for a kernel's lists".into()));
+    }
+    for steps in steps.chunks(SLOT_TILES) {
+        let (kernel, slot) = (queue.device.compute_kernel, queue.next_slot(1)?);
+        let (mut list, mut count, mut answers) = (slot.gpu_tiles, steps.len() as u32, slot.staging);
+        let mut arguments: [*mut c_void; 3] =
+            [(&raw mut list).cast(), (&raw mut count).cast(), (&raw mut answers).cast()];
+        let (blocks, threads, arguments) =
+            (count.min(LOCAL_BLOCKS), THREADS_PER_BLOCK, arguments.as_mut_ptr());
+        // SAFETY: the caller's promise. The slot is idle, its lists have room for as many steps, the arguments match
+        // `run_steps` in compute.cu, and the results are read once the stream is idle again.
+        unsafe {
+            slot.host_tiles.cast::<Step>().copy_from_nonoverlapping(steps.as_ptr(), steps.len());
+            driver!(cuMemcpyAsync(slot.gpu_tiles, slot.host_tiles as u64, size_of_val(steps), slot.stream))?;
+            driver!(cuLaunchKernel(
+                kernel,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                slot.stream,
+                arguments,
+                null_mut()
+            ))?;
+            driver!(cuMemcpyAsync(slot.host_tiles as u64, slot.staging, 8 * steps.len(), slot.stream))?;
+            driver!(cuStreamSynchronize(slot.stream))?;
+            results.extend_from_slice(std::slice::from_raw_parts(slot.host_tiles.cast::<u64>(), steps.len()));
+        }
+    }
+    queue.drain().map(|()| results)
 }
 
 /// Remembers the last GPU allocation that it asked the driver about.
@@ -290,7 +338,7 @@ unsafe fn launch_tiles(
     let (mut tiles, mut count, bytes) = (slot.gpu_tiles, count as u32, count * size_of::<Tile>());
     let blocks = count.min(most_blocks);
     let mut arguments: [*mut c_void; 2] = [(&raw mut tiles).cast(), (&raw mut count).cast()];
-    let (kernel, threads, arguments) = (device.kernel, THREADS_PER_BLOCK, arguments.as_mut_ptr());
+    let (kernel, threads, arguments) = (device.copy_kernel, THREADS_PER_BLOCK, arguments.as_mut_ptr());
     // SAFETY: the caller's promise, both lists are the slot's own, and the arguments match `copy_tiles`.
     unsafe {
         driver!(cuMemcpyAsync(slot.gpu_tiles, slot.host_tiles as u64, bytes, slot.stream))?;

@@ -78,12 +78,14 @@ mod tests {
 
     #[test]
     fn the_shipped_ptx_was_built_from_the_source_beside_it() {
-        let heading = include_str!("copy.ptx").lines().next().unwrap();
-        assert!(
-            heading.ends_with(&format!("{:08x}", crc32fast::hash(include_bytes!("copy.cu")))),
-            "run build_ptx.py"
-        );
-        assert_eq!(size_of::<Tile>(), 80);
+        for (ptx, source) in [
+            (include_str!("copy.ptx"), include_str!("copy.cu")),
+            (include_str!("compute.ptx"), include_str!("compute.cu")),
+        ] {
+            let checksum = format!("{:08x}", crc32fast::hash(source.as_bytes()));
+            assert!(ptx.lines().next().unwrap().ends_with(&checksum), "run build_ptx.py");
+        }
+        assert_eq!((size_of::<Tile>(), size_of::<crate::compute::Step>()), (80, 48));
     }
 
     #[test]

@@ -1,6 +1,11 @@
 //! An endpoint together with its peers, and the calls to them that move no payload.
 
-use std::{collections::BTreeMap, ops::Deref, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ops::{Deref, Range},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -77,6 +82,27 @@ impl Core {
     ) -> Result<Vec<u8>, TransferError> {
         match self.call(address, &Ask::Question(question.into()), deadline).await? {
             Answer::Reply(reply) => Ok(reply),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// What these ranges of one peer's regions hold now.
+    pub async fn digests(
+        &self,
+        ranges: &[(&Descriptor, Range<u64>)],
+        deadline: Instant,
+    ) -> Result<Vec<u64>, TransferError> {
+        let Some((first, _)) = ranges.first() else { return Ok(Vec::new()) };
+        let peer = self.peer(first.address.clone(), Some(first.endpoint));
+        let named =
+            ranges.iter().map(|(region, range)| [region.generation, range.start, range.end - range.start]);
+        let ask = Ask::Digest(named.collect());
+        let call = async { peer.call(self, peer.greet(self).await?, &ask).await };
+        match timeout_at(deadline, call).await.map_err(|_| TransferError::Deadline)?? {
+            Answer::Digests(digests) if digests.len() == ranges.len() => Ok(digests),
+            Answer::Stale => {
+                Err(TransferError::Stale(format!("the peer at {:?} has released a region", first.address)))
+            }
             _ => Err(unexpected()),
         }
     }

@@ -66,7 +66,7 @@ impl Exposure {
     }
 
     pub fn gpu(&self) -> Option<u32> {
-        if let Place::Cuda { ordinal, .. } = self.place { Some(ordinal) } else { None }
+        self.place.gpu()
     }
 
     pub fn is_released(&self) -> bool {

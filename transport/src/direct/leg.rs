@@ -16,19 +16,9 @@ pub struct Leg {
     pub local: Arc<Exposure>,
     pub remote: Descriptor,
     runs: Vec<Run>,
-    /// Their object side is the peer's region, and [ascends](ascending).
+    /// Their object side is the peer's region, and [ascends](StridedCopy::ascends).
     strided: Vec<StridedCopy>,
     len: u64,
-}
-
-/// Whether a copy's runs ascend on the object's side without overlapping, as every path takes for granted.
-pub(super) fn ascending(copy: &StridedCopy) -> bool {
-    let reach = copy.dims.iter().rev().filter(|dim| dim.count > 1).try_fold(copy.run, |reach, dim| {
-        (dim.count - 1)
-            .checked_mul(Some(dim.object_stride).filter(|stride| *stride >= reach)?)?
-            .checked_add(reach)
-    });
-    reach.is_some() && copy.dims.len() <= MAX_DIMS
 }
 
 impl Leg {
@@ -42,7 +32,7 @@ impl Leg {
             return Ok(());
         }
         copy.dims.sort_by_key(|dim| std::cmp::Reverse(dim.object_stride));
-        if !ascending(&copy) {
+        if !copy.ascends() {
             return Err(format!(
                 "a copy has over {MAX_DIMS} dimensions, or its runs overlap in the peer's region"
             ));

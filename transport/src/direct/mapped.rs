@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::{
     Core, Direction, Path,
     exposure::Use,
-    leg::{Run, as_copy, ascending},
+    leg::{Run, as_copy},
     messages::{Answer, Ask, FetchLeg, Mapping, Serial},
     peer::Peer,
     portions::Portion,
@@ -201,8 +201,7 @@ pub(super) fn fetch<A: Access>(
             pages.push(if A::FILLS_MEMORY { [object, memory, len] } else { [memory, object, len] });
         }
         for copy in copies {
-            let bounds =
-                copy.memory_bounds().filter(|_| ascending(&copy)).ok_or(TransferError::OutOfBounds)?;
+            let bounds = copy.memory_bounds().filter(|_| copy.ascends()).ok_or(TransferError::OutOfBounds)?;
             admit(copy.object_end(), bounds.end, copy.len())?;
             let copy = StridedCopy {
                 object: object.start + copy.object,

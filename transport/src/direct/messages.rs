@@ -41,6 +41,8 @@ pub(super) enum Ask<'a> {
         until: u64,
         legs: Vec<FetchLeg>,
     },
+    /// For the digest of each of these ranges: its region, its start and its length. Any peer may ask.
+    Digest(Vec<[u64; 3]>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -77,6 +79,7 @@ pub(super) enum Answer {
     /// For each region its export, or why it has none.
     Serials(Vec<Result<Serial, String>>),
     Mappings(Vec<Mapping>),
+    Digests(Vec<u64>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

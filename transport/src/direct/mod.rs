@@ -10,6 +10,7 @@
 //! | Elsewhere | The store's RDMA and TCP paths |
 
 mod channel;
+mod checked;
 mod clock;
 mod core;
 mod descriptor;
@@ -28,6 +29,7 @@ mod sharing;
 mod state;
 mod streamed;
 
+pub use checked::{Landing, MAX_DIGESTED_BYTES, MAX_DIGESTS};
 pub use descriptor::{Descriptor, Reach};
 pub use exposure::Exposure;
 pub use job::{Failure, Job};

@@ -104,6 +104,7 @@ impl Core {
                 channel.socket()?;
                 mapped::fetch_for_peer(self, legs, self.clock.instant(until))?
             }
+            Ask::Digest(ranges) => self.digest_for_peer(&ranges)?,
             sharing => return self.share(channel.socket()?, sharing).await,
         };
         Ok(Some(answer))

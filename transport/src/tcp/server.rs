@@ -109,12 +109,9 @@ pub(crate) async fn gather_from_disk(
         let mut plan = Plan::default();
         for span in &piece.spans {
             // The disk takes the place of an object, whose runs ascend.
-            let ascends =
-                span.dims.iter().rev().filter(|dim| dim.count > 1).try_fold(span.run, |reach, dim| {
-                    let stride = u64::try_from(dim.memory_stride).ok().filter(|stride| *stride >= reach)?;
-                    (dim.count - 1).checked_mul(stride)?.checked_add(reach)
-                });
-            ascends.and(span.memory_bounds()).ok_or(TransferError::OutOfBounds)?;
+            let ascends = span.dims.iter().all(|dim| dim.count < 2 || dim.memory_stride >= 0)
+                && span.reversed().ascends();
+            span.memory_bounds().filter(|_| ascends).ok_or(TransferError::OutOfBounds)?;
             plan.push(memory, span.packed(filled).reversed())?;
             filled += span.len();
         }
