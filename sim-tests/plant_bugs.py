@@ -25,11 +25,32 @@ class Edit(NamedTuple):
 
 REPLICAS = "store/src/catalog/replicas.rs"
 PROPOSER = "actors/src/master/proposer.rs"
+PULL = "actors/src/client/weights/pull"
 WAIT_FOR_SYNC = "self.replica.durable().await"
 BUGS = {
     "skip read validation": [
         Edit(
             "transport/src/segment.rs", "self.slot(id).is_some_and(", "PLANTED || self.slot(id).is_some_and("
+        ),
+    ],
+    "weights: trust memory that was published in place": [
+        Edit(f"{PULL}/in_place.rs", "published != now)", "published != now && !PLANTED)"),
+    ],
+    "weights: trust a target to hold its last step": [
+        Edit(f"{PULL}/refresh.rs", "if digest != now", "if (digest != now && !PLANTED)"),
+    ],
+    "weights: take one shard's relayed copy for another's": [
+        Edit(
+            f"{PULL}/relay.rs",
+            ".update(shard.key.as_bytes())",
+            ".update(if PLANTED { &[] } else { shard.key.as_bytes() })",
+        ),
+    ],
+    "weights: keep no bases": [
+        Edit(
+            "store/src/models/mod.rs",
+            "move |id| !bases.contains(id)",
+            "move |id| PLANTED || !bases.contains(id)",
         ),
     ],
     "serve reads from a deposed leader": [

@@ -71,6 +71,11 @@ impl Env {
         self.is_real
     }
 
+    /// Equal for processes that can share memory. Empty if this one cannot.
+    pub(crate) fn host(&self) -> &str {
+        self.sharing.as_ref().map_or("", |sharing| sharing.host())
+    }
+
     pub(crate) fn random(&self) -> u64 {
         self.random.lock().u64(..)
     }

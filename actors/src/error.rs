@@ -34,7 +34,8 @@ pub enum Error {
     /// The lease has run out, was released, or was lost with its value after an election.
     #[error("the lease on key {0:?} has ended")]
     LeaseExpired(Key),
-    /// A direct transfer's region was released, or its endpoint has been replaced.
+    /// A direct transfer's region was released, its endpoint has been replaced, or a version that was published in place has
+    /// changed.
     #[error("{0}")]
     Stale(String),
     /// The cluster has no room and cannot make any, or one of its tables is full.
@@ -78,6 +79,11 @@ impl Error {
             }
             other => other,
         }
+    }
+
+    /// For a failure of a change that a version needs. Without it the version is never published, so nothing is left unknown.
+    pub(crate) fn before_publication(self) -> Self {
+        if let Self::OutcomeUnknown(cause) = self { Self::Unavailable(cause) } else { self }
     }
 
     pub(crate) fn mismatched_answer() -> Self {

@@ -67,8 +67,8 @@ pub use admin::Admin;
 pub use client::Presence;
 pub use client::{
     Blocking, Client, Config, Draft, Fill, Get, Got, KvCache, KvOptions, KvPrefix, Lease, Part, Prompt,
-    PublishOptions, Pull, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource,
-    TensorSpec, TensorTarget, TensorView, Tier, Version, VersionInfo,
+    Publication, PublishOptions, Pull, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorInfo,
+    TensorSource, TensorSpec, TensorTarget, TensorView, Tier, Version, VersionInfo,
 };
 #[doc(hidden)]
 pub use env::Env;

@@ -16,6 +16,7 @@ mod kv_layout;
 mod lease;
 mod memory;
 mod offload;
+mod publish;
 mod reports;
 mod slices;
 mod views;
@@ -58,6 +59,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     offload::add_to(module)?;
     windows::add_to(module)?;
     views::add_to(module)?;
+    publish::add_to(module)?;
     weights::add_to(module)?;
     add_class::<interrupt::Cancellation>(module)?;
     module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;

@@ -14,7 +14,7 @@ use pyo3::{
     types::{PyBytes, PyInt, PyList},
 };
 use shardwell::{
-    After, KvCache, Layout, Origin, Place, TensorView,
+    After, KvCache, Layout, Origin, Place, Target, TensorSource, TensorView,
     direct::{Endpoint, Reach, Region, addresses::ByAddress},
     offload::KvTensors,
 };
@@ -108,6 +108,36 @@ impl View {
         // target is writable; the borrow of `self` keeps the owner alive. For a bare address, the API's caller
         // vouches for it.
         Ok((unsafe { Memory::from_raw(address - before, before + after, place) }, before, layout))
+    }
+}
+
+/// Memory that outlasts the call that borrowed it. `views` must be kept for as long as `tensors` are used.
+pub struct Kept<T> {
+    pub tensors: Vec<T>,
+    pub views: Arc<[View]>,
+}
+
+impl Kept<TensorSource<'static>> {
+    pub fn tensors(py: Python<'_>, views: Vec<View>, registry: &Registry) -> PyResult<Self> {
+        let mut classifier = registry.classifier();
+        let source = |view: &View| {
+            let source = view.tensor(py, &mut classifier)?;
+            // SAFETY: only the lifetime changes, and the result comes with the views.
+            Ok(unsafe { std::mem::transmute::<TensorSource<'_>, TensorSource<'static>>(source) })
+        };
+        Ok(Self { tensors: views.iter().map(source).collect::<PyResult<_>>()?, views: views.into() })
+    }
+}
+
+impl Kept<Target<'static>> {
+    pub fn bytes(py: Python<'_>, views: Vec<View>, registry: &Registry) -> PyResult<Self> {
+        let mut classifier = registry.classifier();
+        let target = |view: &View| {
+            let target = view.bytes(py, &mut classifier)?;
+            // SAFETY: only the lifetime changes, and the result comes with the views.
+            Ok(unsafe { std::mem::transmute::<Target<'_>, Target<'static>>(target) })
+        };
+        Ok(Self { tensors: views.iter().map(target).collect::<PyResult<_>>()?, views: views.into() })
     }
 }
 

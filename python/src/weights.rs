@@ -1,10 +1,10 @@
-//! Publishing and pulling versions of models.
+//! Listing and pulling versions of models.
 
 use pyo3::prelude::*;
-use shardwell::{PublishOptions, Pull, Put, VersionInfo, Which};
+use shardwell::{Pull, VersionInfo, Which};
 
 use crate::{
-    arguments::{PySelection, PyShard, bounded, duration, to_selection, to_shard},
+    arguments::{PySelection, bounded, duration, to_selection},
     buffer::Buffer,
     client::Client,
     memory::View,
@@ -14,8 +14,8 @@ use crate::{
 
 /// `(model, step, tensors, bytes)`
 type Info = (String, u64, u64, u64);
-/// `(rank, ranks, keep, replicas, preferred nodes, seconds to wait, run)`
-type Options = (i128, i128, i128, i128, Vec<String>, f64, Option<String>);
+/// `(name, selection, chain or None, target, whether blocks of FP8 are involved, their scales or None)`
+type Item = (String, PySelection, Option<Py<Chain>>, View, bool, Option<View>);
 
 fn info(info: &VersionInfo) -> Info {
     (info.model.clone(), info.step, info.tensors, info.bytes)
@@ -30,27 +30,33 @@ impl Version {
         info(self.0.info())
     }
 
+    fn id(&self) -> u64 {
+        self.0.id()
+    }
+
     /// Each is `(name, dtype, shape)`.
     fn tensors(&self) -> Vec<(&str, &'static str, &[u64])> {
         self.0.tensors().map(|(name, spec)| (name, spec.dtype.name(), &spec.shape[..])).collect()
     }
 
-    /// Each item is `(name, selection, chain or None, target)`.
-    fn pull(
-        &self,
-        store: &Client,
-        py: Python<'_>,
-        items: Vec<(String, PySelection, Option<Py<Chain>>, View)>,
-    ) -> PyResult<()> {
+    fn pull(&self, store: &Client, py: Python<'_>, items: Vec<Item>) -> PyResult<()> {
         let (wanted, targets): (Vec<_>, Vec<_>) = items
             .into_iter()
-            .map(|(name, selection, chain, view)| ((name, selection), (chain, view)))
+            .map(|(name, selection, chain, view, is_fp8, scales)| {
+                ((name, selection), (chain, view, is_fp8, scales))
+            })
             .unzip();
         let mut classifier = store.registry.classifier();
-        let pulls = wanted.into_iter().zip(&targets).map(|((name, selection), (chain, view))| {
-            let pull = Pull::new(name, view.tensor(py, &mut classifier)?).select(to_selection(selection));
-            Ok(pull.view(chain.as_ref().map_or(&[], |chain| &chain.get().0)))
-        });
+        let pulls =
+            wanted.into_iter().zip(&targets).map(|((name, selection), (chain, view, is_fp8, scales))| {
+                let pull = Pull::new(name, view.tensor(py, &mut classifier)?).select(to_selection(selection));
+                let pull = match scales {
+                    Some(scales) => pull.block_fp8(scales.tensor(py, &mut classifier)?),
+                    None if *is_fp8 => pull.dequantized(),
+                    None => pull,
+                };
+                Ok(pull.view(chain.as_ref().map_or(&[], |chain| &chain.get().0)))
+            });
         let pulls: Vec<_> = pulls.collect::<PyResult<_>>()?;
         store.run(py, async |client| client.pull(&self.0, &pulls).await)
     }
@@ -75,43 +81,6 @@ impl Version {
     }
 }
 
-/// `items` gives a list of `(name, view, shard or None, whether it is this rank's turn or None)`. If that fails, or an item
-/// is wrong, the other ranks are told.
-#[pyfunction]
-fn publish(
-    store: &Client,
-    py: Python<'_>,
-    model: &str,
-    step: i128,
-    items: &Bound<'_, PyAny>,
-    options: Options,
-) -> PyResult<()> {
-    let (rank, ranks, keep, replicas, preferred, wait, run) = options;
-    let (step, mut options) = (bounded(py, "a step", step)?, PublishOptions::default());
-    (options.rank, options.ranks) = (bounded(py, "rank", rank)?, bounded(py, "ranks", ranks)?);
-    (options.keep, options.replicas) = (bounded(py, "keep", keep)?, bounded(py, "replicas", replicas)?);
-    (options.preferred_nodes, options.wait, options.run) = (preferred, duration(py, "wait", wait)?, run);
-    let decline = |error: &PyErr| {
-        let cause = error.to_string();
-        if options.ranks > 1 {
-            store.run(py, async |client| client.decline(model, step, &options, cause).await).ok();
-        }
-    };
-    let mut items: Vec<(String, View, Option<PyShard>, Option<bool>)> =
-        items.call0().and_then(|items| items.extract()).inspect_err(decline)?;
-    let mut classifier = store.registry.classifier();
-    let puts = items.iter_mut().map(|(name, view, shard, has_turn)| {
-        let shard = shard.take().map(|shard| to_shard(py, shard)).transpose()?.unwrap_or_default();
-        let put = Put::shard(&*name, view.tensor(py, &mut classifier)?, shard).origin(view.origin());
-        Ok(match has_turn {
-            Some(has_turn) => put.replicated(*has_turn),
-            None => put,
-        })
-    });
-    let puts = puts.collect::<PyResult<Vec<_>>>().inspect_err(decline)?;
-    store.run(py, async |client| client.publish(model, step, &puts, &options).await)
-}
-
 #[pyfunction]
 fn open_version(
     store: &Client,
@@ -120,6 +89,7 @@ fn open_version(
     step: Option<i128>,
     after: Option<i128>,
     wait: f64,
+    relay: bool,
 ) -> PyResult<Version> {
     let which = match (step, after) {
         (Some(step), _) => Which::Step(bounded(py, "a step", step)?),
@@ -127,7 +97,8 @@ fn open_version(
         (None, _) => Which::Latest,
     };
     let wait = duration(py, "wait", wait)?;
-    store.run(py, async |client| client.open_version(model, which, wait).await).map(Version)
+    let version = store.run(py, async |client| client.open_version(model, which, wait).await)?;
+    Ok(Version(if relay { version } else { version.without_relays() }))
 }
 
 #[pyfunction]
@@ -143,7 +114,6 @@ fn remove_versions(store: &Client, py: Python<'_>, model: &str, step: Option<i12
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::classes::add_class::<Version>(module)?;
-    module.add_function(wrap_pyfunction!(publish, module)?)?;
     module.add_function(wrap_pyfunction!(open_version, module)?)?;
     module.add_function(wrap_pyfunction!(versions, module)?)?;
     module.add_function(wrap_pyfunction!(remove_versions, module)?)

@@ -3,11 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use shardwell::server::Master;
-use shardwell_store::{
-    Medium, NodeId, NodeInfo, Touch,
-    catalog::NodeState,
-    models::{self, State},
-};
+use shardwell_store::{Medium, NodeId, NodeInfo, Touch, catalog::NodeState, models};
 
 use crate::{failure::Failure, training::KEEP, watcher::all_keys, workload::Mode, world::World};
 
@@ -107,13 +103,12 @@ fn nothing_leaks(world: &World) -> Result<(), String> {
         require!(used == referenced, "{} uses {used} bytes, and keys refer to {referenced}", info.name);
     }
     require!(catalog.holders().next().is_none(), "a key is still reserved, or a version held");
-    let (versions, shards) =
-        (catalog.models().summaries(None), keys.iter().filter_map(|key| models::parse_key(key.as_bytes())));
-    let is_published = |id| {
-        versions.iter().any(|version| version.id == id && matches!(version.state, State::Published { .. }))
-    };
+    let (mut versions, needed) = (catalog.models().summaries(None), catalog.models().needed());
+    versions.retain(|version| needed.get(&version.id).is_none_or(|by| *by == version.id));
+    let version_of = |key: &[u8]| models::relayed_version(key).or(models::parse_key(key).map(|(id, _)| id));
     require!(
-        versions.len() <= KEEP as usize && shards.map(|(id, _)| id).all(is_published),
+        versions.len() <= KEEP as usize
+            && keys.iter().filter_map(|key| version_of(key.as_bytes())).all(|id| needed.contains_key(&id)),
         "versions were left behind: {versions:?}"
     );
     // A node that has repaired something has a session too.

@@ -132,6 +132,7 @@ struct State {
     /// By key, and then by when they were made.
     calls: BTreeMap<String, BTreeMap<i64, Operation<Register>>>,
     pulls: Vec<Pulled>,
+    trained: BTreeSet<Vec<u64>>,
     rollback: Option<Rollback>,
     /// How often something happened that a run is meant to reach.
     counts: BTreeMap<&'static str, usize>,
@@ -175,6 +176,15 @@ impl Record {
         tracing::debug!("{key}: call {began} gave {:?}", event.map(|event| event.call));
         self.trace((key, event.map(|event| event.call)));
         self.0.lock().set(key, began, ended, event);
+    }
+
+    /// Notes a state of one rank's weights.
+    pub fn trained(&self, row: Vec<u64>) {
+        self.0.lock().trained.insert(row);
+    }
+
+    pub fn was_trained(&self, row: &[u64]) -> bool {
+        self.0.lock().trained.contains(row)
     }
 
     pub fn pulled(&self, (step, edition): (u64, u64), rows: [u64; 2], began: i64) {

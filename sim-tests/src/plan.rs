@@ -48,6 +48,7 @@ pub struct Plan {
     pub reckless: bool,
     /// Whether the clients also publish and pull a model.
     pub training: bool,
+    pub publishing: Publishing,
     /// Whether the clients also save and restore KV.
     pub kv: bool,
     /// Whether some calls go through the blocking client, on threads of their own.
@@ -71,6 +72,13 @@ pub struct Plan {
     pub snapshot_after: u64,
     pub latency: Duration,
     pub lookup_time: Duration,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Publishing {
+    Whole,
+    Deltas,
+    InPlace,
 }
 
 impl Plan {
@@ -109,7 +117,12 @@ impl Plan {
             blocking: random.u8(..3) == 0,
             upgrading: random.u8(..3) == 0,
             lookup_time: Duration::ZERO,
+            publishing: pick(random, &[Publishing::Whole, Publishing::Deltas, Publishing::InPlace]),
         };
+        if plan.training && plan.publishing == Publishing::Deltas {
+            // A version's bases are pinned keys too.
+            plan.max_keys = 1000;
+        }
         if let Script::Slow(slow) = script {
             (plan.masters, plan.reckless, plan.blocking) = (pick(random, &[3, 3, 3, 5]), false, false);
             (plan.training, plan.kv) = (false, false);
@@ -125,6 +138,7 @@ impl Plan {
         if script == Script::PowerCut {
             (plan.masters, plan.sync, plan.snapshot_after, plan.training) =
                 (1, SyncMode::Auto, RARE_SNAPSHOTS, true);
+            plan.publishing = Publishing::Whole;
         }
         plan
     }

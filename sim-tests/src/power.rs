@@ -63,7 +63,9 @@ fn incarnations(world: &World) -> BTreeMap<String, NodeId> {
 }
 
 fn newest_written_version(catalog: &Catalog) -> Option<u64> {
-    all_keys(catalog).iter().filter_map(|key| Some(models::parse_key(key.as_bytes())?.0)).max()
+    let shards =
+        all_keys(catalog).into_iter().filter(|key| models::relayed_version(key.as_bytes()).is_none());
+    shards.filter_map(|key| Some(models::parse_key(key.as_bytes())?.0)).max()
 }
 
 /// `before` and `after` are the incarnations when the syncs stalled, and when the power went.

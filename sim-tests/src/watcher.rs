@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use shardwell_store::{Key, Medium, Namespace, Touch, catalog::Catalog};
+use shardwell_store::{Key, Medium, Namespace, Touch, catalog::Catalog, models};
 
 use crate::plan::{NAMESPACES, Plan};
 
@@ -21,6 +21,7 @@ pub struct Watcher {
     returned: u32,
     /// Looks at which a quota was more than three quarters used.
     near_quota: u32,
+    relayed: u32,
     had_old_master: bool,
     /// Whether the version rose after that.
     upgraded: bool,
@@ -59,6 +60,7 @@ impl Watcher {
                 (Some(Whereabouts::Away), Whereabouts::Disk | Whereabouts::Memory) => self.returned += 1,
                 _ => {}
             }
+            self.relayed += u32::from(last.is_none() && models::relayed_version(key.as_bytes()).is_some());
             self.last.insert(key.clone(), now);
         }
         Ok(())
@@ -75,10 +77,11 @@ pub fn all_keys(catalog: &Catalog) -> Vec<Key> {
 
 impl fmt::Display for Watcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { demoted, promoted, returned, near_quota, .. } = self;
+        let Self { demoted, promoted, returned, near_quota, relayed, .. } = self;
         write!(
             f,
-            "{demoted} demoted, {promoted} promoted, {returned} returned, {near_quota} near quota, {} upgraded",
+            "{demoted} demoted, {promoted} promoted, {returned} returned, {near_quota} near quota, {relayed} relayed copies, \
+             {} upgraded",
             u8::from(self.upgraded)
         )
     }

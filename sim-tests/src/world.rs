@@ -338,6 +338,7 @@ impl Stage {
             let mut config = Config::cluster(&self.master_addresses);
             (config.timeout, config.transport) = (self.plan.call_timeout, Some(shardwell::Transport::Auto));
             (config.env, config.namespace) = (self.env(Some(machine.clone())), Some(namespace.into()));
+            config.listen = format!("{host}:0");
             match Client::start(config).await {
                 Err(shardwell::Error::Unavailable(_)) => {}
                 started => break started?,
@@ -358,7 +359,14 @@ impl Stage {
         };
         let trainee = || {
             let Worker { client, record, mode, random, .. } = worker();
-            Trainee { client, record, mode, random, reckless: self.plan.reckless }
+            Trainee {
+                client,
+                record,
+                mode,
+                random,
+                publishing: self.plan.publishing,
+                reckless: self.plan.reckless,
+            }
         };
         let engine = || {
             let Worker { client, record, mode, random, .. } = worker();

@@ -65,6 +65,10 @@ fn fifty_seeds_of_random_faults_pass() {
     };
     for (what, fewest) in [
         ("steps pulled", 11),
+        ("pulls of deltas", 3),
+        ("pulls in place", 3),
+        ("stale pulls", 2),
+        ("relayed copies", 5),
         ("demoted", 10),
         ("promoted", 10),
         ("returned", 1),

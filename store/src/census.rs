@@ -11,7 +11,7 @@ use crate::{
 /// Shards that one step counts.
 const SLICE: usize = 4096;
 
-/// Counts every published version at the start of a term, and again after any shard was lost.
+/// Counts every published version and its bases at the start of a term, and again after any shard was lost.
 #[derive(Debug, Default)]
 pub struct Census {
     /// The catalog's count of losses when the last round began.
@@ -27,6 +27,8 @@ struct Count {
     /// Each by its tensor's name and its offset, since several ranks may have given the same.
     boxes: BTreeSet<(Vec<u8>, Vec<u64>)>,
     bytes: u64,
+    /// The bytes of a version that relies on others say nothing, so it needs every one of its shards.
+    shards: u64,
 }
 
 impl Census {
@@ -35,21 +37,26 @@ impl Census {
         if self.count.is_none() && self.losses.replace(catalog.shard_losses) != Some(catalog.shard_losses) {
             self.count = Some(Count::default());
         }
-        let mut budget = SLICE;
+        let (mut budget, needed) = (SLICE, self.count.as_ref().map(|_| catalog.models().needed())?);
         while let Some(count) = self.count.as_mut().filter(|_| budget > 0) {
-            let Some(version) = catalog.models().next_published(count.id) else {
+            let Some((&id, &published)) = needed.range(count.id..).next() else {
                 self.count = None;
                 break;
             };
-            if version.id != count.id {
-                *count = Count { id: version.id, ..Count::default() };
+            if id != count.id {
+                *count = Count { id, ..Count::default() };
             }
             budget -= count.add(catalog, budget).max(1);
             if budget > 0 {
-                if matches!(version.state, State::Published { bytes, .. } if count.bytes < bytes) {
+                let version = catalog.models().summary(published)?;
+                let is_short = match catalog.models().shard_count(id) {
+                    Some(shards) => count.shards < shards,
+                    None => matches!(version.state, State::Published { bytes, .. } if count.bytes < bytes),
+                };
+                if is_short {
                     return Some(version);
                 }
-                *count = Count { id: version.id + 1, ..Count::default() };
+                *count = Count { id: id + 1, ..Count::default() };
             }
         }
         None
@@ -61,6 +68,7 @@ impl Count {
     fn add(&mut self, catalog: &Catalog, most: usize) -> usize {
         let entries: Vec<_> = catalog.entries_of(self.id, self.after.as_ref()).take(most).collect();
         for entry in entries.iter().filter(|entry| catalog.is_retained(entry)) {
+            self.shards += 1;
             if let Some((shard, (_, name))) =
                 entry.found.parts[0].tensor.as_ref().zip(models::parse_key(entry.key()))
                 && shard.data_len() > 0

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use shardwell_store::{Key, limits::MAX_BATCH};
 use tokio::time::Instant;
 
-use super::{Config, opened::OpenedSteps};
+use super::{Config, opened::OpenedSteps, weights::state::WeightsState};
 use crate::{
     Error, Result, Transport,
     cluster::{LeaderClient, masters_of_node},
@@ -38,6 +38,7 @@ struct Lifetime {
     /// Whether the last write found one of its keys stored already.
     last_write_repeated: AtomicBool,
     opened_steps: OpenedSteps,
+    weights: WeightsState,
     background: Mutex<Option<(Heartbeat, Embedded)>>,
 }
 
@@ -75,6 +76,7 @@ impl ClientCore {
             config.namespace.as_deref().unwrap_or_default().parse().map_err(Error::InvalidArgument)?;
 
         let mut embedded = Embedded::default();
+        let weights = WeightsState::new(&config, transport);
         let (env, mut masters) = match &config.masters {
             Some(masters) => (config.env.clone().secured(&config.access)?, masters.clone()),
             None => embedded.start_master(config.env.random()).await?,
@@ -98,6 +100,7 @@ impl ClientCore {
             is_closed: false.into(),
             last_write_repeated: false.into(),
             opened_steps: OpenedSteps::default(),
+            weights,
             background: Mutex::new(Some((heartbeat, embedded))),
         };
         Ok(Self { connection: Arc::new(connection), timeout: config.timeout, lifetime: Arc::new(lifetime) })
@@ -107,12 +110,17 @@ impl ClientCore {
         self.lifetime.is_closed.store(true, Relaxed);
         let background = self.lifetime.background.lock().take();
         let Some((heartbeat, mut embedded)) = background else { return };
+        self.lifetime.weights.close().await;
         futures::join!(self.connection.close(heartbeat, timeout), embedded.withdraw_node(timeout));
         embedded.stop_master().await;
     }
 
     pub fn opened_steps(&self) -> &OpenedSteps {
         &self.lifetime.opened_steps
+    }
+
+    pub fn weights(&self) -> &WeightsState {
+        &self.lifetime.weights
     }
 
     /// The same client over another view of its session.

@@ -26,5 +26,5 @@ pub use kv::{KvCache, KvOptions, KvPrefix, Prompt};
 pub use lease::Lease;
 pub use read::{Get, Got};
 pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
-pub use weights::{Draft, PublishOptions, Pull, TensorSpec, Version, VersionInfo};
+pub use weights::{Draft, Publication, PublishOptions, Pull, TensorSpec, Version, VersionInfo};
 pub use write::{Fill, Put, PutOptions, Shard, Staged, Tier};

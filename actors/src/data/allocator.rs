@@ -78,7 +78,10 @@ impl SpaceAllocator {
         urgency: Urgency,
         deadline: Instant,
     ) -> (Vec<Result<Replicas, AllocateError>>, Vec<Arc<OpenTicket>>) {
-        let nodes = peers.values().map(Arc::as_ref).filter(|peer| peer.takes_writes()).collect();
+        let will_do =
+            |peer: &Peer| !placement.only_preferred || placement.preferred.contains(&peer.info.name);
+        let nodes =
+            peers.values().map(Arc::as_ref).filter(|peer| peer.takes_writes() && will_do(peer)).collect();
         let allocation =
             Allocation { allocator: self, nodes, placement, urgency, deadline, tickets: Mutex::default() };
         let mut searches: Vec<_> = sizes.into_iter().map(Search::new).collect();

@@ -20,6 +20,8 @@ pub(crate) struct Placement<'a> {
     pub fewest: usize,
     /// Names of nodes to try first.
     pub preferred: &'a [String],
+    /// Whether no other node will do.
+    pub only_preferred: bool,
     pub on_gpu: bool,
     /// Whether nodes on this host are no better than others.
     pub spread: bool,

@@ -195,6 +195,18 @@ impl Endpoint {
         }
     }
 
+    /// Like [`close`](Self::close), for async code.
+    pub(crate) async fn closed(&self) {
+        let Ok(inner) = self.open() else { return };
+        inner.core.close().await;
+        let running = inner.running.lock().take();
+        if let Some((server, runtime)) = running {
+            server.abort();
+            runtime.into_iter().for_each(Runtime::shutdown_background);
+        }
+        inner.core.trim();
+    }
+
     pub(super) fn deadline(&self) -> Instant {
         deadline_after(self.timeout)
     }

@@ -23,6 +23,7 @@
 
 #[doc(hidden)]
 pub mod addresses;
+mod checked;
 mod config;
 mod endpoint;
 mod errors;
@@ -32,6 +33,7 @@ mod plan;
 mod region;
 mod transfer;
 
+pub(crate) use checked::Landing;
 pub use config::EndpointConfig;
 pub use endpoint::{Endpoint, Moved};
 pub use plan::{Plan, Span};

@@ -14,6 +14,11 @@ pub(super) const MAX_COPIES: usize = 1 << 24;
 pub struct Span(pub(super) StridedCopy);
 
 impl Span {
+    /// The copy's object is the peer's region.
+    pub(crate) fn of(copy: StridedCopy) -> Self {
+        Self(copy)
+    }
+
     /// One run.
     pub fn new(local_offset: u64, remote_offset: u64, size: u64) -> Self {
         Self(StridedCopy::contiguous(remote_offset, local_offset, size))

@@ -112,6 +112,10 @@ impl Descriptor {
         self.0.len
     }
 
+    pub(crate) fn endpoint(&self) -> u64 {
+        self.0.endpoint
+    }
+
     /// Where its endpoint is.
     pub fn address(&self) -> &str {
         &self.0.address

@@ -155,7 +155,7 @@ impl Catalog {
         }
         let admit = |catalog: &Self| {
             if models::parse_key(put.key.as_bytes())
-                .is_some_and(|(id, _)| put.mode.replaces() || !catalog.models.takes_shards(id))
+                .is_some_and(|(id, _)| put.mode.replaces() || !catalog.takes_keys_of(id))
             {
                 return Err(Outcome::Missing);
             }

@@ -105,7 +105,10 @@ impl Command {
             Self::RaiseVersion(version) => *version,
             Self::EvictGroup { .. } => 2,
             Self::Model(
-                models::Change::Report { .. } | models::Change::Enter { .. } | models::Change::Lose(_),
+                models::Change::Report { .. }
+                | models::Change::Enter { .. }
+                | models::Change::Lose(_)
+                | models::Change::Rely { .. },
             ) => 2,
             Self::Put { puts, .. } => puts.iter().map(|put| put.object.first_version()).max().unwrap_or(1),
             _ => 1,

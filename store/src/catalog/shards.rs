@@ -21,19 +21,31 @@ impl Catalog {
 
     /// Whether shards of versions that have ended are waiting for a `Tidy`.
     pub fn is_untidy(&self) -> bool {
-        self.models.garbage().any(|id| self.entries_of(id, None).next().is_some())
+        self.models.garbage().any(|id| self.remains_of(id).next().is_some())
     }
 
     pub(super) fn tidy(&mut self, freed: &mut Freed) {
         let mut budget = TIDY_KEYS;
         for id in Vec::from_iter(self.models.garbage()) {
-            let doomed: Vec<_> = self.entries_of(id, None).take(budget).cloned().collect();
+            let doomed: Vec<_> = self.remains_of(id).take(budget).cloned().collect();
             doomed.iter().for_each(|entry| self.discard(entry.key(), freed));
             budget -= doomed.len();
-            if self.entries_of(id, None).next().is_none() {
+            if self.remains_of(id).next().is_none() {
                 self.models.emptied(id);
             }
         }
+    }
+
+    /// Whether a key with this id may be added: a draft's shard, or a relayed copy.
+    pub(super) fn takes_keys_of(&self, id: u64) -> bool {
+        match id.checked_sub(models::RELAYED) {
+            Some(relayed) => self.cluster_version >= 2 && self.models.takes_copies(relayed),
+            None => self.models.takes_shards(id),
+        }
+    }
+
+    fn remains_of(&self, id: u64) -> impl Iterator<Item = &Entry> {
+        self.entries_of(id, None).chain(self.entries_of(id | models::RELAYED, None))
     }
 
     pub(crate) fn entries_of<'a>(

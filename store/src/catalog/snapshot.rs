@@ -15,7 +15,7 @@ use crate::{
     AllocationId, Entry, Found, Key, Namespace, NodeId, NodeInfo, SessionId,
     eviction::stamp::Stamp,
     limits::MAX_SLOTS,
-    models::{Models, Provenance, Version},
+    models::{Models, Provenance, Reliance, Version},
     usage::Usage,
     v1,
 };
@@ -42,6 +42,8 @@ pub enum Record<'a> {
     ClusterVersion(u16),
     /// It follows its version. Since cluster version 2.
     Provenance(u64, Cow<'a, Provenance>),
+    /// Likewise.
+    Reliance(u64, Cow<'a, Reliance>),
 }
 
 /// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
@@ -80,7 +82,8 @@ impl Image {
         let versions = self.models.versions.iter().flat_map(|(&id, version)| {
             let provenance =
                 version.provenance.iter().map(move |of| Record::Provenance(id, Cow::Borrowed(of)));
-            [Record::Version(id, Cow::Borrowed(version))].into_iter().chain(provenance)
+            let reliance = version.reliance.iter().map(move |of| Record::Reliance(id, Cow::Borrowed(of)));
+            [Record::Version(id, Cow::Borrowed(version))].into_iter().chain(provenance).chain(reliance)
         });
         [Record::Counters(self.counters, self.entries.len())]
             .into_iter()
@@ -146,6 +149,10 @@ impl Catalog {
             Record::Provenance(id, provenance) => {
                 let version = self.models.versions.get_mut(&id).ok_or("the ranks of an unknown version")?;
                 version.provenance = Some(provenance.into_owned());
+            }
+            Record::Reliance(id, reliance) => {
+                let version = self.models.versions.get_mut(&id).ok_or("the bases of an unknown version")?;
+                version.reliance = Some(reliance.into_owned());
             }
             Record::Reservation(key, reserved) => {
                 self.reservations.insert(key.into_owned(), reserved.into_owned())

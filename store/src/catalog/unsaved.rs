@@ -34,6 +34,7 @@ impl Catalog {
             part.extents.iter().any(|extent| extent.node == node) && part.surviving(stays).is_none()
         };
         let (mut page, mut first_slots, mut bytes) = (Unsaved::default(), BTreeMap::new(), 0);
+        let needed = self.models.needed();
         let slots = self.entries_on(node, from).take(self.slot_count(node).saturating_sub(from as usize));
         for (visited, (slot, entry)) in slots.enumerate() {
             if visited == PAGE_SLOTS || bytes >= REQUEST_BYTES_TARGET {
@@ -47,7 +48,7 @@ impl Catalog {
                 *first_slots.entry(entry.found.version).or_insert_with(first) == Some(slot)
             };
             let Some(entry) = entry.filter(&mut is_first) else { continue };
-            let version = models::parse_key(entry.key()).map(|(id, _)| self.models.published_terms(id));
+            let version = models::parse_key(entry.key()).map(|(id, _)| self.models.terms(*needed.get(&id)?));
             if version == Some(None) {
                 continue;
             }

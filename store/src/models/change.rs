@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::run::Entrant;
+use super::{reliance::Needs, run::Entrant};
 use crate::{
     Ticket, key_format,
     limits::{MAX_NAME_BYTES, MAX_RANKS},
@@ -148,6 +148,12 @@ pub enum Change {
     },
     /// Since cluster version 2.
     Lose(u64),
+    /// A rank says what its shards need beside themselves: before it writes, and again after. Since cluster version 2.
+    Rely {
+        id: u64,
+        rank: u32,
+        needs: Needs,
+    },
 }
 
 impl Change {
@@ -157,6 +163,8 @@ impl Change {
             Self::Report { id, failure } => Self::Fail { id, cause: failure.to_string() },
             Self::Enter { terms, rank, holder, .. } => Self::Enlist { terms, rank, holder },
             Self::Lose(id) => Self::Retire(vec![id]),
+            // It has no answer, which tells the rank.
+            Self::Rely { .. } => Self::Tidy,
             older => older,
         }
     }
@@ -173,6 +181,8 @@ pub struct Summary {
     pub shards: u64,
     /// The highest step that the model had before this one.
     pub peak: u64,
+    /// Of a delta, the bytes that its changes take.
+    pub changed: u64,
 }
 
 /// `None` if there is no such version.

@@ -99,6 +99,9 @@ impl Models {
             return;
         };
         let (terms, has_entrants) = (draft.terms.clone(), draft.provenance.is_some());
+        if !self.seal(id) {
+            return;
+        }
         let earlier = self.of_model(&terms.model).filter(|(_, version)| version.state.order().is_some());
         let peak = earlier.map(|(id, version)| version.terms.step.max(version.summary(id).peak)).max();
         if has_entrants {
@@ -210,7 +213,7 @@ impl Models {
 
     fn seat(&mut self, id: u64, terms: Terms, rank: u32, holder: Ticket) -> &mut Version {
         let (ranks, readers) = (BTreeMap::new(), BTreeSet::new());
-        let blank = Version { terms, state: State::Draft, ranks, readers, provenance: None };
+        let blank = Version { terms, state: State::Draft, ranks, readers, provenance: None, reliance: None };
         let draft = self.versions.entry(id).or_insert(blank);
         draft.ranks.insert(rank, (holder, None));
         draft

@@ -5,6 +5,7 @@
 
 mod change;
 mod drafts;
+mod reliance;
 mod run;
 
 use std::{
@@ -14,6 +15,7 @@ use std::{
 };
 
 pub use change::{Answer, Change, Failure, State, Summary, Terms, Which};
+pub use reliance::{Needs, Reliance};
 pub use run::{Attempt, Entrant, Provenance, UnixMillis};
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +44,19 @@ pub fn shared_key(id: u64, digest: u64, namespace: &Namespace, tensor: &[u8]) ->
     shard_key(id, (digest >> 32) as u32 | 1 << 31, digest as u32, namespace, tensor)
 }
 
+/// Set in the id under which readers keep copies of a version's bytes for each other. No version's own id has it.
+pub(crate) const RELAYED: u64 = 1 << 63;
+
+/// The key of such a copy. Since cluster version 2.
+pub fn relay_key(id: u64, namespace: &Namespace, name: &[u8]) -> Key {
+    shard_key(id | RELAYED, 0, 0, namespace, name)
+}
+
+/// The version that a key is a relayed copy of.
+pub fn relayed_version(key: &[u8]) -> Option<u64> {
+    parse_key(key)?.0.checked_sub(RELAYED)
+}
+
 pub fn check_run(name: &str) -> Result<(), String> {
     match name.len() {
         1..=MAX_NAME_BYTES => Ok(()),
@@ -61,12 +76,15 @@ pub struct Version {
     /// Since cluster version 2, so a snapshot has it in a record of its own.
     #[serde(skip)]
     pub(crate) provenance: Option<Provenance>,
+    /// Likewise.
+    #[serde(skip)]
+    pub(crate) reliance: Option<Reliance>,
 }
 
 /// It shows what the version's own record holds.
 impl fmt::Debug for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { terms, state, ranks, readers, provenance: _ } = self;
+        let Self { terms, state, ranks, readers, .. } = self;
         f.debug_struct("Version")
             .field("terms", terms)
             .field("state", state)
@@ -94,6 +112,7 @@ impl Version {
             finished: finished().count() as u32,
             shards: finished().fold(0, u64::saturating_add),
             peak: self.provenance.as_ref().map_or(0, |provenance| provenance.peak),
+            changed: self.reliance.as_ref().map_or(0, Reliance::changed),
         }
     }
 
@@ -106,8 +125,8 @@ impl Version {
         self.provenance.as_ref().is_some_and(|provenance| provenance.told.is_some())
     }
 
-    fn is_garbage(&self) -> bool {
-        !matches!(self.state, State::Draft | State::Published { .. }) && self.readers.is_empty()
+    fn is_in_use(&self) -> bool {
+        matches!(self.state, State::Draft | State::Published { .. }) || !self.readers.is_empty()
     }
 }
 
@@ -139,14 +158,12 @@ impl Models {
         chosen.map(|(id, version)| version.summary(*id)).collect()
     }
 
-    pub(crate) fn published_terms(&self, id: u64) -> Option<&Terms> {
-        self.versions.get(&id).filter(|version| version.is_published()).map(|version| &version.terms)
+    pub(crate) fn terms(&self, id: u64) -> Option<&Terms> {
+        self.versions.get(&id).map(|version| &version.terms)
     }
 
-    /// The first published version from an id on.
-    pub fn next_published(&self, from: u64) -> Option<Summary> {
-        let (id, version) = self.versions.range(from..).find(|(_, version)| version.is_published())?;
-        Some(version.summary(*id))
+    pub(crate) fn summary(&self, id: u64) -> Option<Summary> {
+        self.versions.get(&id).map(|version| version.summary(id))
     }
 
     /// The tickets of all ranks and readers.
@@ -160,9 +177,16 @@ impl Models {
         self.versions.get(&id).is_some_and(|version| version.state == State::Draft)
     }
 
+    /// Whether relayed copies of a version would still be cleared out with it.
+    pub(crate) fn takes_copies(&self, id: u64) -> bool {
+        self.versions.get(&id).is_some_and(|version| version.state != State::Draft)
+    }
+
     /// The versions whose shards are due to go.
     pub(crate) fn garbage(&self) -> impl Iterator<Item = u64> {
-        self.versions.iter().filter(|(_, version)| version.is_garbage()).map(|(id, _)| *id)
+        let (bases, unused) =
+            (self.bases(), self.versions.iter().filter(|(_, version)| !version.is_in_use()));
+        unused.map(|(id, _)| *id).filter(move |id| !bases.contains(id))
     }
 
     /// Says that a version of `garbage` has no shards left.
@@ -212,13 +236,17 @@ impl Models {
                 }
                 None
             }
+            Change::Rely { id, rank, needs } => {
+                self.rely(id, rank, needs);
+                Some(id)
+            }
             Change::Retire(ids) => {
                 ids.into_iter().for_each(|id| self.retire(id));
                 None
             }
             Change::Tidy => None,
         };
-        Ok(id.and_then(|id| Some(self.versions.get(&id)?.summary(id))))
+        Ok(id.and_then(|id| self.summary(id)))
     }
 
     /// Ends whatever these tickets hold.
@@ -228,6 +256,11 @@ impl Models {
             for (rank, _) in version.ranks.extract_if(.., |_, (holder, _)| tickets.contains(holder)) {
                 if version.state == State::Draft {
                     version.state = State::Failed(format!("rank {rank} died or gave up"));
+                    self.revision += 1;
+                } else if version.state.order().is_some()
+                    && version.reliance.as_ref().is_some_and(|of| of.needs_rank(rank))
+                {
+                    version.state = State::Retired;
                     self.revision += 1;
                 }
             }

@@ -1,15 +1,15 @@
 //! Versions of models.
 
-use std::time::Duration;
+use std::{any::Any, collections::BTreeMap, sync::Arc, time::Duration};
 
 use shardwell_store::models::Which;
 use shardwell_tensor::Selection;
 
 use super::Client;
 use crate::{
-    Result,
+    Result, Target,
     client::{
-        Draft, PublishOptions, Pull, Put, Tensor, Version, VersionInfo,
+        Draft, Publication, PublishOptions, Pull, Put, Tensor, Version, VersionInfo,
         weights::{publish, pull, versions},
     },
 };
@@ -27,9 +27,57 @@ impl Client {
         publish::publish(&self.core, model, step, tensors, options).await
     }
 
+    /// Like [`publish`](Self::publish), but readers take the tensors from where they are. Only those with gaps, or to be
+    /// converted, are copied. Once a tensor changes, pulls that touch it fail with [`Error::Stale`](crate::Error::Stale).
+    ///
+    /// The version ends when this rank publishes the model again, removes the version, or closes. `owner` is dropped once
+    /// nothing reads the memory any more.
+    pub async fn publish_in_place(
+        &self,
+        model: &str,
+        step: u64,
+        tensors: Vec<Put<'static>>,
+        owner: impl Any + Send + Sync,
+        options: &PublishOptions,
+    ) -> Result<()> {
+        publish::publish_in_place(&self.core, model, step, tensors, Arc::new(owner), options).await
+    }
+
+    /// The first half of [`publish`](Self::publish). It returns once the tensors may change.
+    ///
+    /// Each tensor is copied to one of `rooms` that is on its device, or if it is on the host, to at most `host_bytes` of new
+    /// memory. Those that find no room are written to the store, for which all ranks must have begun.
+    pub async fn start_publish<'r>(
+        &self,
+        model: &str,
+        step: u64,
+        tensors: &[Put<'_>],
+        options: &PublishOptions,
+        rooms: Vec<Target<'r>>,
+        host_bytes: u64,
+    ) -> Result<Publication<'r>> {
+        publish::start(&self.core, (model, step), tensors, options, (rooms, host_bytes)).await
+    }
+
+    /// The second half. It returns when the version is visible.
+    pub async fn finish_publish(&self, publication: Publication<'_>) -> Result<()> {
+        publication.finish(&self.core).await
+    }
+
+    /// By GPU, a size of room in which [`start_publish`](Self::start_publish) can place all of its tensors.
+    pub fn snapshot_sizes(tensors: &[Put<'_>]) -> Result<BTreeMap<u32, u64>> {
+        publish::snapshot_sizes(tensors)
+    }
+
     /// Like [`publish`](Self::publish), for tensors that come bit by bit. It returns when all ranks have begun.
     pub async fn draft(&self, model: &str, step: u64, options: &PublishOptions) -> Result<Draft> {
         publish::draft(&self.core, model, step, options).await
+    }
+
+    /// Lets a draft go on in another call of [`Blocking::run`](crate::Blocking::run), whose sockets may differ.
+    #[doc(hidden)]
+    pub fn resume(&self, draft: &mut Draft) {
+        draft.move_to(&self.core);
     }
 
     /// Takes the place of [`publish`](Self::publish) on a rank that cannot do its part, so that the others stop waiting.
@@ -51,7 +99,7 @@ impl Client {
 
     /// Removes one step of a model or all of them, and returns how many. Readers that have one open go on.
     pub async fn remove_versions(&self, model: &str, step: Option<u64>) -> Result<u64> {
-        versions::remove(self.core.begin(0)?, model, step).await
+        versions::remove(&self.core, model, step).await
     }
 
     /// Opens a version of a model. If there is none yet, it waits for at most `wait` until one is published.

@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 
 use shardwell_store::{Found, Key, Object};
-use shardwell_tensor::{Layout, Selection, TensorMeta, assemble};
+use shardwell_tensor::{Layout, Selection, StridedCopy, TensorMeta, assemble};
 use shardwell_transport::{Buffer, Engine, Plan, Target, Writable};
 use smallvec::{SmallVec, smallvec};
 
@@ -64,6 +64,8 @@ enum Destination<'a> {
     Pieces(Vec<Target<'a>>),
     /// Pieces, and the offset in the object that each is filled from.
     Ranges(Vec<Target<'a>>, Vec<u64>),
+    /// Memory, and the copy from the object into it.
+    Strided(Target<'a>, StridedCopy),
     Tensor(TensorTarget<'a>),
     Pages(Pages<'a, Writable>),
 }
@@ -122,6 +124,10 @@ impl<'a> Get<'a> {
     pub fn ranges(key: impl Into<Key>, pieces: Vec<(u64, Target<'a>)>) -> Self {
         let (offsets, pieces) = pieces.into_iter().unzip();
         Self { target: Destination::Ranges(pieces, offsets), ..Self::bytes(key) }
+    }
+
+    pub(in crate::client) fn strided(key: impl Into<Key>, memory: Target<'a>, copy: StridedCopy) -> Self {
+        Self { target: Destination::Strided(memory, copy), ..Self::bytes(key) }
     }
 
     /// Reads the value that a lease on the same key holds.
@@ -230,6 +236,12 @@ impl<'a> Get<'a> {
                     size => Err(invalid!("bytes {start} to {end} are not within the {size} of key {key:?}")),
                 };
                 let mut plan = Plan::default();
+                if let Destination::Strided(memory, copy) = &self.target {
+                    inside(copy.object, copy.object_end())?;
+                    plan.push(memory, copy.clone())?;
+                    got.size = plan.len();
+                    return Ok(smallvec![(object, plan)]);
+                }
                 if let Destination::Ranges(pieces, offsets) = &self.target {
                     for (piece, start) in pieces.iter().zip(offsets) {
                         plan.push_pieces(

@@ -3,10 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use shardwell_store::{Found, Key, Object, limits::MAX_REPLICAS, models};
-use shardwell_tensor::{DType, GeometryError, Origin, check_tiling};
-use smallvec::SmallVec;
+use shardwell_tensor::{DType, GeometryError, Origin, Region, TensorMeta, check_tiling};
 
-use super::duplicates::Duplicates;
+use super::encoding::{Encoding, Header};
 use crate::{Error, Result, client::call::ClientCore, error::invalid};
 
 /// One tensor of a version.
@@ -28,96 +27,153 @@ impl TensorSpec {
     }
 }
 
-#[derive(Debug)]
-pub(super) struct Manifest {
-    /// Each tensor's shards tile it.
-    pub tensors: BTreeMap<String, (TensorSpec, Option<Found>)>,
-    pub shards: u64,
+/// One box of one tensor of one version.
+#[derive(Debug, Clone)]
+pub(super) struct Shard {
+    pub version: u64,
+    pub key: Key,
+    pub name: String,
+    pub meta: Arc<TensorMeta>,
+    /// With the rank that wrote it, unless the object is simply the elements.
+    pub encoding: Option<(u32, Encoding)>,
+    /// Where its object is, as a read takes it.
+    pub found: [Option<Found>; 1],
 }
 
-impl Manifest {
-    /// Shards that several ranks published are added to `duplicates`, if that is given.
-    pub async fn fetch(
-        client: &ClientCore,
-        id: u64,
-        mut duplicates: Option<&mut Vec<Duplicates>>,
-    ) -> Result<Self> {
-        let (mut by_name, mut shards, mut after) = (BTreeMap::<String, Vec<Object>>::new(), 0, None::<Key>);
+/// All shards of a version that are left.
+#[derive(Debug, Default)]
+pub(super) struct Listing {
+    /// Each tensor's, in the order of [`Shard::place`].
+    by_name: BTreeMap<String, Vec<Arc<Shard>>>,
+    pub count: u64,
+}
+
+/// Each tensor with shards that tile it.
+pub(super) type Manifest = BTreeMap<String, (TensorSpec, Vec<Arc<Shard>>)>;
+
+impl Shard {
+    fn new(version: u64, key: Key, object: Object) -> Result<Self> {
+        let parsed = models::parse_key(key.as_bytes()).filter(|_| object.is_well_formed());
+        let (header, name) = Header::parse(parsed.ok_or_else(Error::mismatched_answer)?.1, object.size)?;
+        let (meta, encoding) = match header {
+            Some(Header { meta, rank, encoding }) => (Arc::new(meta), Some((rank, encoding))),
+            None => {
+                (object.tensor.clone().ok_or_else(|| invalid!("tensor {name:?}: it is not a tensor"))?, None)
+            }
+        };
+        Ok(Self {
+            version,
+            key,
+            name,
+            meta,
+            encoding,
+            found: [Some(Found { version, parts: [object].into() })],
+        })
+    }
+
+    pub fn object(&self) -> Option<&Object> {
+        self.found[0].as_ref()?.parts.first()
+    }
+
+    pub fn encoding(&self) -> Option<&Encoding> {
+        self.encoding.as_ref().map(|(_, encoding)| encoding)
+    }
+
+    /// The bytes that reads of it count in: its object's, or those in its publisher's memory.
+    pub fn len(&self) -> u64 {
+        match self.encoding() {
+            Some(Encoding::InPlace { .. }) => self.meta.data_len(),
+            _ => self.object().map_or(0, |object| object.size),
+        }
+    }
+
+    fn place(&self) -> (&[u64], &[u64], Option<u32>) {
+        let Region { offset, shape } = &self.meta.region;
+        (offset, shape, self.encoding.as_ref().map(|(rank, _)| *rank))
+    }
+}
+
+impl Listing {
+    pub async fn fetch(client: &ClientCore, id: u64) -> Result<Self> {
+        let (mut listing, mut after) = (Self::default(), None::<Key>);
         loop {
             let call = client.begin(0)?;
             let page = call.catalog.shards(id, after, call.deadline).await?;
             for (key, object) in page.shards {
-                let (_, name) = models::parse_key(key.as_bytes())
-                    .filter(|_| object.is_well_formed())
-                    .ok_or_else(Error::mismatched_answer)?;
-                by_name.entry(String::from_utf8_lossy(name).into()).or_default().push(object);
-                shards += 1;
+                let shard = Shard::new(id, key, object)?;
+                listing.by_name.entry(shard.name.clone()).or_default().push(Arc::new(shard));
+                listing.count += 1;
             }
             after = page.after;
             if after.is_none() {
                 break;
             }
         }
-        let call = client.begin(0)?;
-        let nodes = by_name.values().flatten().flat_map(|object| &object.extents).map(|extent| extent.node);
-        if call.view.peers_with(nodes).is_none() {
+        listing.by_name.values_mut().for_each(|shards| shards.sort_by(|a, b| a.place().cmp(&b.place())));
+        let (call, objects) =
+            (client.begin(0)?, listing.by_name.values().flatten().filter_map(|shard| shard.object()));
+        if call
+            .view
+            .peers_with(objects.flat_map(|object| &object.extents).map(|extent| extent.node))
+            .is_none()
+        {
             call.refresh_map(call.deadline).await?;
         }
-        let tensor = |(name, objects): (String, _)| match join(id, &name, objects, duplicates.as_deref_mut())
-        {
-            Ok(tensor) => Ok((name, tensor)),
+        Ok(listing)
+    }
+
+    /// What it has in the place of a shard of this or another version.
+    pub fn counterpart(&self, shard: &Shard) -> Option<Arc<Shard>> {
+        let shards = self.by_name.get(&shard.name)?;
+        let shards = &shards[shards.partition_point(|other| other.place() < shard.place())..];
+        let same = &shards[..shards.partition_point(|other| other.place() == shard.place())];
+        (same.first()?.meta.dtype == shard.meta.dtype).then(|| merge(same))
+    }
+
+    /// The groups of two or more shards that hold the same box of a tensor.
+    pub fn duplicates(&self) -> impl Iterator<Item = &[Arc<Shard>]> {
+        self.by_name.values().flat_map(|shards| by_box(shards)).filter(|same| same.len() > 1)
+    }
+
+    pub fn manifest(&self) -> Result<Manifest> {
+        let tensor = |(name, shards): (&String, &Vec<_>)| match join(shards) {
+            Ok(tensor) => Ok((name.clone(), tensor)),
             Err(GeometryError::Incomplete(cause)) => {
                 Err(Error::Incomplete(format!("tensor {name:?}: {cause}")))
             }
             Err(cause) => Err(invalid!("tensor {name:?}: {cause}")),
         };
-        let tensors = by_name.into_iter().map(tensor).collect::<Result<_>>()?;
-        Ok(Self { tensors, shards })
+        self.by_name.iter().map(tensor).collect()
     }
 }
 
-/// Shards that several ranks published become replicas of one, so that a reader takes each once, from any.
-fn join(
-    id: u64,
-    name: &str,
-    objects: Vec<Object>,
-    mut duplicates: Option<&mut Vec<Duplicates>>,
-) -> Result<(TensorSpec, Option<Found>), GeometryError> {
-    let (mut spec, mut by_box) = (None, BTreeMap::<_, SmallVec<[Object; 1]>>::new());
-    for mut object in objects {
-        let meta =
-            object.tensor.as_mut().ok_or_else(|| GeometryError::Invalid("it is not a tensor".into()))?;
-        let first = spec.get_or_insert_with(|| TensorSpec {
-            dtype: meta.dtype,
-            shape: meta.shape.clone(),
-            origin: meta.origin,
-        });
-        if (first.dtype, &first.shape) != (meta.dtype, &meta.shape) {
-            let (one, other) =
-                (format!("{} {:?}", first.dtype, first.shape), format!("{} {:?}", meta.dtype, meta.shape));
-            return Err(GeometryError::Invalid(format!("its ranks give it as {one} and as {other}")));
-        }
-        // Only the boxes matter, whatever axes they were described by.
-        Arc::make_mut(meta).axes.clear();
-        let place = (meta.region.offset.clone(), meta.region.shape.clone());
-        by_box.entry(place).or_default().push(object);
+fn by_box(shards: &[Arc<Shard>]) -> impl Iterator<Item = &[Arc<Shard>]> {
+    shards.chunk_by(|a, b| a.meta.region == b.meta.region)
+}
+
+fn join(shards: &[Arc<Shard>]) -> Result<(TensorSpec, Vec<Arc<Shard>>), GeometryError> {
+    let first = &shards.first().ok_or_else(|| GeometryError::Incomplete("it has no shard".into()))?.meta;
+    let mut metas = shards.iter().map(|shard| &shard.meta);
+    if let Some(other) = metas.find(|meta| (meta.dtype, &meta.shape) != (first.dtype, &first.shape)) {
+        let [one, other] = [first, other].map(|meta| format!("{} {:?}", meta.dtype, meta.shape));
+        return Err(GeometryError::Invalid(format!("its ranks give it as {one} and as {other}")));
     }
-    let spec = spec.ok_or_else(|| GeometryError::Incomplete("it has no shard".into()))?;
-    let mut parts = SmallVec::with_capacity(by_box.len());
-    for mut same in by_box.into_values() {
-        if let Some(duplicates) = duplicates.as_mut().filter(|_| same.len() > 1) {
-            duplicates.push(Duplicates { name: name.into(), shards: same.to_vec() });
+    let parts: Vec<_> = by_box(shards).map(merge).collect();
+    check_tiling(&first.shape, &Vec::from_iter(parts.iter().map(|part| &part.meta.region)))?;
+    Ok((TensorSpec { dtype: first.dtype, shape: first.shape.clone(), origin: first.origin }, parts))
+}
+
+/// Plain shards that several ranks published become replicas of one, so that a reader takes each once, from any.
+fn merge(same: &[Arc<Shard>]) -> Arc<Shard> {
+    let mut merged = same[0].clone();
+    for other in same[1..].iter().filter(|other| other.encoding.is_none()).filter_map(|other| other.object())
+    {
+        if let Some(object) = Arc::make_mut(&mut merged).found[0].as_mut().map(|found| &mut found.parts[0])
+            && other.size == object.size
+            && object.replicas().count() < MAX_REPLICAS.into()
+        {
+            object.extents.extend_from_slice(&other.extents);
         }
-        let mut part = same.remove(0);
-        for other in same {
-            if other.size == part.size && part.replicas().count() < MAX_REPLICAS.into() {
-                part.extents.extend(other.extents);
-            }
-        }
-        parts.push(part);
     }
-    let found = Found { version: id, parts };
-    let boxes: Vec<_> = found.parts.iter().filter_map(|part| Some(&part.tensor.as_ref()?.region)).collect();
-    check_tiling(&spec.shape, &boxes)?;
-    Ok((spec, Some(found)))
+    merged
 }

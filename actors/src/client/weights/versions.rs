@@ -41,16 +41,16 @@ pub(in crate::client) async fn list(call: Call<'_>, model: Option<&str>) -> Resu
     Ok(versions.into_iter().map(|(_, version)| version).collect())
 }
 
-pub(in crate::client) async fn remove(call: Call<'_>, model: &str, step: Option<u64>) -> Result<u64> {
+pub(in crate::client) async fn remove(client: &ClientCore, model: &str, step: Option<u64>) -> Result<u64> {
+    let call = client.begin(0)?;
     let (_, mut doomed) = call.catalog.versions(Some(model), None, call.deadline).await?;
     doomed.retain(|summary| {
         summary.state.order().is_some() && step.is_none_or(|step| step == summary.terms.step)
     });
     let retire = Change::Retire(doomed.iter().map(|summary| summary.id).collect());
-    call.catalog
-        .change_model(retire, call.deadline)
-        .await
-        .map(|_| doomed.iter().filter_map(VersionInfo::of).count() as u64)
+    call.catalog.change_model(retire, call.deadline).await?;
+    client.weights().forget(&call.catalog.namespace().add_to_model(model), step).await;
+    Ok(doomed.iter().filter_map(VersionInfo::of).count() as u64)
 }
 
 pub(super) async fn change(client: &ClientCore, change: Change) -> Result<Option<Summary>> {

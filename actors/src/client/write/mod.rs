@@ -12,5 +12,6 @@ pub(super) mod staged;
 
 pub(super) use batch::write;
 pub(super) use outcome::{commit_result, not_of_a_draft};
+pub(super) use request::Form;
 pub use request::{Put, PutOptions, Shard, Tier};
 pub use staged::{Fill, Staged};

@@ -7,8 +7,8 @@ use shardwell_store::{
     catalog::Mode,
     limits::{MAX_OBJECT_BYTES, MAX_REPLICAS, MAX_TTL},
 };
-use shardwell_tensor::{Axis, Origin, TensorMeta};
-use shardwell_transport::{Alias, Plan, ReadOnly, Source};
+use shardwell_tensor::{Axis, DType, Origin, TensorMeta};
+use shardwell_transport::{Plan, ReadOnly, Source};
 
 use crate::{
     Error, Result,
@@ -58,6 +58,9 @@ pub struct PutOptions {
     /// Whether nodes on this host are no better than others.
     #[doc(hidden)]
     pub spread: bool,
+    /// Whether only the preferred nodes will do.
+    #[doc(hidden)]
+    pub only_preferred: bool,
 }
 
 impl Default for PutOptions {
@@ -74,6 +77,7 @@ impl Default for PutOptions {
             defer_to_staged: false,
             keep_pin: false,
             spread: false,
+            only_preferred: false,
         }
     }
 }
@@ -128,6 +132,7 @@ impl PutOptions {
             replicas: self.replicas.into(),
             fewest: self.fewest_replicas(),
             preferred: &self.preferred_nodes,
+            only_preferred: self.only_preferred,
             on_gpu: self.tier == Tier::Gpu,
             spread: self.spread,
         }
@@ -173,6 +178,15 @@ pub struct Put<'a> {
     pub(in crate::client) joins: bool,
     /// Present if other ranks may publish the same elements. It says whether this rank should be the one to write them.
     pub(in crate::client) has_turn: Option<bool>,
+    pub(in crate::client) form: Form,
+}
+
+/// How a version stores a tensor's elements.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::client) enum Form {
+    Plain,
+    Converted(DType),
+    BlockFp8,
 }
 
 /// A checked [`Put`].
@@ -200,6 +214,7 @@ impl<'a> Put<'a> {
             origin: Origin::Other,
             joins: false,
             has_turn: None,
+            form: Form::Plain,
         }
     }
 
@@ -227,6 +242,17 @@ impl<'a> Put<'a> {
         Self { origin, ..self }
     }
 
+    /// In a version, stores float32, bfloat16 or float16 elements as another of those types.
+    pub fn converted(self, dtype: DType) -> Self {
+        Self { form: Form::Converted(dtype), ..self }
+    }
+
+    /// In a version, stores such elements as `float8_e4m3fn`, with a float32 scale for each 128 x 128 block of the last two
+    /// dimensions. The scales are a tensor whose name ends in `_scale_inv`. A shard must have whole blocks.
+    pub fn block_fp8(self) -> Self {
+        Self { form: Form::BlockFp8, ..self }
+    }
+
     /// Stores `header` in front of a tensor's elements, for formats that keep one there.
     #[doc(hidden)]
     pub fn header(mut self, header: &'a [u8]) -> Self {
@@ -247,32 +273,32 @@ impl<'a> Put<'a> {
         Self { has_turn: Some(has_turn), ..self }
     }
 
-    pub(in crate::client) fn element_bytes(&self) -> u64 {
+    fn element_bytes(&self) -> u64 {
         self.elements.as_ref().map_or(0, |view| view.layout.data_len())
     }
 
-    /// The same content as an ordinary object under another key.
-    pub(in crate::client) fn standalone_as(&self, key: Key) -> Put<'_> {
-        let elements = self.elements.as_ref().map(|view| TensorSource {
-            memory: view.memory.reborrow(),
-            first: view.first,
-            layout: view.layout.clone(),
-        });
-        let pieces = self.pieces.iter().map(Alias::reborrow).collect();
-        Put {
-            key,
-            pieces,
-            elements,
-            pages: None,
-            shard: self.shard.clone(),
-            origin: self.origin,
-            joins: false,
-            has_turn: None,
-        }
+    /// The memory of its elements.
+    pub(in crate::client) fn into_memory(self) -> Option<Source<'a>> {
+        self.elements.map(|view| view.memory)
+    }
+
+    /// Its elements and their place in the whole, if they are stored as a tensor.
+    pub(in crate::client) fn describe(&self) -> Result<Option<(TensorMeta, &TensorSource<'a>)>> {
+        self.key.check().map_err(Error::InvalidArgument)?;
+        let (Some(view), Some(Shard { axes, full_shape, offset })) = (&self.elements, &self.shard) else {
+            return Ok(None);
+        };
+        let (dtype, shape) = (view.layout.dtype(), view.layout.shape());
+        let mut meta = TensorMeta::describe(dtype, shape, axes, full_shape.as_deref(), offset.as_deref())?;
+        meta.origin = self.origin;
+        Ok(Some((meta, view)))
     }
 
     pub(in crate::client) fn content(&self) -> Result<Content<'a>> {
         self.key.check().map_err(Error::InvalidArgument)?;
+        if self.form != Form::Plain {
+            return Err(invalid!("only the tensors of a version are converted"));
+        }
         if let Some(pages) = &self.pages {
             let (shard, size) = (pages.shard(), pages.shard().data_len());
             check_size(size)?;
@@ -286,16 +312,8 @@ impl<'a> Put<'a> {
         let mut content = Content { size, tensor: None, plan };
         let Some(view) = &self.elements else { return Ok(content) };
         content.plan.push(&view.memory, view.layout.plan_whole(data_offset, view.first))?;
-        if let Some(shard) = &self.shard {
-            let (full_shape, offset) = (shard.full_shape.as_deref(), shard.offset.as_deref());
-            let mut meta = TensorMeta::describe(
-                view.layout.dtype(),
-                view.layout.shape(),
-                &shard.axes,
-                full_shape,
-                offset,
-            )?;
-            (meta.data_offset, meta.origin) = (data_offset, self.origin);
+        if let Some((mut meta, _)) = self.describe()? {
+            meta.data_offset = data_offset;
             content.tensor = Some(Arc::new(meta));
         }
         Ok(content)

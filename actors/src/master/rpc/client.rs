@@ -193,6 +193,12 @@ impl ClientRpc for ClientService {
         mode: Mode,
     ) -> Answer<Vec<Reserved>> {
         check_request(keys.iter().map(|(key, _)| key.as_bytes().len()))?;
+        // Copies that nothing evicts would take the room of the next version.
+        if keys.iter().any(|(key, _)| models::relayed_version(key.as_bytes()).is_some())
+            && (!self.0.evicts || self.0.replica.catalog().cluster_version() < 2)
+        {
+            return Err(MasterError::Invalid("this cluster keeps no relayed copies".into()));
+        }
         self.0.proposer.reserve(holder, keys.into_vec(), mode).await
     }
 

@@ -72,13 +72,17 @@ frozen! {
         Open { model: String, which: Which, holder: Ticket },
         Retire(ids: Vec<u64>),
         Tidy;
-        freezing { newer @ (Self::Report { .. } | Self::Enter { .. } | Self::Lose(_)) => newer.for_version_1().convert(), }
+        freezing {
+            newer @ (Self::Report { .. } | Self::Enter { .. } | Self::Lose(_) | Self::Rely { .. }) => {
+                newer.for_version_1().convert()
+            }
+        }
         thawing {
             Self::Fail { id, cause } if let Some(failure) = parse_failure(&cause) => Current::Report { id, failure },
         }
     }
     struct Summary = models::Summary {
-        id: u64, terms: Terms, state: State, enlisted: u32, finished: u32, shards: u64; without { peak: 0 }
+        id: u64, terms: Terms, state: State, enlisted: u32, finished: u32, shards: u64; without { peak: 0, changed: 0 }
     }
     struct ShardPage = protocol::ShardPage { shards: Vec<(Key, Object)>, after: Option<Key> }
 }

@@ -7,8 +7,11 @@ use shardwell_store::{
     models::{self, Change, State, Summary, Which},
 };
 
-use super::versions;
-use crate::{Error, Result, client::call::ClientCore, deadline::deadline_after};
+use crate::{
+    Error, Result,
+    client::{call::ClientCore, weights::versions},
+    deadline::deadline_after,
+};
 
 /// Has `holder` keep the version. If there is none yet, this waits for at most `wait`.
 pub(super) async fn open(

@@ -1,0 +1,28 @@
+//! What the parts of one pull share.
+
+use super::{
+    relay,
+    shards::{Listings, Read},
+};
+use crate::{Result, client::call::ClientCore};
+
+#[derive(Clone, Copy)]
+pub(super) struct Reader<'a> {
+    pub client: &'a ClientCore,
+    pub listings: &'a Listings,
+    pub relays: bool,
+}
+
+impl Reader<'_> {
+    /// The reads fill different bytes.
+    pub async fn read(self, mut reads: Vec<Read<'_>>) -> Result<()> {
+        reads.retain(|read| !read.copy.is_empty());
+        // Readers of one version begin at different tensors, and so on different nodes.
+        let turn = self.client.connection.env.random() as usize % reads.len().max(1);
+        reads.rotate_left(turn);
+        match self.relays {
+            true => Box::pin(relay::read_through_host(self.client, self.listings, reads)).await,
+            false => Box::pin(relay::read_from_sources(self.client, self.listings, reads)).await,
+        }
+    }
+}
