@@ -10,6 +10,7 @@ SUITES = {
     "mooncake": ["mooncake-transfer-engine-non-cuda==0.3.13.post1", "torch"],
     "lmcache": ["lmcache==0.5.6"],
     "sglang": ["sglang==1.0.1"],
+    "verl": ["verl==0.9.1", "fastapi", "torch", "uvicorn"],
     "vllm": ["vllm==0.35.0"],
     # Our own connector, in whole engines of the two newest releases.
     "connector-0.36.0": [],
@@ -32,7 +33,7 @@ def run(suite: str, wheel: Path) -> bool:
     )
     subprocess.run([*install, "--reinstall-package", "shardwell", wheel], check=True)
     # The differential test needs the real `mooncake` beside our adapter, and our connector needs no adapter.
-    launcher = [] if name in ("mooncake", "connector") else [home / "bin/shardwell", "run", "--"]
+    launcher = [] if name in ("mooncake", "connector", "verl") else [home / "bin/shardwell", "run", "--"]
     files = sorted((ROOT / "interop").glob(f"test_{name}*.py"))
     tests = [home / "bin/python", "-m", "pytest", "-q", "--timeout=900", *files]
     return subprocess.run([*launcher, *tests]).returncode == 0

@@ -11,6 +11,7 @@ from ._lease import Lease
 from ._parallel import Axis, Shard, dp, ep, pp, tp
 from ._reports import Latency, PartStat, ShardStat, Stat, Statistics, TensorSpec, Traffic, VersionInfo
 from ._staged import StagedWrite
+from ._state import BlockFP8
 from ._store import Store, connect, open
 from ._weights import Version
 from .errors import (
@@ -38,6 +39,7 @@ __all__ = [
     "AbortedError",
     "AccessDeniedError",
     "Axis",
+    "BlockFP8",
     "ClosedError",
     "ConflictError",
     "IncompatibleError",

@@ -6,7 +6,8 @@ import builtins
 import json
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, Self, Unpack
 
 from . import _native
@@ -14,11 +15,12 @@ from ._batches import Key, key_list, one_each, only, settle
 from ._lease import Lease
 from ._options import PutOptions, to_options
 from ._parallel import Shard
+from ._publish import Background, next_items, rooms_within, to_items
 from ._reader import Reader
 from ._reports import Stat, Statistics, Traffic, VersionInfo, to_stat, to_statistics
 from ._staged import StagedWrite
 from ._views import bytes_of, view_of
-from ._weights import Targets, Version, to_publish
+from ._weights import Targets, Version
 from ._world import place_in_world, run_of_world
 from .errors import InvalidArgumentError, ShardwellError
 
@@ -108,9 +110,14 @@ class Store(Reader):
     def __init__(self, client: _native.Client) -> None:
         self._client = client
         self._close = weakref.finalize(self, client.close)
+        self._background = Background()
 
     def close(self) -> None:
-        """Leaves the cluster. It also happens when the store is collected or the program ends."""
+        """Leaves the cluster. It also happens when the store is collected or the program ends.
+
+        It first waits for the steps that `start_publish` has begun.
+        """
+        self._background.wait()
         self._close()
 
     def __enter__(self) -> Self:
@@ -212,7 +219,7 @@ class Store(Reader):
         self,
         model: str,
         step: int,
-        state: Mapping[str, Any],
+        state: Mapping[str, Any] | Iterator[tuple[str, Any]],
         *,
         rank: int | None = None,
         ranks: int | None = None,
@@ -221,11 +228,15 @@ class Store(Reader):
         prefer: str | Sequence[str] | None = None,
         wait: float = 600.0,
         run: str | None = None,
+        dtype: Any = None,
+        delta: bool = False,
+        in_place: bool = False,
     ) -> None:
         """Publishes this rank's part of one training step. It returns once the whole version is visible.
 
         Args:
-            state: Maps names to whole tensors, `Shard`s, torch DTensors, or lists of them.
+            state: Maps names to whole tensors, `Shard`s, torch DTensors, `BlockFP8`s, or lists of them. An
+                iterator of names and such values is written one pair at a time.
             rank: This rank among `ranks`, all of which must call this at once. The default is the place in
                 `torch.distributed` if `state` has DTensors, and else a lone publisher.
             keep: How many of the model's versions stay, this one included.
@@ -234,24 +245,72 @@ class Store(Reader):
             wait: Seconds to wait for the other ranks: to begin, and again to finish.
             run: A name that all ranks share, and that is new each time the trainer starts. Ranks of
                 different runs never share a version. The ranks of `torch.distributed` have one by default.
+            dtype: What to store all float32, bfloat16 and float16 tensors as, or a mapping of that by name.
+            delta: Stores only what has changed since this store's last step, which it keeps in host memory.
+            in_place: Copies nothing. Readers take the tensors from this process, and get `StaleError` once
+                those change. Their memory must not be freed until the next step is published.
         """
-        place, preferred = place_in_world(state, rank, ranks), to_options(False, prefer=prefer).preferred
-        options = (*place, keep, replicas, preferred, wait, run_of_world(*place) if run is None else run)
-        _native.publish(self._client, model, step, lambda: to_publish(state), options)
+        if in_place and isinstance(state, Iterator):
+            raise InvalidArgumentError("an iterator cannot be published in place")
+        _, publisher = self._publisher(
+            model, step, state, rank, ranks, keep, replicas, prefer, wait, run, delta
+        )
+        if isinstance(state, Iterator):
+            publisher.publish_gradually(lambda: next_items(state, dtype))
+        else:
+            (publisher.publish_in_place if in_place else publisher.publish)(lambda: to_items(state, dtype))
+
+    def start_publish(
+        self,
+        model: str,
+        step: int,
+        state: Mapping[str, Any],
+        *,
+        budget: int | str | None = None,
+        rank: int | None = None,
+        ranks: int | None = None,
+        keep: int = 2,
+        replicas: int = 1,
+        prefer: str | Sequence[str] | None = None,
+        wait: float = 600.0,
+        run: str | None = None,
+        dtype: Any = None,
+        delta: bool = False,
+    ) -> Future[None]:
+        """Like `publish`, but returns once the tensors may change. The future ends when the step is visible.
+
+        Tensors are copied aside on their own device. `budget` limits that on each, and is by default half of
+        the free memory. What does not fit is written to the store before this returns. The rank's step
+        before this one is waited for first.
+        """
+        place, publisher = self._publisher(
+            model, step, state, rank, ranks, keep, replicas, prefer, wait, run, delta
+        )
+        limit = None if budget is None else _size(budget)
+        publisher.start(lambda: to_items(state, dtype), rooms_within(limit), limit)
+        return self._background.finish(place, publisher, self)
 
     def version(
-        self, model: str, step: int | None = None, *, after: int | None = None, wait: float | None = None
+        self,
+        model: str,
+        step: int | None = None,
+        *,
+        after: int | None = None,
+        wait: float | None = None,
+        relay: bool = True,
     ) -> Version:
         """Opens the latest version of a model, the one with `step`, or the latest once it is `after` a step.
 
         A version that a trainer publishes after going back counts as after the steps that it went back from.
         If there is none, it waits for `wait` seconds, and then raises `NotFoundError`. The default is no
         wait, or with `after` ten minutes.
+
+        On a host that has a node, readers share what they fetch from other hosts, unless `relay` is False.
         """
         if step is not None and after is not None:
             raise InvalidArgumentError("give a step, or a step to come after, but not both")
         seconds = wait if wait is not None else 0 if after is None else 600
-        return Version(self._client, _native.open_version(self._client, model, step, after, seconds))
+        return Version(self._client, _native.open_version(self._client, model, step, after, seconds, relay))
 
     def pull(
         self,
@@ -261,9 +320,10 @@ class Store(Reader):
         *,
         after: int | None = None,
         wait: float | None = None,
+        relay: bool = True,
     ) -> int:
         """Opens a `version`, fills `targets` from it as `Version.pull` does, and returns its step."""
-        with self.version(model, step, after=after, wait=wait) as version:
+        with self.version(model, step, after=after, wait=wait, relay=relay) as version:
             version.pull(targets)
             return version.step
 
@@ -316,6 +376,31 @@ class Store(Reader):
     def node_name(self) -> str | None:
         """The name of the node that this process lends its memory as, if it does."""
         return self._client.node_name()
+
+    def _publisher(
+        self,
+        model: str,
+        step: int,
+        state: object,
+        rank: int | None,
+        ranks: int | None,
+        keep: int,
+        replicas: int,
+        prefer: str | Sequence[str] | None,
+        wait: float,
+        run: str | None,
+        delta: bool,
+    ) -> tuple[tuple[str, int], _native.Publisher]:
+        (rank, ranks), preferred = (
+            place_in_world(state, rank, ranks),
+            to_options(False, prefer=prefer).preferred,
+        )
+        run = run_of_world(rank, ranks) if run is None else run
+        publisher = _native.Publisher(
+            self._client, model, step, (rank, ranks, keep, replicas, preferred, wait, run, delta)
+        )
+        self._background.wait((model, rank))
+        return (model, rank), publisher
 
     def _put_bytes(
         self, keys: Iterable[Key], values: Iterable[Any], replace: bool, options: PutOptions

@@ -10,6 +10,8 @@ from .errors import InvalidArgumentError
 
 HOST = -1
 UNKNOWN_DEVICE = -2
+# These are converted into each other.
+FLOATS = frozenset(["float32", "bfloat16", "float16"])
 _DLPACK_HOST_DEVICES = (1, 3)
 _DLPACK_CUDA_DEVICES = (2, 13)
 _LEGACY_STREAM = 1
@@ -46,6 +48,8 @@ def view_of(value: Any, *, writable: bool = False) -> View:
     """Describes a torch tensor, a NumPy array, or any buffer or DLPack object."""
     if is_torch(value):
         return _torch_view(value, writable)
+    if isinstance(value, View):
+        return value
     import numpy
 
     if isinstance(value, numpy.ndarray | numpy.generic):
@@ -125,17 +129,23 @@ def _dlpack_view(value: Any, writable: bool) -> View:
     return View(capsule, address, dtype, shape, strides, ordinal if on_gpu else HOST, _LEGACY_STREAM)
 
 
+def torch_dtype(name: str) -> Any:
+    if (dtype := getattr(sys.modules["torch"], name, None)) is None:
+        raise InvalidArgumentError(f"this torch has no dtype {name}")
+    return dtype
+
+
 def wrap(buffer: Any, dtype: str, shape: Sequence[int], library: str, offset: int = 0) -> Any:
     """A tensor of `library` that shares the buffer's bytes from `offset` on."""
     if library == "torch":
         import torch
 
         if 0 in shape:
-            return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-        return torch.frombuffer(buffer, dtype=getattr(torch, dtype), offset=offset).view(shape)
+            return torch.empty(shape, dtype=torch_dtype(dtype), device="cpu")
+        return torch.frombuffer(buffer, dtype=torch_dtype(dtype), offset=offset).view(shape)
     import numpy
 
-    if dtype.endswith("_x2"):
+    if dtype.endswith(("_x2", "_x4")):
         raise InvalidArgumentError(f"NumPy has no packed type like {dtype}; ask for torch")
     if dtype.startswith(("bfloat", "float8")):
         # Importing it teaches NumPy these names.

@@ -7,20 +7,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from ._dtensor import is_dtensor
+from ._state import unwrap
 from .errors import InvalidArgumentError
 
 _runs: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
-def place_in_world(state: Mapping[str, Any], rank: int | None, ranks: int | None) -> tuple[int, int]:
+def place_in_world(state: object, rank: int | None, ranks: int | None) -> tuple[int, int]:
     if rank is not None and ranks is not None:
         return rank, ranks
     if rank is not None or ranks is not None:
         raise InvalidArgumentError("give both rank and ranks, or neither")
     values = state.values() if isinstance(state, Mapping) else []
-    if not any(
-        is_dtensor(part) for value in values for part in (value if isinstance(value, list) else [value])
-    ):
+    if not any(is_dtensor(part) for value in values for part, _ in unwrap(value)):
         return 0, 1
     import torch.distributed
 

@@ -192,15 +192,22 @@ class AsyncStore(_Async[Store], _AsyncReader):
         return AsyncLease._opening(self._threads, lambda: self.blocking.lease(keys, ttl))
 
     def version(
-        self, model: str, step: int | None = None, *, after: int | None = None, wait: float | None = None
+        self,
+        model: str,
+        step: int | None = None,
+        *,
+        after: int | None = None,
+        wait: float | None = None,
+        relay: bool = True,
     ) -> _Opening[AsyncVersion]:
         """`Store.version`, for `await` or `async with`."""
         return AsyncVersion._opening(
-            self._threads, lambda: self.blocking.version(model, step, after=after, wait=wait)
+            self._threads, lambda: self.blocking.version(model, step, after=after, wait=wait, relay=relay)
         )
 
     close = _threaded(Store.close)
     publish = _threaded(Store.publish)
+    start_publish = _threaded(Store.start_publish)
     pull = _threaded(Store.pull)
     versions = _threaded(Store.versions)
     remove_versions = _threaded(Store.remove_versions)

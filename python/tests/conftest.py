@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+import namespaces
 import shardwell
 from cluster import Cluster
 from fabric import Fabric, build_libraries
@@ -56,6 +57,23 @@ def store(request):
         opened.remove_prefix("")
         for model in {version.model for version in opened.versions()}:
             opened.remove_versions(model)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return request.param
+
+
+@pytest.fixture
+def network(tmp_path):
+    if not namespaces.are_available():
+        pytest.skip("needs iproute2 and the right to make network namespaces")
+    with contextlib.ExitStack() as stack:
+        yield namespaces.Network(stack, tmp_path / "hosts")
 
 
 @pytest.fixture

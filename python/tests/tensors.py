@@ -95,3 +95,42 @@ def check_conversions(store, device):
         for name, tensor in state.items():
             got, numbers = targets[name].cpu(), ~tensor.isnan()
             assert same_bits(got[numbers], tensor.to(dtype)[numbers]) and got[~numbers].isnan().all(), name
+
+
+def same_values(a, b):
+    """Like `same_bits`, but any NaN equals any other."""
+    a, b = a.detach().cpu(), b.detach().cpu()
+    numbers = ~b.float().isnan()
+    bits = (
+        [tensor.view(_SAME_SIZE[tensor.itemsize])[numbers] for tensor in (a, b)]
+        if a.shape == b.shape
+        else None
+    )
+    return a.dtype == b.dtype and bool(bits) and torch.equal(*bits) and a.float()[~numbers].isnan().all()
+
+
+def nudge(tensor, share):
+    """Changes the last bit of about this share of the elements."""
+    bits = tensor.view(_SAME_SIZE[tensor.itemsize])
+    bits ^= (torch.rand(tensor.shape, device=tensor.device) < share).to(bits.dtype)
+
+
+def quantize(weight):
+    """The reference for block-scaled FP8: the values, and the scales."""
+    rows, columns = weight.shape[-2:]
+    padded = torch.nn.functional.pad(weight.float(), (0, -columns % 128, 0, -rows % 128))
+    largest = padded.unflatten(-1, (-1, 128)).unflatten(-3, (-1, 128)).abs().amax((-1, -3))
+    # Given a number, torch may multiply by its inverse.
+    scales = largest / torch.full_like(largest, 448)
+    scales = torch.where(scales > 0, scales, 1)
+    return (weight.float() / _spread(scales, weight)).clamp(-448, 448).to(torch.float8_e4m3fn), scales
+
+
+def dequantize(values, scales):
+    return values.float() * _spread(scales, values)
+
+
+def _spread(scales, tensor):
+    return scales.repeat_interleave(128, -2).repeat_interleave(128, -1)[
+        ..., : tensor.shape[-2], : tensor.shape[-1]
+    ]

@@ -10,7 +10,7 @@ import shardwell
 from chains import check_random_loader
 from shardwell.compat import memcache
 from shardwell.compat.mooncake.store import MooncakeDistributedStore
-from tensors import DTYPES, check_conversions, check_random_resharding, random_bits, same_bits
+from tensors import DTYPES, check_random_resharding, random_bits, same_bits
 from test_memcache import join as join_memcache
 from test_tensors import OnlyDLPack
 
@@ -165,8 +165,3 @@ def test_both_adapters_copy_ranges_of_gpu_memory(mooncake, shared_cluster):
 def test_any_loader_gets_torchs_bits_from_any_sharding(store):
     for seed in range(40):
         check_random_loader(store, random.Random(seed), seed, "cuda", 7 if seed % 8 else 700)
-
-
-def test_conversions_round_as_torch_does():
-    with shardwell.open("256MiB") as store:
-        check_conversions(store, "cuda")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import shardwell
 from cluster import PROGRAM
 from tensors import DTYPES, NEWER_DTYPES, random_bits, same_bits
 
@@ -64,7 +65,23 @@ def test_microscaling_tensors_have_the_shapes_that_torch_gives_them(cli, shared_
     assert 'cannot hold tensor "pair" of float4_e2m1fn_x2' in cli("export", "mx", tmp_path / "no", fails=True)
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [("F4", [2, 3]), ("F6_E2M3", [4]), ("F6_E3M2", [4])])
+def test_six_bit_values_are_carried_in_fours(cli, shared_cluster, tmp_path):
+    header = {
+        name: {"dtype": name, "shape": [2, 4], "data_offsets": [at, at + 6]}
+        for name, at in [("F6_E2M3", 0), ("F6_E3M2", 6)]
+    }
+    text = json.dumps(header).encode()
+    (tmp_path / "six.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + bytes(range(12)))
+    cli("import", tmp_path / "six.safetensors")
+    assert shared_cluster.observer.version("six").tensors["F6_E3M2"] == shardwell.TensorSpec(
+        "float6_e3m2fn_x4", (2, 1)
+    )
+    cli("export", "six", tmp_path / "again.safetensors")
+    again = (tmp_path / "again.safetensors").read_bytes()
+    assert again[-12:] == bytes(range(12)) and header.items() <= json.loads(again[8:-12]).items()
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("F4", [2, 3]), ("F6_E2M3", [2, 2]), ("F6_E3M2", [4, 1])])
 def test_values_that_straddle_bytes_are_refused_by_name(cli, tmp_path, dtype, shape):
     header = json.dumps({"odd": {"dtype": dtype, "shape": shape, "data_offsets": [0, 3]}}).encode()
     (tmp_path / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import shardwell
 from chains import follow, random_boxes, random_chain
 from engines import Engine, checkpoint, copy_loader
 from shardwell.compat import modelexpress as mx
@@ -178,3 +179,70 @@ def test_a_plan_sorts_its_sources(monkeypatch):
     assert not mx.plan_transfer(capture, sources, max_segments_per_copy=8).full_pulls
     with pytest.raises(ValueError, match="at least 1"):
         mx.plan_transfer(capture, sources, max_segments_per_copy=0)
+
+
+class Receiver(mx.ReshardReceiver):
+    def __init__(self, engine, masters):
+        place = {"local_rank": 0, "global_rank": 0, "listen_port": 0, "device": torch.device("cpu")}
+        super().__init__(model_name="m", mx_server=masters, agent_name="r", num_trainer_sources=1, **place)
+        self.engine = engine
+
+    def _capture(self, manifest):
+        layouts = {
+            name: (parameter.shape, parameter.dtype) for name, parameter in self.engine.named_parameters()
+        }
+        return mx.capture_geometry(self.engine, manifest), layouts
+
+    def _install(self, recv_buffers):
+        self.engine.load_state_dict(recv_buffers, strict=False)
+
+
+def publish_halves(store, step, weights):
+    def halves(tensor):
+        offsets = [[start] + [0] * (tensor.ndim - 1) for start in (0, len(tensor) // 2)]
+        parts = zip(tensor.chunk(2), offsets, strict=True)
+        return [
+            mx.PublishedShard("trainer", 0, part.data_ptr(), offset, part.shape) for part, offset in parts
+        ]
+
+    tensors = [mx.PublishedTensor(n, t.dtype, t.itemsize, t.shape, halves(t)) for n, t in weights.items()]
+    mx.publish_tensors(store, "m", step, tensors)
+
+
+def test_a_receiver_refits_from_its_trainers_memory_and_never_from_another_step(make_cluster):
+    cluster, weights, expected = make_cluster(), checkpoint(torch.bfloat16), Engine(1, 2)
+    receiver = Receiver(Engine(1, 2), cluster.masters)
+    for step in range(2):
+        for tensor in weights.values():
+            tensor.add_(1)
+        publish_halves(cluster.observer, step, weights)
+        metrics = receiver.update_weights(step)
+        expected.load_weights(weights.items())
+        assert all(map(torch.equal, receiver.engine.parameters(), expected.parameters()))
+        needed = sum(2 * parameter.numel() for parameter in expected.parameters())
+        assert (metrics["step"], metrics["bytes_received"], metrics["converts"]) == (
+            step,
+            needed,
+            len(weights),
+        )
+    weights["o"].zero_()
+    with pytest.raises(shardwell.StaleError):
+        receiver.update_weights(1)
+    with pytest.raises(shardwell.NotFoundError):
+        receiver.update_weights(2, timeout=0.01)
+    assert all(map(torch.equal, receiver.engine.parameters(), expected.parameters()))
+
+
+def test_a_receiver_refuses_before_any_byte_moves(make_cluster, monkeypatch):
+    cluster, weights = make_cluster(), checkpoint()
+    del weights["o"]
+    publish_halves(cluster.observer, 0, weights)
+    receiver = Receiver(Engine(0, 1), cluster.masters)
+    monkeypatch.setenv("MX_RESHARD_REQUIRE_FULL_COVERAGE", " True ")
+    with pytest.raises(mx.IncompleteRefit, match=r"misses \['o'\]"):
+        receiver.update_weights(0)
+    monkeypatch.setenv("MX_RESHARD_COVERAGE_FLOOR", "0.5")
+    receiver.engine.norm.weight_loader = lambda parameter, weight, _: parameter.data.copy_(weight * 2)
+    with pytest.raises(mx.UnsupportedReshard, match="'norm'"):
+        receiver.update_weights(0)
+    assert receiver._bytes_read() == 0

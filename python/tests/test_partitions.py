@@ -1,14 +1,8 @@
-"""Hosts with addresses of their own, in network namespaces, and links between them that really go silent."""
+"""Links between hosts that really go silent."""
 
-import contextlib
-import itertools
 import json
-import os
-import shutil
 import subprocess
 import sys
-
-import pytest
 
 from cluster import PROGRAM, wait_for
 
@@ -30,70 +24,11 @@ for line in sys.stdin:
 """
 
 
-class Network:
-    """One namespace for each host, joined by a bridge in another. Nothing leads out of it."""
-
-    def __init__(self, stack, hosts_file):
-        self.stack, self.hosts_file, self.addresses = stack, hosts_file, {}
-        self.numbers = itertools.count(1)
-        for name in ["switch", *HOSTS]:
-            subprocess.run(["ip", "netns", "add", self.namespace(name)], check=True)
-            stack.callback(subprocess.run, ["ip", "netns", "delete", self.namespace(name)])
-        self.ip("switch", "link add name hub up type bridge")
-        for host in HOSTS:
-            self.ip(
-                "switch",
-                f"link add to-{host} up master hub type veth peer name eth0 netns {self.namespace(host)}",
-            )
-            self.renumber(host)
-            self.ip(host, "link set eth0 up")
-            self.ip(host, "link set lo up")
-
-    def renumber(self, host):
-        self.addresses[host] = f"10.99.0.{next(self.numbers)}"
-        self.ip(host, "address flush dev eth0")
-        self.ip(host, f"address add {self.addresses[host]}/24 dev eth0")
-        self.hosts_file.write_text("".join(f"{address} {name}\n" for name, address in self.addresses.items()))
-
-    def namespace(self, host):
-        return f"shardwell-{os.getpid()}-{host}"
-
-    def ip(self, host, command):
-        subprocess.run(["ip", "-n", self.namespace(host), *command.split()], check=True)
-
-    def start(self, host, *command, **options):
-        named = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', self.hosts_file, *command]
-        process = subprocess.Popen(["ip", "netns", "exec", self.namespace(host), *named], **options)
-        self.stack.enter_context(process)
-        self.stack.callback(process.kill)
-        return process
-
-    @contextlib.contextmanager
-    def cut_off(self, *hosts):
-        """Their links stay up, so nothing tells them or their peers. They come back with new addresses."""
-        for host in hosts:
-            self.ip("switch", f"link set to-{host} nomaster")
-        yield
-        for host in hosts:
-            self.renumber(host)
-            self.ip("switch", f"link set to-{host} master hub")
-
-
-@pytest.fixture
-def network(tmp_path):
-    if (
-        not shutil.which("ip")
-        or subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode
-    ):
-        pytest.skip("needs iproute2 and the right to make network namespaces")
-    with contextlib.ExitStack() as stack:
-        yield Network(stack, tmp_path / "hosts")
-
-
 def test_no_call_fails_while_a_leader_and_then_one_node_after_another_are_cut_off(
     network, token, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("SHARDWELL_TLS", "1")
+    network.add(*HOSTS)
     for host in HOSTS[:6]:
         flags = ["node", "--masters", MASTERS, "--memory", "64m"]
         if host.startswith("m"):

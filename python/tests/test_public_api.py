@@ -48,6 +48,8 @@ def members(name, value):
 
 def python_names():
     modules = [module.name for module in pkgutil.walk_packages(shardwell.__path__, "shardwell.")]
+    # verl's plug-in cannot be imported without verl, and interop/test_verl.py calls it as verl does.
+    modules.remove("shardwell.verl")
     for name in ["shardwell", *(name for name in modules if "._" not in name)]:
         module = importlib.import_module(name)
         for member in getattr(module, "__all__", None) or vars(module):

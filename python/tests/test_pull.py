@@ -16,17 +16,12 @@ import shardwell
 from chains import check_random_loader
 from engines import Engine, checkpoint
 from shardwell import InvalidArgumentError, NotFoundError, Shard, UnsupportedViewError, capture, tp
-from tensors import check_conversions, random_bits, same_bits
+from tensors import random_bits, same_bits
 
 
 def test_any_loader_gets_torchs_bits_from_any_sharding(store):
     for seed in range(60):
         check_random_loader(store, random.Random(seed), seed, "cpu")
-
-
-def test_conversions_round_as_torch_does():
-    with shardwell.open("256MiB") as store:
-        check_conversions(store, "cpu")
 
 
 def test_state_dicts_shards_and_arrays_are_filled_in_place(store):

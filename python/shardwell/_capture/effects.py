@@ -95,6 +95,19 @@ class Effects(Recorder):
         if not (named or view.is_meta or place_of(view) in self.dependencies):
             self.dependencies[place_of(view)] = Dependency(None, view, view.clone())
 
+    def write(self, operator: str, target: Any, args: Any) -> None:
+        """Takes the place of an operator that would change a tensor which the loader did not make."""
+        if operator not in ("zero_", "fill_", "copy_"):
+            raise self.refuse(f"the loader applies `{operator}` to {self.describe(target)}")
+        source = 0 if operator == "zero_" else args[1]
+        if not isinstance(source, torch.Tensor):
+            values = torch.full([], source, dtype=target.dtype, device="cpu")
+        elif source.is_meta:
+            raise self.refuse(f"the loader fills {self.describe(target)} from `meta`, which has no values")
+        else:
+            values = source.to("cpu", target.dtype, copy=True)
+        self.writes.append(Constant(target.detach(), values.expand(target.shape)))
+
 
 class _Operators(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, effects: Effects) -> None:
@@ -121,7 +134,8 @@ class _Operators(TorchDispatchMode):  # type: ignore[misc]
         if name not in _SHAPE_ONLY:
             self._read([tensor for tensor in inputs if not any(tensor is out for out in written)], written)
         for target in filter(self.is_older, written):
-            return self._write(name, target, args)
+            self._effects.write(name, target, args)
+            return target
         result = operator(*args, **kwargs)
         made = {storage_of(tensor) for tensor in _tensors(result)} - set(map(storage_of, inputs))
         self._made |= made
@@ -138,21 +152,6 @@ class _Operators(TorchDispatchMode):  # type: ignore[misc]
                 raise self._effects.refuse(f"the loader uses random numbers for {target}")
             if self.is_older(source):
                 self._effects.read(source)
-
-    def _write(self, name: str, target: Any, args: Any) -> Any:
-        if name not in ("zero_", "fill_", "copy_"):
-            raise self._effects.refuse(f"the loader applies `{name}` to {self._effects.describe(target)}")
-        source = 0 if name == "zero_" else args[1]
-        if not isinstance(source, torch.Tensor):
-            values = torch.full([], source, dtype=target.dtype, device="cpu")
-        elif source.is_meta:
-            raise self._effects.refuse(
-                f"the loader fills {self._effects.describe(target)} from `meta`, which has no values"
-            )
-        else:
-            values = source.to("cpu", target.dtype, copy=True)
-        self._effects.writes.append(Constant(target.detach(), values.expand(target.shape)))
-        return target
 
 
 class _Methods(TorchFunctionMode):  # type: ignore[misc]
@@ -215,9 +214,13 @@ _one_at_a_time = threading.RLock()
 def record(module: Any, load: Callable[[Any], object], tensors: Mapping[str, TensorSpec]) -> Effects:
     effects = Effects(module)
     weights = placeholders([(name, spec.dtype, spec.shape) for name, spec in tensors.items()], effects)
+    watch(module, load, weights, effects)
+    return effects
+
+
+def watch(module: Any, load: Callable[[Any], object], weights: Mapping[str, Any], effects: Effects) -> None:
     operators = _Operators(effects)
     with _one_at_a_time, kept(module), _inline_pools(effects), _Methods(effects, operators), operators:
         run_loader(load, weights.items())
     if effects.first_refusal:
         raise effects.first_refusal
-    return effects

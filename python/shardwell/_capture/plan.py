@@ -1,7 +1,7 @@
 """What a pull does in place of a loader."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import _native
@@ -54,6 +54,26 @@ class LoadPlan:
         self._ties: set[tuple[str, str, int]] = set()
         self.untouched: list[str] = []
         """The parameters and buffers that get nothing from a published tensor, or are only partly written."""
+        self.fallback: list[str] = []
+        """The published tensors that each pull gives to the loader itself, whole."""
+        self._loader: Callable[[Any], object] | None = None
+
+    def _holds(self) -> bool:
+        """Whether the module is still as it was captured."""
+        try:
+            self._check_layouts(state_of(self._module))
+            self._check_dependencies()
+        except InvalidArgumentError:
+            return False
+        return True
+
+    def _load_fallback(self, weights: Callable[..., Iterator[tuple[str, Any]]]) -> None:
+        if self._loader and self.fallback:
+            torch = sys.modules["torch"]
+            with torch.no_grad():
+                self._loader(weights(self.fallback))
+            for gpu in {tensor.device for tensor in state_of(self._module).values() if tensor.is_cuda}:
+                torch.cuda.current_stream(gpu).synchronize()
 
     def _targets(self, tensors: Mapping[str, TensorSpec]) -> Iterator[tuple[str, _native.Chain, Any]]:
         """Parameters are looked up anew each time, since an engine may free and reallocate them."""

@@ -1,4 +1,4 @@
-"""`ShardwellConnector`, the KV connector that vLLM finds through this package's entry point."""
+"""What vLLM finds through this package's entry point: a KV connector, a weight transfer engine and a loader."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,14 @@ __all__ = ["ShardwellConnector"]
 def _register() -> None:
     """vLLM calls this plug-in in every process, whichever connector it uses."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+    from vllm.model_executor.model_loader import register_model_loader
 
+    from ._loader import ShardwellModelLoader
+
+    engine = f"{__name__}._transfer", "ShardwellWeightTransferEngine"
+    WeightTransferEngineFactory.register_engine("shardwell", *engine)
+    register_model_loader("shardwell")(ShardwellModelLoader)
     KVConnectorFactory.register_connector("ShardwellConnector", __name__, "ShardwellConnector")
 
 

@@ -89,6 +89,7 @@ class Scheduler:
         self.store = settings.connect(config.model_config.served_model_name, None, place)
         self.store.count_engine()
 
+        self._follows_steps = getattr(config.weight_transfer_config, "backend", None) == "shardwell"
         self._adapters = Adapters()
         self._attempts: weakref.WeakKeyDictionary[Any, _Attempt] = weakref.WeakKeyDictionary()
         self._unsaved: dict[str, Any] = {}
@@ -320,7 +321,11 @@ class Scheduler:
     def _on_rpc(self, call: Callable[..., Any], method: Any, *args: Any, **kwargs: Any) -> Any:
         """Every way to update weights from outside the workers is such a call."""
         self._scope.is_in_doubt |= method != _PROBE
-        return call(method, *args, **kwargs)
+        result = call(method, *args, **kwargs)
+        if method == "finish_weight_update" and self._follows_steps:
+            # vLLM leaves its own cache to the caller, and running requests would go on from the old step's KV.
+            self._core.reset_prefix_cache(reset_running_requests=True)
+        return result
 
     def _on_adapter(self, add: Callable[..., Any], lora_request: Any) -> Any:
         self._meet_adapter(lora_request)

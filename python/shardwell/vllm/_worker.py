@@ -13,6 +13,7 @@ from vllm.utils.torch_utils import current_stream
 
 from .. import _native
 from .._fingerprint import Digest, digest_shards
+from . import _steps
 from ._engine import wrap
 from ._handover import Handover
 from ._messages import Description, Load, Orders, Report, Take
@@ -241,9 +242,14 @@ def find_hidden(engine_worker: Any) -> str | None:
 def digest_weights(engine_worker: Any) -> list[Digest]:
     Worker.current.were_weights_loaded = False
     models = {"model": engine_worker.get_model(), "draft": engine_worker.get_draft_model()}
-    return digest_shards(
-        shard for name, model in models.items() if model is not None for shard in shards_of(model, name)
-    )
+    models = {name: model for name, model in models.items() if model is not None}
+    # The step tells versions apart even where a kernel hides the weights. Their digest covers any other change.
+    steps = [
+        Digest(repr((name, _steps.held[model])), "", (), 0)
+        for name, model in models.items()
+        if model in _steps.held
+    ]
+    return steps + digest_shards(shard for name, model in models.items() for shard in shards_of(model, name))
 
 
 def join_embedded(_: Any, place: tuple[str, str]) -> None:

@@ -1,8 +1,9 @@
-"""The records, planners and capture of ModelExpress's resharding, in one module. Only capture needs torch."""
+"""ModelExpress's resharding, in one module. Only capture and the receiver need torch."""
 
 from typing import TYPE_CHECKING, Any
 
 from ._geometry import build_lazy_weights, capture_geometry, capture_weights, convert_source_weights
+from ._receiver import PublishedShard, PublishedTensor, ReshardReceiver, publish_tensors
 from ._slice_plan import intersect, op_chain_to_box, paired_runs, plan_pull
 from ._transfer_plan import (
     ConvertSource,
@@ -25,9 +26,12 @@ __all__ = [
     "FullPullSource",
     "InMemoryReferenceTransport",
     "IncompleteRefit",
+    "PublishedShard",
+    "PublishedTensor",
     "PullSegment",
     "ReadDescriptor",
     "RecordedCopy",
+    "ReshardReceiver",
     "Shard",
     "SourceInfo",
     "TransferPlan",
@@ -42,6 +46,7 @@ __all__ = [
     "paired_runs",
     "plan_pull",
     "plan_transfer",
+    "publish_tensors",
 ]
 
 

@@ -1,0 +1,102 @@
+"""Whole vLLM engines that start from, and follow, published versions."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vllm_engine import CACHED, HAS_GPU, make_model, prompt
+
+FOLLOWS = {"weight_transfer_config": {"backend": "shardwell"}}
+
+
+def update(engine, step, model=None, **info):
+    def run(llm):
+        llm.start_weight_update()
+        llm.update_weights({"update_info": {"model": "policy", "step": step} | info})
+        llm.finish_weight_update()
+
+    engine.call(run)
+    engine.model = model or engine.model
+
+
+def checkpoint(folder, kind="llama", seed=0, **changes):
+    """A model, and its tensors under the names that its files have."""
+    from safetensors.torch import load_file
+
+    return make_model(folder, kind, seed, **changes), load_file(folder / "model.safetensors")
+
+
+def test_weights_and_kv_switch_together_on_engines_of_any_size(start, folder, cluster):
+    model, weights = checkpoint(folder)
+    (folder / "model.safetensors").unlink()
+    cluster.observer.publish("policy", 0, weights, delta=True, keep=3)
+    cold = FOLLOWS | {"load_format": "shardwell", "model_loader_extra_config": {"model": "policy"}}
+    one, other = start(model, **cold), start(model, **cold, tensor_parallel_size=1 if HAS_GPU else 2)
+    tokens = one.saved()
+    assert other.ask(tokens) == CACHED
+
+    newer, weights = checkpoint(folder.with_name("newer"), seed=1)
+    cluster.observer.publish("policy", 1, weights, delta=True, keep=3)
+    update(other, 1, newer)
+    assert other.ask(tokens) == 0 and one.ask(tokens) == CACHED
+    other.forget()
+    update(one, 1, newer)
+    assert one.ask(tokens) == CACHED and one.count("loads") == 2
+
+    # Even equal weights are another step.
+    cluster.observer.publish("policy", 2, weights, delta=True, keep=3)
+    update(one, 2)
+    assert one.ask(tokens) == 0
+
+
+def test_a_step_that_does_not_exist_leaves_the_model_as_it_was(start, folder, cluster):
+    model, weights = checkpoint(folder)
+    engine = start(model, **FOLLOWS)
+    with pytest.raises(RuntimeError, match="has no step 5"):
+        update(engine, 5, wait=0)
+    engine.ask(prompt())
+    cluster.observer.publish("policy", 5, dict(list(weights.items())[1:]))
+    with pytest.raises(RuntimeError, match="did not load 1 parameters"):
+        update(engine, 5)
+    cluster.observer.publish("policy", 6, weights)
+    update(engine, 6)
+    engine.ask(prompt())
+
+
+OTHERS = {
+    "layerwise": ("llama", {}, {"environment": {"VLLM_RELOAD_MODE": "layerwise"}}),
+    "experts": ("mixtral", {"num_local_experts": 4}, {"settings": {"weights_version": "any"}}),
+    "regrouped": ("gpt_neox", {}, {}),
+    "tied": ("llama", {"tie_word_embeddings": True}, {}),
+}
+
+
+@pytest.mark.parametrize("case", OTHERS)
+def test_loaders_that_no_plan_covers_get_whole_tensors(start, folder, cluster, case):
+    kind, changes, options = OTHERS[case]
+    engine = start(make_model(folder, kind, **changes), **FOLLOWS, **options)
+    for step in (1, 2):
+        newer, weights = checkpoint(folder.with_name(f"step{step}"), kind, step, **changes)
+        cluster.observer.publish("policy", step, weights)
+        update(engine, step, newer)
+        engine.ask(prompt())
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="vLLM has no FP8 kernels for this CPU")
+def test_a_quantised_engine_gives_what_a_fresh_one_does(start, folder, cluster):
+    make_model(folder)
+    _, weights = checkpoint(newer := folder.with_name("newer"), seed=1)
+    engine, fresh = start(**FOLLOWS, quantization="fp8"), start(folder=newer, masters="", quantization="fp8")
+    cluster.observer.publish("policy", 1, {name: weight.cuda() for name, weight in weights.items()})
+    update(engine, 1)
+    tokens = prompt()
+    assert engine.ask_all([tokens]) == fresh.ask_all([tokens])
+
+
+def test_the_example_trains_and_follows(folder):
+    make_model(folder)
+    script = Path(__file__).parents[1] / "examples/train_with_vllm.py"
+    result = subprocess.run([sys.executable, script, folder, "--steps", "2"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

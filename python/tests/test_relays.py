@@ -1,0 +1,46 @@
+"""Readers serve readers: hosts are network namespaces, and the bytes are counted on their links."""
+
+import contextlib
+import signal
+
+import pytest
+
+from relaying import Fleet
+
+SIZE = 24 << 20
+
+
+@pytest.fixture
+def fleet(network, token):
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(Fleet(network, SIZE, **options))
+
+
+def test_16_readers_on_8_hosts_cost_the_source_one_copy_and_each_host_one(fleet):
+    fleet = fleet(hosts=8)
+    for options, share in [({}, 1), ({"in_place": True}, 1), ({"delta": True}, 1), ({"delta": True}, 0.1)]:
+        fleet.publish(**options)
+        source, received = fleet.pull()
+        assert source < 1.2 * share * SIZE and max(received) < 1.3 * share * SIZE, options
+    fleet.publish()
+    assert fleet.pull(relay=False)[0] > 8 * SIZE
+    fleet.remove_versions()
+
+
+def test_a_relay_that_dies_or_freezes_costs_the_others_a_retry(fleet):
+    fleet = fleet(hosts=3)
+    fleet.publish()
+    fleet.pull(fleet.readers[:2])
+    fleet.nodes[0].kill()
+    assert fleet.pull(fleet.readers[2:4])[0] < 1.2 * SIZE
+    fleet.nodes[1].send_signal(signal.SIGSTOP)
+    assert fleet.pull(fleet.readers[4:])[0] < 2.2 * SIZE
+
+
+@pytest.mark.parametrize("options", [{"memory": "4MiB"}, {"master_flags": ["--eviction", "off"]}], ids=str)
+def test_without_room_for_copies_readers_still_get_the_step(fleet, options):
+    fleet = fleet(hosts=2, **options)
+    fleet.publish()
+    # At worst each reader fetches whole chunks once, and finds that it cannot keep them.
+    assert fleet.pull()[0] < 1.1 * len(fleet.readers) * SIZE
+    fleet.remove_versions()
