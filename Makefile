@@ -43,10 +43,10 @@ test-python: develop
 test-rust:
 	cargo test --workspace --locked $(FEATURES)
 
-# Whole vLLM engines that share KV, and that split prefill from decode. The other tests are under `interop`.
+# Whole vLLM engines that share KV, split prefill from decode, and follow a trainer. The other tests are under `interop`.
 test-vllm: develop $(VLLM)/ready
 	$(VLLM)/bin/python -m pytest --timeout 900 interop/test_connector_servers.py interop/test_connector_split.py \
-		-k "readme or tokens_of_one"
+		interop/test_connector_weights.py -k "readme or tokens_of_one or switch_together"
 
 # The RDMA tests, in a virtual machine with Soft-RoCE. It needs x86-64 Debian, and root or sudo to install packages.
 test-rdma: develop

@@ -24,7 +24,7 @@ from local_cluster import cluster
 
 RANKS = 2
 TOKENS = list(
-    b"Weights go from the ranks that train them to the ranks that serve them, one step at a time. " * 2
+    b"Weights go from the ranks that train them to the ranks that serve them, one step at a time. " * 4
 )
 SMALL_ENGINE = {
     "dtype": "bfloat16",

@@ -5,7 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
+from shardwell import BlockFP8
+from tensors import quantize
 from vllm_engine import CACHED, HAS_GPU, make_model, prompt
 
 FOLLOWS = {"weight_transfer_config": {"backend": "shardwell"}}
@@ -23,8 +26,6 @@ def update(engine, step, model=None, **info):
 
 def checkpoint(folder, kind="llama", seed=0, **changes):
     """A model, and its tensors under the names that its files have."""
-    from safetensors.torch import load_file
-
     return make_model(folder, kind, seed, **changes), load_file(folder / "model.safetensors")
 
 
@@ -68,7 +69,7 @@ def test_a_step_that_does_not_exist_leaves_the_model_as_it_was(start, folder, cl
 OTHERS = {
     "layerwise": ("llama", {}, {"environment": {"VLLM_RELOAD_MODE": "layerwise"}}),
     "experts": ("mixtral", {"num_local_experts": 4}, {"settings": {"weights_version": "any"}}),
-    "regrouped": ("gpt_neox", {}, {}),
+    "regrouped": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2}, {}),
     "tied": ("llama", {"tie_word_embeddings": True}, {}),
 }
 
@@ -93,6 +94,27 @@ def test_a_quantised_engine_gives_what_a_fresh_one_does(start, folder, cluster):
     update(engine, 1)
     tokens = prompt()
     assert engine.ask_all([tokens]) == fresh.ask_all([tokens])
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="vLLM has no FP8 kernels for this CPU")
+def test_blocks_of_fp8_from_the_trainer_give_what_such_a_checkpoint_does(start, folder, cluster):
+    model, _ = checkpoint(folder)
+    blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    model.config.quantization_config = blocks
+    model.config.save_pretrained(folder)
+    for step in range(2):
+        _, weights = checkpoint(folder.with_name("other"), seed=step)
+        cluster.observer.publish(
+            "policy", step, {n: BlockFP8(w.cuda()) if "_proj" in n else w for n, w in weights.items()}
+        )
+    for name in [name for name in weights if "_proj" in name]:
+        weights[name], weights[f"{name}_scale_inv"] = quantize(weights[name])
+    save_file(weights, folder / "model.safetensors")
+    cold = {"load_format": "shardwell", "model_loader_extra_config": {"model": "policy", "step": 0}}
+    engine, fresh, tokens = start(**FOLLOWS, **cold), start(masters=""), prompt()
+    assert engine.ask_all([tokens]) != (expected := fresh.ask_all([tokens]))
+    update(engine, 1)
+    assert engine.ask_all([tokens]) == expected
 
 
 def test_the_example_trains_and_follows(folder):

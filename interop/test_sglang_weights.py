@@ -27,7 +27,9 @@ def one_rank(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("kind", "name"), [("llama", "LlamaForCausalLM"), ("gpt2", "GPT2LMHeadModel")])
-def test_each_step_leaves_what_sglangs_own_loader_would(cluster, folder, kind, name):
+def test_each_step_leaves_what_sglangs_own_loader_would(cluster, folder, monkeypatch, kind, name):
+    # The rotary embedding has no weights, and needs kernels that are not installed.
+    monkeypatch.setattr("sglang.srt.models.llama.get_rope", lambda *_, **__: None)
     config = transformers.AutoConfig.for_model(kind, num_attention_heads=4, **SHAPE)
     build = getattr(importlib.import_module(f"sglang.srt.models.{kind}"), name)
     model, expected = build(config), build(config)
