@@ -1,4 +1,4 @@
-"""Bytes on the links while 16 readers on 8 hosts pull one step. The hosts are network namespaces, so it needs root."""
+"""Bytes on the links while 16 readers on 8 hosts pull one step. It needs root, for network namespaces."""
 
 import contextlib
 import os

@@ -34,7 +34,8 @@ def main() -> None:
         torch.optim.AdamW(policy.parameters(), lr=options.rate),
         dict(policy.named_parameters()),
     )
-    # A checkpoint in bfloat16 sits in the middle of each rounding interval, unlike weights that have been trained a while.
+    # A checkpoint in bfloat16 sits in the middle of each rounding interval. Weights in a long run lie
+    # anywhere in theirs, and so cross an edge sooner.
     for weight in weights.values():
         weight.data.view(torch.int32).add_(
             torch.randint_like(weight, -0x7FFF, 0x7FFF, dtype=torch.int32) * (weight != 0)

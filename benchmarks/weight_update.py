@@ -1,4 +1,4 @@
-"""What one RL step's weights cost on a GPU: the trainer's stall, conversions and deltas, for Llama-8B shapes."""
+"""What a step of Llama-8B-shaped weights costs on a GPU: the trainer's stall, conversions and deltas."""
 
 import argparse
 import contextlib
@@ -63,6 +63,7 @@ def publishing(store: shardwell.Store, state: dict[str, Any], steps: Iterator[in
     def start() -> None:
         pending.append(store.start_publish("m", next(steps), state, keep=1))
 
+    multiply(lambda: True)
     stalls = {
         "Pinned copy": timed(lambda: [pinned[: t.numel()].copy_(t.flatten(), True) for t in state.values()]),
         "`publish`": timed(lambda: store.publish("m", next(steps), state, keep=1)),

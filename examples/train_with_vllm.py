@@ -1,7 +1,7 @@
 """Two FSDP ranks train a model at an RL learning rate, and a whole vLLM follows each step through the store.
 
-The trainer also saves each step to disk, for a fresh vLLM that has nothing to do with Shardwell. The two engines'
-weights and tokens are compared.
+The trainer also saves each step to disk, for a fresh vLLM that has nothing to do with Shardwell. The two
+engines' weights and tokens are compared.
 """
 
 import argparse
@@ -136,8 +136,8 @@ def main() -> None:
         for step, (weights, tokens, cached, cached_again) in enumerate(engine.result(), 1):
             fresh = pool.submit(start_afresh, f"{options.folder}/{step}").result()
             print(
-                f"Step {step}: stored {stored[step] / size:.1%} of the model; {cached} tokens cached from the "
-                f"step before, and {cached_again} from this one",
+                f"Step {step}: stored {stored[step] / size:.1%} of the model; {cached} tokens cached "
+                f"from the step before, and {cached_again} from this one",
                 flush=True,
             )
             if (weights, tokens) != fresh or cached or not cached_again:

@@ -52,6 +52,31 @@ def test_weights_and_kv_switch_together_on_engines_of_any_size(start, folder, cl
     assert one.ask(tokens) == 0
 
 
+def test_a_request_that_runs_across_an_update_goes_on_without_the_old_steps_kv(start, folder, cluster):
+    engine = start(make_model(folder), **FOLLOWS, environment={"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    newer, weights = checkpoint(folder.with_name("newer"), seed=1)
+    cluster.observer.publish("policy", 1, weights)
+    tokens = prompt()
+
+    def begin(llm):
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, detokenize=False)
+        llm.llm_engine.add_request("r", {"prompt_token_ids": tokens}, sampling)
+        while not llm.llm_engine.step():
+            pass
+
+    def finish(llm):
+        while not (done := [output for output in llm.llm_engine.step() if output.finished]):
+            pass
+        return list(done[0].outputs[0].token_ids)
+
+    engine.call(begin)
+    update(engine, 1, newer)
+    answer = engine.call(finish)
+    assert engine.ask_all([tokens + answer[:6]])[0].tokens == answer[6:]
+
+
 def test_a_step_that_does_not_exist_leaves_the_model_as_it_was(start, folder, cluster):
     model, weights = checkpoint(folder)
     engine = start(model, **FOLLOWS)

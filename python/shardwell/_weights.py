@@ -137,7 +137,7 @@ class Version:
                     f"tensor {name!r}: {shard.offset} is not the offset of a shard of shape {view.shape}"
                 )
             selection = [], [(start, start + n) for start, n in zip(shard.offset, view.shape, strict=True)]
-        scales = part.fp8 and part.fp8.scales
+        scales = part.fp8.scales if part.fp8 else None
         if scales is not None:
             scales = named_view(name, scales.detach().to_local() if is_dtensor(scales) else scales, True)
         return name, selection, None, view, bool(part.fp8), scales

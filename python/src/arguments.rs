@@ -139,3 +139,11 @@ pub fn to_selection((axes, slices): PySelection) -> Selection {
     let slices = slices.into_iter().map(|(start, stop)| Slice { start, stop }).collect();
     Selection { axes: axes.into_iter().map(|axis| axis.0).collect(), slices }
 }
+
+pub fn to_token(py: Python<'_>, token: Option<&str>) -> PyResult<Option<shardwell::Token>> {
+    token.map(shardwell::Token::new).transpose().map_err(|cause| invalid(py, cause))
+}
+
+pub fn to_transport(py: Python<'_>, name: Option<&str>) -> PyResult<Option<shardwell::Transport>> {
+    name.map(str::parse).transpose().map_err(|cause| invalid(py, cause))
+}

@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes, sync::PyOnceLock, types::PyBytes};
 use shardwell::{
-    Blocking, Config, DiskConfig, Error, Get, Got, Put, PutOptions, Removal, Result, Source, Token,
+    Blocking, Config, DiskConfig, Error, Get, Got, Put, PutOptions, Removal, Result, Source,
     offload::LayerLoader,
 };
 use shardwell_transport::{Access, GpuWait, Plan, ReadOnly, Registry, Writable};
@@ -12,6 +12,7 @@ use shardwell_transport::{Access, GpuWait, Plan, ReadOnly, Registry, Writable};
 use crate::{
     arguments::{
         PyKey, PyOptions, PySelection, PyShard, bounded, duration, key_text, to_selection, to_shard,
+        to_token, to_transport,
     },
     buffer::{Buffer, to_bytes},
     errors::{exception, invalid, per_item},
@@ -153,10 +154,9 @@ impl Client {
             (None, None) => {}
         }
         (config.rdma_devices, config.advertise, config.domain) = (rdma_devices, advertise, domain);
-        config.access.token = token.map(Token::new).transpose().map_err(|cause| invalid(py, cause))?;
+        config.access.token = to_token(py, token)?;
         (config.access.tls, config.access.insecure) = (tls, insecure);
-        config.transport =
-            transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
+        config.transport = to_transport(py, transport)?;
         let registry = Registry::new(GpuWait::from_environment().map_err(|cause| invalid(py, cause))?);
         let timeout = config.timeout;
         let store = interruptible(py, |interrupted| Blocking::start_unless(config, interrupted))?;

@@ -7,12 +7,12 @@ use std::{
 
 use pyo3::{prelude::*, types::PyBytes};
 use shardwell::{
-    Error, Token,
+    Error,
     direct::{self, Descriptor, Direction, EndpointConfig, Reach, Span},
 };
 
 use crate::{
-    arguments::{bounded, duration},
+    arguments::{bounded, duration, to_token, to_transport},
     classes::add_class,
     errors::{exception, invalid},
     interrupt::interruptible,
@@ -60,10 +60,9 @@ impl Endpoint {
         (config.listen, config.advertise, config.rdma_devices) = (listen, advertise, rdma_devices);
         (config.is_listed, config.may_stay_local) = (by_address, by_address);
         config.timeout = duration(py, "the timeout", timeout)?;
-        config.access.token = token.map(Token::new).transpose().map_err(|cause| invalid(py, cause))?;
+        config.access.token = to_token(py, token)?;
         (config.access.tls, config.access.insecure) = (tls, insecure);
-        config.transport =
-            transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
+        config.transport = to_transport(py, transport)?;
         py.detach(|| direct::Endpoint::start(config)).map(Self).map_err(|error| exception(py, &error))
     }
 

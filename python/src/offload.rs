@@ -8,14 +8,14 @@ use std::{
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
 use shardwell::{
-    Config, DiskConfig, Error, Token,
+    Config, DiskConfig,
     offload::{self, HashedPrompt, OffloadConfig, Save},
 };
 use shardwell_transport::codec;
 
 use crate::{
-    arguments::{PyOptions, bounded, duration},
-    errors::{exception, invalid},
+    arguments::{PyOptions, bounded, duration, to_token, to_transport},
+    errors::exception,
     kv::{Fence, KvCache, KvJob},
 };
 
@@ -88,10 +88,9 @@ impl Offload {
         shardwell_cli::start_library_logging();
         let mut client = Config::cluster(masters);
         client.namespace = namespace;
-        client.transport =
-            transport.map(str::parse).transpose().map_err(|error: Error| exception(py, &error))?;
-        if let Some(token) = token {
-            client.access.token = Some(Token::new(token).map_err(|cause| invalid(py, cause))?);
+        client.transport = to_transport(py, transport)?;
+        if token.is_some() {
+            client.access.token = to_token(py, token)?;
             (client.access.tls, client.rdma_devices) = (Some(false), Some("none".into()));
         }
         let config =

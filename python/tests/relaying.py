@@ -78,7 +78,7 @@ class Fleet:
         self.ask(f"publish({self.step}, **{options})")
 
     def pull(self, readers=None, **options):
-        """All at once. Returns the bytes that the source's host sent, and those that each other host received."""
+        """Returns the bytes that the source's host sent, and those that each other host received."""
 
         def counts():
             return [

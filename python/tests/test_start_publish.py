@@ -151,7 +151,7 @@ def test_in_place_the_memory_is_held_until_the_version_ends(store):
         storage, weight.data = weakref.ref(weight.untyped_storage()), torch.zeros(1)
         assert store.version("m").get("w").all() and storage()
         end()
-        wait_for(lambda storage=storage: store.versions() + [gc.collect()] and not storage(), "it is let go")
+        wait_for(lambda storage=storage: [store.versions(), gc.collect()] and not storage(), "it is let go")
     with pytest.raises(shardwell.InvalidArgumentError, match="not both"):
         store.publish("m", 2, {"w": weight}, in_place=True, delta=True)
 

@@ -12,6 +12,20 @@ const TILE_ELEMENTS: u64 = 1 << 16;
 const BANDS: u64 = 16;
 const NARROWEST_BAND: u64 = 64;
 
+/// Calls a method with the size of the shard's elements as its constant.
+macro_rules! by_size {
+    ($tiles:ident.$method:ident($($argument:expr),*)) => {
+        match $tiles.shard.dtype.size() {
+            1 => $tiles.$method::<1>($($argument),*),
+            2 => $tiles.$method::<2>($($argument),*),
+            3 => $tiles.$method::<3>($($argument),*),
+            4 => $tiles.$method::<4>($($argument),*),
+            8 => $tiles.$method::<8>($($argument),*),
+            _ => $tiles.$method::<16>($($argument),*),
+        }
+    };
+}
+
 /// How one shard is cut into tiles.
 #[derive(Debug, Clone, Copy)]
 pub struct Tiles<'a> {
@@ -68,18 +82,15 @@ impl<'a> Tiles<'a> {
 
     /// One tile's changes, from two row-major states of the shard.
     pub fn encode(&self, tile: u64, old: &[u8], new: &[u8]) -> Vec<u8> {
-        match self.shard.dtype.size() {
-            1 => self.encode_sized::<1>(tile, old, new),
-            2 => self.encode_sized::<2>(tile, old, new),
-            3 => self.encode_sized::<3>(tile, old, new),
-            4 => self.encode_sized::<4>(tile, old, new),
-            8 => self.encode_sized::<8>(tile, old, new),
-            _ => self.encode_sized::<16>(tile, old, new),
-        }
+        by_size!(self.encode_sized(tile, old, new))
     }
 
     /// Those of a tile's changes that fall in a box.
-    pub fn decode(
+    pub fn decode(&self, tile: u64, bytes: &[u8], wanted: Placement<'_>) -> Result<Updates, GeometryError> {
+        by_size!(self.decode_sized(tile, bytes, wanted))
+    }
+
+    fn decode_sized<const SIZE: usize>(
         &self,
         tile: u64,
         mut bytes: &[u8],
@@ -87,11 +98,11 @@ impl<'a> Tiles<'a> {
     ) -> Result<Updates, GeometryError> {
         let damaged = || invalid!("the changes of a shard are damaged");
         let ((rows, columns), ours) = (self.bounds(tile), self.wanted_columns(wanted.region));
-        let (size, width) = (self.shard.dtype.size() as usize, columns.end - columns.start);
+        let width = columns.end - columns.start;
         let stride = wanted.layout.strides().last().copied().unwrap_or(0);
-        let most = bytes.len() / (size + 1);
+        let most = bytes.len() / (SIZE + 1);
         let mut updates =
-            Updates { offsets: Vec::with_capacity(most), values: Vec::with_capacity(most * size) };
+            Updates { offsets: Vec::with_capacity(most), values: Vec::with_capacity(most * SIZE) };
         let (mut row, mut column, mut row_start) = (rows.start, 0, self.locate_row(rows.start, wanted));
         while !bytes.is_empty() {
             column += read_gap(&mut bytes).ok_or_else(damaged)?;
@@ -100,7 +111,7 @@ impl<'a> Tiles<'a> {
                 row_start =
                     self.locate_row(Some(row).filter(|row| *row < rows.end).ok_or_else(damaged)?, wanted);
             }
-            let (value, at) = (bytes.split_off(..size).ok_or_else(damaged)?, columns.start + column);
+            let (value, at) = (bytes.split_off(..SIZE).ok_or_else(damaged)?, columns.start + column);
             if let Some(row_start) = row_start.filter(|_| ours.contains(&at)) {
                 let within = at + self.first_column() - wanted.region.offset.last().unwrap_or(&0);
                 updates.offsets.push(row_start.wrapping_add_signed(within as i64 * stride));
@@ -119,10 +130,7 @@ impl<'a> Tiles<'a> {
             let elements =
                 (row * self.columns + columns.start) as usize..(row * self.columns + columns.end) as usize;
             for (old, new) in old[elements.clone()].chunks(64).zip(new[elements].chunks(64)) {
-                // A mask costs no branch for each element, which would be mispredicted at every change.
-                let bit =
-                    |(index, (old, new)): (usize, (&[u8; SIZE], &[u8; SIZE]))| u64::from(old != new) << index;
-                let mut changed = old.iter().zip(new).enumerate().map(bit).fold(0, |mask, bit| mask | bit);
+                let mut changed = differences(old, new);
                 while changed != 0 {
                     let index = changed.trailing_zeros() as usize;
                     write_gap(&mut bytes, position + index - next);
@@ -164,6 +172,15 @@ impl<'a> Tiles<'a> {
         }
         Some(start)
     }
+}
+
+/// A bit for each of up to 64 elements. The compiler vectorises this form, which has no branch to mispredict at a change.
+fn differences<const SIZE: usize>(old: &[[u8; SIZE]], new: &[[u8; SIZE]]) -> u64 {
+    let mut flags = [0; 64];
+    flags.iter_mut().zip(old.iter().zip(new)).for_each(|(flag, (old, new))| *flag = u8::from(old != new));
+    // The product gathers the lowest bit of each byte in its highest byte.
+    let gather = |flags: &[u8; 8]| u64::from_le_bytes(*flags).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+    flags.as_chunks().0.iter().rev().fold(0, |mask, flags| mask << 8 | gather(flags))
 }
 
 fn write_gap(bytes: &mut Vec<u8>, mut gap: usize) {
@@ -241,6 +258,7 @@ mod tests {
 
     #[test]
     fn the_format_stays() {
+        assert!(DType::ALL.iter().all(|dtype| [1, 2, 3, 4, 8, 16].contains(&dtype.size())));
         let shard = TensorMeta::describe(DType::U8, &[1100, 1030], &[], None, None).unwrap();
         let (tiles, old) = (Tiles::of(&shard), vec![0; 1100 * 1030]);
         let mut new = old.clone();

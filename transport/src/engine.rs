@@ -147,8 +147,8 @@ impl Engine {
         for (place, copies) in Copies::sorted(plans.iter().copied(), object.len)? {
             match place.gpu() {
                 gpu if gpu != object.place.gpu() => return Err(TransferError::OutOfBounds),
-                // SAFETY: the caller's promise, both sides are borrowed, and the offsets are within the object.
                 Some(ordinal) => {
+                    // SAFETY: the caller's promise, both sides are borrowed, and the offsets are within the object.
                     unsafe { cuda::copy_within_gpus::<A>(ordinal, object.start, &copies, deadline) }?
                 }
                 // SAFETY: as above.

@@ -29,7 +29,7 @@ pub async fn export(client: &Client, arguments: &Export) -> anyhow::Result<()> {
     let taken = path.exists()
         && (one_file || fs::read_dir(&path).map_or(true, |mut entries| entries.next().is_some()));
     ensure!(!taken, "{path:?} already exists; give a new file, or a new or empty folder");
-    let version = client.open_version(&arguments.model, which, Duration::ZERO).await?;
+    let version = client.open_version(&arguments.model, which, Duration::ZERO).await?.without_relays();
 
     let (mut shards, mut room) = (Vec::<Tensors<'_>>::new(), 0);
     for (name, spec) in version.tensors() {

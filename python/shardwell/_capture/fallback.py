@@ -1,8 +1,8 @@
 """Splits the published tensors into those that a plan loads, and those that the loader must be given whole.
 
-The split must change nothing. So the two groups touch different parameters, and together they cause exactly the
-writes that all tensors do at once. Where that cannot be shown, the loader gets every tensor. Importing this needs
-torch.
+The split must change nothing. So the two groups touch different parameters, and together they cause
+exactly the writes that all tensors do at once. Where that cannot be shown, the loader gets every tensor.
+Importing this needs torch.
 """
 
 from collections import Counter
@@ -83,7 +83,7 @@ class _Splitter:
         return None
 
     def _search(self, names: list[str], planned: dict[str, set[str]]) -> list[str]:
-        """Returns the names that cannot be planned. `planned` gets the parameters of those that are copied."""
+        """Returns the names that cannot be planned. `planned` gets the parameters that the others fill."""
         try:
             effects = record(self._twin, self._load, self._specs(names))
             loads = build_plan(self._module, self._tensors, effects)._loads if effects.writes else []

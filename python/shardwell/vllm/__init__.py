@@ -1,5 +1,6 @@
-"""What vLLM finds through this package's entry point: a KV connector, a weight transfer engine and a loader."""
+"""What vLLM finds by this package's entry point: a connector, a weight transfer engine and a loader."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -11,15 +12,18 @@ __all__ = ["ShardwellConnector"]
 def _register() -> None:
     """vLLM calls this plug-in in every process, whichever connector it uses."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-    from vllm.model_executor.model_loader import register_model_loader
 
-    from ._loader import ShardwellModelLoader
-
-    engine = f"{__name__}._transfer", "ShardwellWeightTransferEngine"
-    WeightTransferEngineFactory.register_engine("shardwell", *engine)
-    register_model_loader("shardwell")(ShardwellModelLoader)
     KVConnectorFactory.register_connector("ShardwellConnector", __name__, "ShardwellConnector")
+    # An older vLLM, which may use this package through Mooncake's API, must still start.
+    with contextlib.suppress(ImportError):
+        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+        from vllm.model_executor.model_loader import register_model_loader
+
+        from ._loader import ShardwellModelLoader
+
+        engine = f"{__name__}._transfer", "ShardwellWeightTransferEngine"
+        WeightTransferEngineFactory.register_engine("shardwell", *engine)
+        register_model_loader("shardwell")(ShardwellModelLoader)
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.logger import init_logger
+
 from .. import _native
 from .._fingerprint import combine
 from . import _worker
@@ -21,6 +23,8 @@ from ._scope import Scope
 from ._settings import Settings
 from ._support import NAME_THE_WEIGHTS, Group, refuse
 from ._tables import handed_blocks, named_blocks
+
+logger = init_logger("vllm.shardwell")
 
 # An engine with nothing to run would sleep before it asked again, so it may as well wait for a lookup.
 _IDLE_PATIENCE = 0.002
@@ -323,9 +327,17 @@ class Scheduler:
         self._scope.is_in_doubt |= method != _PROBE
         result = call(method, *args, **kwargs)
         if method == "finish_weight_update" and self._follows_steps:
-            # vLLM leaves its own cache to the caller, and running requests would go on from the old step's KV.
-            self._core.reset_prefix_cache(reset_running_requests=True)
+            self._forget_old_step()
         return result
+
+    def _forget_old_step(self) -> None:
+        """vLLM leaves its own cache to the caller, and lets running requests go on from the old step's KV."""
+        try:
+            self._core.reset_prefix_cache(reset_running_requests=True)
+        except RuntimeError as refusal:
+            logger.warning("Requests whose KV is on its way may go on from that of the old step: %s", refusal)
+            pool = self._core.scheduler.kv_cache_manager.block_pool
+            pool.evict_blocks(set(range(len(pool.blocks))))
 
     def _on_adapter(self, add: Callable[..., Any], lora_request: Any) -> Any:
         self._meet_adapter(lora_request)

@@ -243,7 +243,7 @@ def digest_weights(engine_worker: Any) -> list[Digest]:
     Worker.current.were_weights_loaded = False
     models = {"model": engine_worker.get_model(), "draft": engine_worker.get_draft_model()}
     models = {name: model for name, model in models.items() if model is not None}
-    # The step tells versions apart even where a kernel hides the weights. Their digest covers any other change.
+    # The step tells versions apart even where a kernel hides the weights. The digests cover other changes.
     steps = [
         Digest(repr((name, _steps.held[model])), "", (), 0)
         for name, model in models.items()

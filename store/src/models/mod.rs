@@ -3,6 +3,7 @@
 //! The ranks of a publisher first all enter a draft, then write, and stay until it is published in one command. If any
 //! of them goes before that, the draft fails.
 
+mod bases;
 mod change;
 mod drafts;
 mod reliance;

@@ -23,6 +23,7 @@ pub(super) struct Kept {
     /// The shards of one wave share their memory.
     pub memory: Arc<Scratch>,
     pub offset: usize,
+    pub digest: u64,
     pub stripes: Stripes,
 }
 

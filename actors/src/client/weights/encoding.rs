@@ -21,10 +21,17 @@ pub(super) const INDEX_ENTRY: u64 = 4;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Encoding {
     /// The object begins with the `stripe` of the shard's bytes. Unless that is all of them, an index and the tiles of the
-    /// changes since version `base` follow. The stripe moves on with each step, so a few steps together have every byte.
-    Delta { digest: u64, stripe: Range<u64>, base: Option<u64> },
+    /// changes since `base` follow. The stripe moves on with each step, so a few steps together have every byte.
+    Delta { digest: u64, stripe: Range<u64>, base: Option<Edition> },
     /// The object is empty, and the bytes are a region of the publisher's. Each chunk has a digest.
     InPlace { descriptor: Vec<u8>, host: String, digests: Vec<u64> },
+}
+
+/// A shard as one version has it. The digest tells it from that of a cluster which was wiped, and used the same ids.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Edition {
+    pub version: u64,
+    pub digest: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,10 +108,11 @@ mod tests {
     #[test]
     fn the_format_stays_and_a_header_must_fit_its_object() {
         let meta = TensorMeta::describe(DType::BF16, &[5], &[], Some(&[9]), Some(&[4])).unwrap();
-        let delta = Encoding::Delta { digest: 7, stripe: 2..6, base: Some(8) };
+        let delta =
+            Encoding::Delta { digest: 7, stripe: 2..6, base: Some(Edition { version: 8, digest: 9 }) };
         let in_place = Encoding::InPlace { descriptor: vec![11], host: "h".into(), digests: vec![13] };
         for (encoding, size, stored) in
-            [(delta, 8, &[0, 7, 2, 6, 1, 8][..]), (in_place, 0, &[1, 1, 11, 1, b'h', 1, 13])]
+            [(delta, 8, &[0, 7, 2, 6, 1, 8, 9][..]), (in_place, 0, &[1, 1, 11, 1, b'h', 1, 13])]
         {
             let header = Header { meta: meta.clone(), rank: 3, encoding };
             let bytes = [&[0xff, 1, 12, 1, 9, 1, 4, 1, 5, 0, 0, 0, 3], stored, &[1, b'w']].concat();

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use shardwell_store::{Found, Key, Object, limits::MAX_REPLICAS, models};
 use shardwell_tensor::{DType, GeometryError, Origin, Region, TensorMeta, check_tiling};
 
-use super::encoding::{Encoding, Header};
+use super::encoding::{Edition, Encoding, Header};
 use crate::{Error, Result, client::call::ClientCore, error::invalid};
 
 /// One tensor of a version.
@@ -77,6 +77,12 @@ impl Shard {
 
     pub fn encoding(&self) -> Option<&Encoding> {
         self.encoding.as_ref().map(|(_, encoding)| encoding)
+    }
+
+    /// `None` unless it is a delta.
+    pub fn edition(&self) -> Option<Edition> {
+        let Encoding::Delta { digest, .. } = self.encoding()? else { return None };
+        Some(Edition { version: self.version, digest: *digest })
     }
 
     /// The bytes that reads of it count in: its object's, or those in its publisher's memory.

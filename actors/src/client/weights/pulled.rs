@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
+use super::encoding::Edition;
+
 /// More targets than this are forgotten, and filled whole again.
 const MAX_TARGETS: usize = 1 << 20;
 
-/// The version that a target was filled from, and the digest of its memory then.
+/// The shard that a target was filled from, and the digest of its memory then.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Filled {
-    pub version: u64,
+    pub from: Edition,
     pub digest: u64,
 }
 
@@ -25,7 +27,7 @@ impl Pulled {
         self.0.lock().get(target).copied()
     }
 
-    pub fn note(&self, filled: impl ExactSizeIterator<Item = (TargetId, Filled)>) {
+    pub fn note(&self, filled: Vec<(TargetId, Filled)>) {
         let mut known = self.0.lock();
         if known.len() + filled.len() > MAX_TARGETS {
             known.clear();

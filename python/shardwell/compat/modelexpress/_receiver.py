@@ -1,4 +1,4 @@
-"""`ReshardReceiver`, and what its trainers publish. A refit is a pull of a version that lies in their memory."""
+"""`ReshardReceiver`, and what its trainers publish. A refit pulls a version from their memory."""
 
 import math
 import os
@@ -51,7 +51,8 @@ def publish_tensors(
             state[tensor.name].append(
                 _parallel.Shard(view, full_shape=tensor.full_shape, offset=shard.shard_offset)
             )
-    store.publish(model_name, step, state, **{"in_place": True} | options)
+    options.setdefault("in_place", True)
+    store.publish(model_name, step, state, **options)
 
 
 class ReshardReceiver:

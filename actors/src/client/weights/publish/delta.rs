@@ -20,7 +20,7 @@ use crate::{
         Call,
         weights::{
             baseline::{Baseline, Kept, Stripes},
-            encoding::{Encoding, INDEX_ENTRY},
+            encoding::{Edition, Encoding, INDEX_ENTRY},
             padded,
         },
     },
@@ -142,7 +142,8 @@ impl DeltaWriter {
         let (total, offset) = (shard.new.len() as u64, shard.offset);
         let changed = shard.old.as_ref().map_or(total, |_| shard.size.load(Relaxed).min(total));
         let is_smaller = changed + (shard.stripe.end - shard.stripe.start) < total;
-        let base = self.old.as_ref().filter(|_| is_smaller).map(|old| old.id);
+        let base = self.old.as_ref().zip(shard.old.as_ref()).filter(|_| is_smaller);
+        let base = base.map(|(old, kept)| Edition { version: old.id, digest: kept.digest });
         let (stripe, mut stripes, mut changes) =
             (base.map_or(0..total, |_| shard.stripe), Stripes::default(), Vec::new());
         if let Some(old) = shard.old.filter(|_| base.is_some()) {
@@ -153,7 +154,7 @@ impl DeltaWriter {
         stripes.add(self.new.id, &stripe, total);
         self.needs.bases.extend(stripes.bases());
         self.needs.changed += self.old.as_ref().map_or(0, |_| changed);
-        let kept = Kept { meta: item.label.meta.clone(), memory: memory.clone(), offset, stripes };
+        let kept = Kept { meta: item.label.meta.clone(), memory: memory.clone(), offset, digest, stripes };
         self.new.shards.insert(place(item), kept);
         let within = offset + stripe.start as usize..offset + stripe.end as usize;
         Delta {

@@ -1,6 +1,6 @@
 //! Reads shards that are stored as changes to earlier versions.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, iter::once, ops::Range, sync::Arc};
 
 use shardwell_tensor::{StridedCopy, changes::Tiles};
 use shardwell_transport::{Float, Scratch, Writable};
@@ -9,7 +9,7 @@ use super::{reader::Reader, shards::Read};
 use crate::{
     Error, Result,
     client::weights::{
-        encoding::{Encoding, INDEX_ENTRY},
+        encoding::{Edition, Encoding, INDEX_ENTRY},
         manifest::Shard,
         view::View,
         waves,
@@ -33,13 +33,20 @@ struct Changes<'p> {
 #[derive(Default)]
 pub(super) struct Backlog<'p>(BTreeMap<u64, Vec<Changes<'p>>>);
 
-fn stripe_and_base(shard: &Shard) -> Result<(&Range<u64>, Option<u64>)> {
+fn stripe_and_base(shard: &Shard) -> Result<(&Range<u64>, Option<Edition>)> {
     match shard.encoding() {
-        Some(Encoding::Delta { stripe, base, .. }) if base.is_none_or(|base| base < shard.version) => {
+        Some(Encoding::Delta { stripe, base, .. })
+            if base.is_none_or(|base| base.version < shard.version) =>
+        {
             Ok((stripe, *base))
         }
         _ => Err(Error::mismatched_answer()),
     }
+}
+
+async fn fetch_base(reader: Reader<'_>, shard: &Shard, base: Edition) -> Result<Arc<Shard>> {
+    let found = reader.listings.counterpart(reader.client, base.version, shard).await?;
+    Some(found).filter(|found| found.edition() == Some(base)).ok_or_else(Error::mismatched_answer)
 }
 
 fn without(ranges: &[Range<u64>], gap: &Range<u64>) -> Vec<Range<u64>> {
@@ -58,7 +65,7 @@ impl<'p> Backlog<'p> {
         copy: StridedCopy,
         reads: &mut Vec<Read<'p>>,
     ) -> Result<()> {
-        let mut needed = Vec::from([copy.object..copy.object_end()]);
+        let mut needed = Vec::from_iter(once(copy.object..copy.object_end()));
         loop {
             let (stripe, base) = stripe_and_base(&shard)?;
             for range in &needed {
@@ -70,28 +77,28 @@ impl<'p> Backlog<'p> {
             needed = without(&needed, stripe);
             let Some(base) = base.filter(|_| !needed.is_empty()) else { return Ok(()) };
             self.add(&shard, view, needed.clone())?;
-            shard = reader.listings.counterpart(reader.client, base, &shard).await?;
+            shard = fetch_base(reader, &shard, base).await?;
         }
     }
 
-    /// For a target that holds version `held`. Returns false if the changes since are not all kept.
+    /// For a target that holds `held`. Returns false if the changes since are not all kept.
     pub async fn catch_up(
         &mut self,
         reader: Reader<'_>,
         mut shard: Arc<Shard>,
         view: &View<'p, Writable>,
-        held: u64,
+        held: Edition,
     ) -> Result<bool> {
-        let all = Vec::from([0..shard.meta.data_len()]);
+        let all = Vec::from_iter(once(0..shard.meta.data_len()));
         let (mut steps, mut uncovered) = (Vec::new(), all.clone());
-        while shard.version != held {
+        while shard.edition() != Some(held) {
             let (stripe, Some(base)) = stripe_and_base(&shard)? else { return Ok(false) };
             uncovered = without(&uncovered, stripe);
             steps.push(shard.clone());
             match base == held {
                 true => break,
-                false if base < held || uncovered.is_empty() => return Ok(false),
-                false => shard = reader.listings.counterpart(reader.client, base, &shard).await?,
+                false if base.version <= held.version || uncovered.is_empty() => return Ok(false),
+                false => shard = fetch_base(reader, &shard, base).await?,
             }
         }
         steps.iter().try_for_each(|shard| self.add(shard, view, all.clone())).map(|()| true)

@@ -2,8 +2,6 @@
 //!
 //! A digest of the target's memory decides that, so an engine may do what it likes to its weights between two pulls.
 
-use std::sync::Arc;
-
 use shardwell_transport::{Alias, Task, codec};
 
 use super::{
@@ -15,8 +13,6 @@ use crate::{
     Result,
     client::weights::{
         WAVE_BYTES,
-        encoding::Encoding,
-        manifest::Shard,
         pulled::{Filled, TargetId},
         view::View,
         waves,
@@ -28,8 +24,9 @@ pub(super) async fn refresh(reader: Reader<'_>, pieces: Vec<Piece<'_>>) -> Resul
     // Each of `tracked` lies within one shard.
     let (mut tracked, mut whole) = (Vec::new(), Vec::new());
     for piece in pieces {
-        let is_delta = |shard: &Arc<Shard>| matches!(shard.encoding(), Some(Encoding::Delta { .. }));
-        if !matches!(piece.scales, Scales::None) || !piece.stored.shards.iter().all(is_delta) {
+        if !matches!(piece.scales, Scales::None)
+            || !piece.stored.shards.iter().all(|shard| shard.edition().is_some())
+        {
             whole.push(piece);
             continue;
         }
@@ -48,9 +45,8 @@ pub(super) async fn refresh(reader: Reader<'_>, pieces: Vec<Piece<'_>>) -> Resul
         }
     }
     let now = digests(reader, &Vec::from_iter(known.iter().map(|(_, part)| *part)))?;
-    for ((Filled { version, digest }, part), now) in known.into_iter().zip(now) {
-        if digest != now
-            || !backlog.catch_up(reader, part.stored.shards[0].clone(), &part.view, version).await?
+    for ((Filled { from, digest }, part), now) in known.into_iter().zip(now) {
+        if digest != now || !backlog.catch_up(reader, part.stored.shards[0].clone(), &part.view, from).await?
         {
             whole.push(part.clone());
         }
@@ -58,8 +54,10 @@ pub(super) async fn refresh(reader: Reader<'_>, pieces: Vec<Piece<'_>>) -> Resul
     fill(reader, whole).await?;
     backlog.apply(reader).await?;
     let now = digests(reader, &Vec::from_iter(tracked.iter().map(|(_, part)| part)))?;
-    let version = reader.listings.id;
-    pulled.note(tracked.iter().zip(now).map(|((target, _), digest)| (*target, Filled { version, digest })));
+    let filled = tracked.iter().zip(now).filter_map(|((target, part), digest)| {
+        Some((*target, Filled { from: part.stored.shards[0].edition()?, digest }))
+    });
+    pulled.note(filled.collect());
     Ok(())
 }
 
