@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import json
 import os
 import weakref
@@ -252,11 +253,14 @@ class Store(Reader):
         """
         if in_place and isinstance(state, Iterator):
             raise InvalidArgumentError("an iterator cannot be published in place")
+        # An iterator's first pair shows whether it has DTensors.
+        first = dict(itertools.islice(state, 1)) if isinstance(state, Iterator) else state
         _, publisher = self._publisher(
-            model, step, state, rank, ranks, keep, replicas, prefer, wait, run, delta
+            model, step, first, rank, ranks, keep, replicas, prefer, wait, run, delta
         )
         if isinstance(state, Iterator):
-            publisher.publish_gradually(lambda: next_items(state, dtype))
+            pairs = itertools.chain(first.items(), state)
+            publisher.publish_gradually(lambda: next_items(pairs, dtype))
         else:
             (publisher.publish_in_place if in_place else publisher.publish)(lambda: to_items(state, dtype))
 

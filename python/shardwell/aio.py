@@ -9,7 +9,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
@@ -163,6 +163,14 @@ class AsyncVersion(_Async[Version]):
     pull = _threaded(Version.pull)
     get = _threaded(Version.get)
     release = _threaded(Version.release)
+
+    async def weights(
+        self, names: Iterable[str] | None = None, *, device: Any = "cpu", batch: int = 256 << 20
+    ) -> AsyncIterator[tuple[str, Any]]:
+        """`Version.weights`, for `async for`."""
+        pairs = self.blocking.weights(names, device=device, batch=batch)
+        while pair := await _threaded(lambda _: next(pairs, None))(self):
+            yield pair
 
     @property
     def model(self) -> str:

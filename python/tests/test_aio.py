@@ -85,3 +85,13 @@ def test_a_cancelled_call_leaves_asyncio_nothing_to_log():
     asyncio.run(main())
     gc.collect()
     assert logged == []
+
+
+def test_a_step_is_started_and_its_weights_are_iterated():
+    async def main():
+        async with aio.open("4MiB") as store:
+            await asyncio.wrap_future(await store.start_publish("m", 0, {"a": b"12", "b": b"3"}))
+            async with store.version("m") as version:
+                return {name: tensor.tolist() async for name, tensor in version.weights(batch=1)}
+
+    assert asyncio.run(main()) == {"a": [49, 50], "b": [51]}

@@ -73,6 +73,8 @@ def save_and_load(masters, group, rank):
             dcp.load(loaded := state(WEIGHT * 0, Shard(1), 0), storage_reader=reader(store, "m"))
             assert loaded["epoch"] == 6 + factor
             assert all(torch.equal(loaded[name].full_tensor(), WEIGHT * factor) for name in ("w", "same"))
+        store.publish("pairs", 0, iter([("w", loaded["w"]), ("same", loaded["same"])]))
+        assert torch.equal(store.version("pairs").get("w"), WEIGHT * 2)
     dist.destroy_process_group()
 
 

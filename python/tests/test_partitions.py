@@ -56,6 +56,7 @@ def test_no_call_fails_while_a_leader_and_then_one_node_after_another_are_cut_of
 
 
 def test_insecure_lets_a_cluster_without_a_token_listen_beyond_loopback(network, monkeypatch, tmp_path):
+    network.add("m0", "n0")
     network.start("m0", PROGRAM, "master", "--listen", "m0:7000", "--data-dir", tmp_path / "m0", "--insecure")
     monkeypatch.setenv("SHARDWELL_INSECURE", "1")
     script = (

@@ -31,7 +31,7 @@ impl HostCopier {
     /// # Safety
     ///
     /// Each copy's memory side, and its object side counted from the address `base`, must be valid host
-    /// memory for the copy's direction, and the two must not overlap.
+    /// memory for the copy's direction.
     pub unsafe fn run<A: Access>(
         &self,
         base: u64,

@@ -1,4 +1,7 @@
 //! The inner loops of a host copy.
+//!
+//! The two sides may overlap: a node that repairs from a stale extent of its own may have been given that very memory to fill.
+//! Such a copy fails its validation afterwards.
 
 use shardwell_tensor::{Dim, StridedCopy};
 
@@ -41,7 +44,7 @@ pub(super) unsafe fn copy<A: Access>(base: u64, copy: &StridedCopy, stores: Stor
             let ahead = prefetch_distance::<A>(copy);
             each_run!(|from, to, len| streaming::move_run(from, to, len, ahead))
         }
-        _ => each_run!(std::ptr::copy_nonoverlapping::<u8>),
+        _ => each_run!(std::ptr::copy::<u8>),
     }
 }
 
@@ -90,11 +93,11 @@ fn walk(copy: &StridedCopy, mut visit: impl FnMut(u64, u64)) {
 
 /// # Safety
 ///
-/// As for `ptr::copy_nonoverlapping` of `N` bytes.
+/// As for `ptr::copy` of `N` bytes.
 #[inline(always)]
 unsafe fn move_fixed<const N: usize>(from: *const u8, to: *mut u8, _len: usize) {
     // SAFETY: the caller's promise.
-    unsafe { to.copy_from_nonoverlapping(from, N) }
+    unsafe { to.copy_from(from, N) }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -111,7 +114,7 @@ mod streaming {
 
     /// # Safety
     ///
-    /// As for `ptr::copy_nonoverlapping`; `len` is at least a cache line, and the CPU has AVX. Any
+    /// As for `ptr::copy`; `len` is at least a cache line, and the CPU has AVX. Any
     /// `ahead` will do, since a prefetch never faults.
     #[target_feature(enable = "avx")]
     pub unsafe fn move_run(from: *const u8, to: *mut u8, len: usize, ahead: isize) {
@@ -120,7 +123,7 @@ mod streaming {
         // SAFETY: the head, the lines and the tail together are exactly the `len` bytes, and the lines are
         // aligned at the destination.
         unsafe {
-            to.copy_from_nonoverlapping(from, head);
+            to.copy_from(from, head);
             for at in (head..tail).step_by(LINE) {
                 _mm_prefetch::<_MM_HINT_T1>(from.add(at).wrapping_offset(ahead).cast());
                 let (from, to) = (from.add(at).cast::<__m256i>(), to.add(at).cast::<__m256i>());
@@ -128,7 +131,7 @@ mod streaming {
                 _mm256_stream_si256(to, low);
                 _mm256_stream_si256(to.add(1), high);
             }
-            to.add(tail).copy_from_nonoverlapping(from.add(tail), len - tail);
+            to.add(tail).copy_from(from.add(tail), len - tail);
         }
     }
 
@@ -142,10 +145,10 @@ mod streaming {
 mod streaming {
     /// # Safety
     ///
-    /// As for `ptr::copy_nonoverlapping`.
+    /// As for `ptr::copy`.
     pub unsafe fn move_run(from: *const u8, to: *mut u8, len: usize, _ahead: isize) {
         // SAFETY: the caller's promise.
-        unsafe { to.copy_from_nonoverlapping(from, len) }
+        unsafe { to.copy_from(from, len) }
     }
 
     pub fn available() -> bool {
