@@ -33,7 +33,8 @@ def build(nvrtc: ctypes.CDLL, path: Path) -> None:
         return text.value
 
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, path.name.encode(), 0, None, None)
-    if nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(b"--gpu-architecture=compute_60")):
+    options = (ctypes.c_char_p * 2)(b"--gpu-architecture=compute_60", b"--std=c++14")
+    if nvrtc.nvrtcCompileProgram(program, len(options), options):
         sys.exit(output("ProgramLog").decode())
     heading = f"// Built by build_ptx.py from {path.name} with CRC-32 {zlib.crc32(source):08x}\n"
     path.with_suffix(".ptx").write_bytes(heading.encode() + output("PTX"))

@@ -96,25 +96,40 @@ __device__ __forceinline__ void convert(const Step& step) {
     }
 }
 
-// A thread takes one column of every other row of a block.
-#define FOR_EACH_IN_BLOCK(index)                                                                      \
-    for (u64 row = threadIdx.x / 128, index = row * step.pitch + threadIdx.x % 128;                   \
-         row < step.rows && threadIdx.x % 128 < step.count; row += 2, index += 2 * step.pitch)
+// A thread takes one column of every other row of a block, with several loads in flight.
+template <typename Load, typename Use>
+__device__ __forceinline__ void for_each_in_block(const Step& step, Load load, Use use) {
+    const u32 column = threadIdx.x % 128;
+    for (u32 first = threadIdx.x / 128; first < step.rows && column < step.count; first += 16) {
+        float values[8];
+#pragma unroll
+        for (u32 k = 0; k < 8; ++k) {
+            if (first + 2 * k < step.rows) values[k] = load((first + 2 * k) * step.pitch + column);
+        }
+#pragma unroll
+        for (u32 k = 0; k < 8; ++k) {
+            if (first + 2 * k < step.rows) use((first + 2 * k) * step.pitch + column, values[k]);
+        }
+    }
+}
 
 __device__ __forceinline__ void quantize(const Step& step) {
+    const auto wide = [&](u64 index) { return load(step.from, index, step.from_type); };
     u32 largest = 0;
-    FOR_EACH_IN_BLOCK(index) largest = max(largest, __float_as_uint(load(step.from, index, step.from_type)) & 0x7fffffff);
+    for_each_in_block(step, wide, [&](u64, float value) { largest = max(largest, __float_as_uint(value) & 0x7fffffff); });
     float scale = __fdiv_rn(__uint_as_float(u32(reduce<true>(largest))), LARGEST);
     if (!(scale > 0)) scale = 1;
     if (threadIdx.x == 0) *reinterpret_cast<float*>(step.extra) = scale;
     u8* values = reinterpret_cast<u8*>(step.to);
-    FOR_EACH_IN_BLOCK(index) values[index] = encode(__fdiv_rn(load(step.from, index, step.from_type), scale));
+    for_each_in_block(step, wide, [&](u64 index, float value) { values[index] = encode(__fdiv_rn(value, scale)); });
 }
 
 __device__ __forceinline__ void dequantize(const Step& step) {
     const float scale = *reinterpret_cast<const float*>(step.extra);
-    const u8* values = reinterpret_cast<const u8*>(step.from);
-    FOR_EACH_IN_BLOCK(index) store(step.to, index, step.to_type, __fmul_rn(decode(values[index]), scale));
+    const auto narrow = [&](u64 index) { return decode(reinterpret_cast<const u8*>(step.from)[index]); };
+    for_each_in_block(step, narrow, [&](u64 index, float value) {
+        store(step.to, index, step.to_type, __fmul_rn(value, scale));
+    });
 }
 
 __device__ __forceinline__ u64 digest(const Step& step) {

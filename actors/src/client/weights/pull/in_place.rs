@@ -3,7 +3,7 @@
 //! Nothing stops a trainer from changing that memory. So after each read the publisher digests the chunks that were touched, and
 //! the bytes count only if those are still as they were published.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
 use shardwell_transport::{
     Alias, Plan, Writable,
@@ -25,6 +25,8 @@ use crate::{
     },
     direct::{self, Descriptor, Endpoint, Landing, Span, Transfer},
 };
+
+const SECOND_LOOK: Duration = Duration::from_secs(2);
 
 /// A wave on its way into a landing.
 struct Arriving<'w, 'r> {
@@ -73,7 +75,11 @@ async fn read_for_device(
         .map(|(wave, to)| Ok::<_, Error>((start(endpoint, wave, to)?, to)));
     let mut next = starts.next().transpose()?;
     while let Some((Arriving { reads, transfer, onward }, landing)) = next.take() {
-        transfer.await?;
+        if let Err(error) = transfer.await {
+            // A region that is released under a transfer looks like a broken connection.
+            let cause = check(&endpoint.with_timeout(SECOND_LOOK), reads).await.err();
+            return Err(cause.filter(|cause| matches!(cause, Error::Stale(_))).unwrap_or(error));
+        }
         next = starts.next().transpose()?;
         check(endpoint, reads).await?;
         endpoint.unload(landing, &onward, client.begin(0)?.deadline)?;

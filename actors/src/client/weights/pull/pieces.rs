@@ -8,8 +8,11 @@ use shardwell_transport::{Alias, Task, Writable};
 use super::{deltas::Backlog, reader::Reader, shards::Read};
 use crate::{
     Result,
-    client::weights::{SCRATCH_WAVE_BYTES, encoding::Encoding, manifest::Shard, padded, view::View, waves},
+    client::weights::{encoding::Encoding, manifest::Shard, padded, view::View, waves},
 };
+
+/// With its last part a wave stays within 256 MiB. The link is idle for about 0.2 ms between two waves.
+const CONVERSION_WAVE_BYTES: u64 = 223 << 20;
 
 /// A tensor of a version: its stored type, and shards that tile it.
 #[derive(Debug, Clone, Copy)]
@@ -73,7 +76,7 @@ pub(super) async fn fill(reader: Reader<'_>, pieces: Vec<Piece<'_>>) -> Result<(
     converted.rotate_left(turn);
     converted.sort_by_key(|piece| piece.view.memory.gpu());
     for on_one_device in converted.chunk_by(|a, b| a.view.memory.gpu() == b.view.memory.gpu()) {
-        for wave in waves(on_one_device, SCRATCH_WAVE_BYTES, Piece::scratch_len) {
+        for wave in waves(on_one_device, CONVERSION_WAVE_BYTES, Piece::scratch_len) {
             fill_converted(reader, wave).await?;
         }
     }
