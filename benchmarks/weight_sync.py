@@ -115,7 +115,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=3, help="of Llama-8B, each 436 MB")
     parser.add_argument("--readers", type=int, default=1)
-    parser.add_argument("--torchstore", metavar="PYTHON", help="an interpreter that has torchstore")
+    parser.add_argument(
+        "--torchstore", metavar="PYTHON", help="an interpreter that has torchstore, and finds a libcuda.so.1"
+    )
     options = parser.parse_args()
     shapes = {name: shape for name, (shape, _) in model(options.layers).items()}
     size, ranks = sum(2 * torch.Size(shape).numel() for shape in shapes.values()), options.readers + 1

@@ -40,7 +40,7 @@ class Fleet:
         self.network, self.hosts, self.step = network, [f"h{number}" for number in range(hosts)], 0
         self.folder = tempfile.TemporaryDirectory()
         network.add("master", "source", *self.hosts)
-        self.serve("master", "master", "--data-dir", self.folder.name, *master_flags)
+        self.master = self.serve("master", "master", "--data-dir", self.folder.name, *master_flags)
         self.serve("source", "node", "--masters", MASTER, "--name", "source", "--memory", 3 * size)
         self.nodes = [
             self.serve(host, "node", "--masters", MASTER, "--memory", memory or 3 * size)

@@ -44,3 +44,12 @@ def test_without_room_for_copies_readers_still_get_the_step(fleet, options):
     # At worst each reader fetches whole chunks once, and finds that it cannot keep them.
     assert fleet.pull()[0] < 1.1 * len(fleet.readers) * SIZE
     fleet.remove_versions()
+
+
+def test_an_open_version_is_pulled_while_the_masters_are_down(fleet):
+    fleet = fleet(hosts=1)
+    fleet.publish()
+    fleet.ask("globals().update(hurried=shardwell.connect(sys.argv[3], timeout=3))", fleet.readers)
+    fleet.ask("globals().update(version=hurried.version('m'))", fleet.readers)
+    fleet.master.kill()
+    assert fleet.ask("train(1) or bool((version.get('w') == weight).all())", fleet.readers)

@@ -49,7 +49,6 @@ pub struct Version {
     manifest: Manifest,
     ticket: Arc<OpenTicket>,
     released: AtomicBool,
-    relays: bool,
 }
 
 impl Version {
@@ -73,7 +72,8 @@ impl Version {
     /// hosts with other readers.
     #[must_use]
     pub fn without_relays(self) -> Self {
-        Self { relays: false, ..self }
+        self.listings.may_relay.store(false, Relaxed);
+        self
     }
 
     fn check(&self, name: &str) -> Result<()> {
@@ -87,7 +87,7 @@ impl Version {
     }
 
     fn reader<'a>(&'a self, client: &'a ClientCore) -> Reader<'a> {
-        Reader { client, listings: &self.listings, relays: self.relays }
+        Reader { client, listings: &self.listings }
     }
 }
 
@@ -108,7 +108,7 @@ pub(in crate::client) async fn open_version(
     let (_, info) = VersionInfo::of(&summary).ok_or_else(Error::mismatched_answer)?;
     let listings = Listings::new(summary.id, info);
     let manifest = listings.manifest(client).await?;
-    Ok(Version { listings, manifest, ticket, released: AtomicBool::new(false), relays: true })
+    Ok(Version { listings, manifest, ticket, released: AtomicBool::new(false) })
 }
 
 pub(in crate::client) async fn pull(

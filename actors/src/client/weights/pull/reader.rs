@@ -1,5 +1,7 @@
 //! What the parts of one pull share.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::{
     relay,
     shards::{Listings, Read},
@@ -10,7 +12,6 @@ use crate::{Result, client::call::ClientCore};
 pub(super) struct Reader<'a> {
     pub client: &'a ClientCore,
     pub listings: &'a Listings,
-    pub relays: bool,
 }
 
 impl Reader<'_> {
@@ -20,7 +21,7 @@ impl Reader<'_> {
         // Readers of one version begin at different tensors, and so on different nodes.
         let turn = self.client.connection.env.random() as usize % reads.len().max(1);
         reads.rotate_left(turn);
-        match self.relays {
+        match self.listings.may_relay.load(Relaxed) {
             true => Box::pin(relay::read_through_host(self.client, self.listings, reads)).await,
             false => Box::pin(relay::read_from_sources(self.client, self.listings, reads)).await,
         }

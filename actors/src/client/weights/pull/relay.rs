@@ -7,10 +7,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     ops::Range,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
+use futures::future::OptionFuture;
 use shardwell_store::{
     Found, Key, Medium, Object, Touch,
     catalog::{Mode, Outcome},
@@ -176,7 +177,7 @@ impl<'r> Chunk<'r> {
 
 impl<'r> Relay<'_, 'r> {
     async fn run(&mut self) -> Result<()> {
-        let (mut progressed, patience) = (Instant::now(), PATIENCE.min(self.client.timeout / 2));
+        let (mut progressed, patience) = (Instant::now(), self.patience());
         while !self.waiting.is_empty() && progressed.elapsed() < patience {
             let before = self.waiting.len();
             let pass = std::mem::take(&mut self.waiting);
@@ -196,13 +197,22 @@ impl<'r> Relay<'_, 'r> {
 
     /// Fills what it can of the chunks' targets. The other chunks wait, or are left to the source.
     async fn advance(&mut self, chunks: Vec<Chunk<'r>>) -> Result<()> {
-        let (call, first) = (self.client.begin(0)?, self.client.connection.env.random() as u32 as usize);
+        let (call, first) = (
+            self.client.begin_within(0, self.patience())?,
+            self.client.connection.env.random() as u32 as usize,
+        );
         let others = self.other_hosts.iter().cycle().skip(first % self.other_hosts.len().max(1));
         let others = others.take(HOSTS_ASKED.min(self.other_hosts.len())).map(|host| Some(&**host));
         let hosts = Vec::from_iter([None, Some(self.host)].into_iter().chain(others));
         let keys =
             Vec::from_iter(chunks.iter().flat_map(|chunk| hosts.iter().map(|host| self.key(chunk, *host))));
-        let Ok((found, peers)) = call.locate(keys.clone(), Touch::Peek, call.deadline).await else {
+        let locate = self
+            .listings
+            .may_relay
+            .load(Relaxed)
+            .then(|| call.locate(keys.clone(), Touch::Peek, call.deadline));
+        let Some(Ok((found, peers))) = OptionFuture::from(locate).await else {
+            self.listings.may_relay.store(false, Relaxed);
             self.direct.extend(chunks.into_iter().flat_map(Chunk::into_reads));
             return Ok(());
         };
@@ -238,14 +248,17 @@ impl<'r> Relay<'_, 'r> {
 
     /// Returns the claims that this reader has won.
     async fn claim(&mut self, claims: Vec<Claim<'r>>) -> Result<Vec<Claim<'r>>> {
-        let (call, mut won) = (self.client.begin(0)?, Vec::new());
+        let (call, mut won) = (self.client.begin_within(0, self.patience())?, Vec::new());
         let keys = claims.iter().map(|(chunk, key, _)| (key.clone(), chunk.len())).collect();
         let answers = call.catalog.reserve(self.ticket.ticket, keys, Mode::Defer, call.deadline).await;
         for (claim, answer) in claims.into_iter().zip(answers) {
             match answer.map(|reserved| reserved.outcome) {
                 Ok(Outcome::Done) => won.push(claim),
                 Ok(Outcome::Exists) => self.waiting.push_back(claim.0),
-                _ => self.direct.extend(claim.0.into_reads()),
+                _ => {
+                    self.listings.may_relay.store(false, Relaxed);
+                    self.direct.extend(claim.0.into_reads());
+                }
             }
         }
         Ok(won)
@@ -276,7 +289,7 @@ impl<'r> Relay<'_, 'r> {
             let reads =
                 Vec::from_iter(copied.iter().map(|at| (whole(*at, 0), std::slice::from_ref(&claims[*at].2))));
             let gets = Vec::from_iter(reads.iter().map(|(read, copies)| read.get(copies).counted(false)));
-            let gots = read(client.begin_within(0, client.timeout / 2)?, &gets).await;
+            let gots = read(client.begin_within(0, self.patience())?, &gets).await;
             from_source.extend(copied.iter().zip(gots).filter_map(|(at, got)| got.is_err().then_some(*at)));
             let reads = from_source.into_iter().map(|at| whole(at, claims[at].0.range.start));
             read_from_sources(client, self.listings, reads.collect()).await?;
@@ -288,12 +301,16 @@ impl<'r> Relay<'_, 'r> {
                 onward.push(memory, StridedCopy { object: offset + copy.object, ..copy.clone() })?;
             }
         }
-        let stored = write(client.begin_within(0, client.timeout / 2)?, &puts, &self.placement).await;
+        let stored = write(client.begin_within(0, self.patience())?, &puts, &self.placement).await;
         if !stored.iter().all(|stored| *stored == Ok::<_, Error>(true)) {
             self.has_room = false;
             versions::release_ticket(client, &self.ticket).await;
         }
         Ok(engine.drain(&scratch, &onward, client.begin(0)?.deadline)?)
+    }
+
+    fn patience(&self) -> Duration {
+        PATIENCE.min(self.client.timeout / 2)
     }
 
     /// Without a host it is the root's.

@@ -1,6 +1,9 @@
 //! Finds the shards of an open version and of its bases, and reads them from their nodes.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use parking_lot::Mutex;
 use shardwell_tensor::StridedCopy;
@@ -31,6 +34,8 @@ pub(super) struct Read<'r> {
 pub(super) struct Listings {
     pub id: u64,
     pub info: VersionInfo,
+    /// It ends when the masters cannot arrange copies, so that only one read waits for them.
+    pub may_relay: AtomicBool,
     known: Mutex<BTreeMap<u64, Arc<Listing>>>,
 }
 
@@ -42,7 +47,7 @@ impl Read<'_> {
 
 impl Listings {
     pub fn new(id: u64, info: VersionInfo) -> Self {
-        Self { id, info, known: Mutex::default() }
+        Self { id, info, may_relay: true.into(), known: Mutex::default() }
     }
 
     /// Asks the master, and checks that no shard is missing.
