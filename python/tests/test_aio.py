@@ -28,8 +28,11 @@ def test_every_call_that_can_wait_has_an_async_form():
             "version",
             "tensors",
         }
+        is_async = {"weights": inspect.isasyncgenfunction}
         assert [
-            name for name in names if not inspect.iscoroutinefunction(getattr(asynchronous, name, None))
+            name
+            for name in names
+            if not is_async.get(name, inspect.iscoroutinefunction)(getattr(asynchronous, name, None))
         ] == []
 
 
