@@ -120,6 +120,13 @@ BUGS = {
             "|master| !PLANTED && master.id != self.id()",
         ),
     ],
+    "events: skip what the history has lost": [
+        Edit(
+            "store/src/catalog/events.rs",
+            "resets: known.is_none()",
+            "resets: known.is_none() && !PLANTED",
+        ),
+    ],
     "direct: go on after a release": [
         Edit(
             "transport/src/direct/exposure.rs",
@@ -138,7 +145,7 @@ BUGS = {
 }
 # A disk's floor waits too. Each answer that could follow from an unsynced floor waits again, so skipping that
 # wait shows nowhere.
-for reason in ["Identity", "VersionId", "Frees", "Verdicts", "Expiry"]:
+for reason in ["Identity", "VersionId", "Frees", "Verdicts", "Expiry", "Events"]:
     skip = f"if PLANTED && matches!(reason, SyncReason::{reason}) {{ return Ok(()); }} "
     BUGS[f"answer before the sync: {reason}"] = [Edit(PROPOSER, WAIT_FOR_SYNC, skip + WAIT_FOR_SYNC)]
 

@@ -66,9 +66,10 @@ pub use admin::Admin;
 #[doc(hidden)]
 pub use client::Presence;
 pub use client::{
-    Blocking, Client, Config, Draft, Fill, Get, Got, KvCache, KvOptions, KvPrefix, Lease, Part, Prompt,
-    Publication, PublishOptions, Pull, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorInfo,
-    TensorSource, TensorSpec, TensorTarget, TensorView, Tier, Version, VersionInfo,
+    Blocking, ByTier, Client, Config, Draft, Event, EventKind, EventOptions, Events, Fill, Get, Got,
+    HostPrefix, KvCache, KvOptions, KvPrefix, Lease, Location, Part, Prompt, Publication, PublishOptions,
+    Pull, Put, PutOptions, Removal, Route, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource, TensorSpec,
+    TensorTarget, TensorView, Tier, Version, VersionInfo,
 };
 #[doc(hidden)]
 pub use env::Env;

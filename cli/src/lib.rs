@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod doctor;
+mod events;
 mod http;
 mod logging;
 mod members;
@@ -67,6 +68,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, shim: Option<PathBuf>
         }
         Command::Stat(arguments) => {
             with_client(&arguments.space, async |client| objects::stat(client, &arguments).await)
+        }
+        Command::Events(arguments) => {
+            with_client(&arguments.space, async |client| events::events(client, &arguments).await)
         }
         Command::Import(arguments) => {
             with_client(&arguments.space, async |client| models::import(client, &arguments).await)

@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use shardwell::{
-    Access, DiskConfig, format_size,
+    Access, DiskConfig, EventOptions, format_size,
     server::{Eviction, Master, MasterConfig, Node, NodeConfig, SyncMode},
 };
 use tokio::{
@@ -19,7 +19,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{arguments, http};
+use crate::{arguments, events, http};
 
 const SHORTEST_SAFE_TOKEN: usize = 16;
 
@@ -63,6 +63,7 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
     config.soft_pin_ttl = arguments.soft_pin_ttl.unwrap_or(config.soft_pin_ttl);
     config.disk_ttl = arguments.disk_ttl.unwrap_or(config.disk_ttl);
     config.max_keys = arguments.max_keys.unwrap_or(config.max_keys);
+    config.event_history = arguments.event_history.unwrap_or(config.event_history);
     config.eviction = match arguments.eviction {
         arguments::Eviction::Adaptive => Eviction::Adaptive,
         arguments::Eviction::Lru => Eviction::Lru,
@@ -77,11 +78,23 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
     let (master, mut sites) = (Arc::new(Master::start(config, &data_dir).await?), JoinSet::new());
     tracing::info!(address = master.address(), ?data_dir, "master started");
 
+    let context = || http::Context::new(std::slice::from_ref(&master), &arguments.listen, access.clone());
     if let Some(address) = arguments.engine_metadata {
         http::serve_engine_metadata(&address, &access, &mut sites).await?;
     }
-    let context = http::Context::new(std::slice::from_ref(&master), &arguments.listen, access)?;
-    http::serve_master(arguments.http.as_deref(), context, &mut sites).await?;
+    if let Some(address) = arguments.events.as_deref().and_then(http::chosen) {
+        // Its own connections keep a listing from delaying the probes of the HTTP side.
+        let context = Arc::new(context()?);
+        let connect = move || {
+            let context = context.clone();
+            async move { context.client().await.cloned() }
+        };
+        let mut options = EventOptions::default();
+        options.all_namespaces = true;
+        let site = events::bind(address, &access).await?;
+        sites.spawn(events::serve(site, options, arguments.events_backend_id, connect));
+    }
+    http::serve_master(arguments.http.as_deref(), context()?, &mut sites).await?;
     tokio::select! {
         error = master.failure() => return Err(error.into()),
         () = stop => {}

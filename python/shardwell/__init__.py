@@ -6,10 +6,12 @@ asyncio, and `shardwell.direct` moves memory between processes with no store.
 
 from . import _native
 from ._capture import LoadPlan, capture
+from ._events import Event, Events, Location
 from ._kv import KVCache, KVGroup, KVLoad
 from ._lease import Lease
 from ._parallel import Axis, Shard, dp, ep, pp, tp
 from ._reports import Latency, PartStat, ShardStat, Stat, Statistics, TensorSpec, Traffic, VersionInfo
+from ._routing import HostPrefix, Route
 from ._staged import StagedWrite
 from ._state import BlockFP8
 from ._store import Store, connect, open
@@ -42,6 +44,9 @@ __all__ = [
     "BlockFP8",
     "ClosedError",
     "ConflictError",
+    "Event",
+    "Events",
+    "HostPrefix",
     "IncompatibleError",
     "IncompleteError",
     "InvalidArgumentError",
@@ -52,11 +57,13 @@ __all__ = [
     "Lease",
     "LeaseExpiredError",
     "LoadPlan",
+    "Location",
     "NoSpaceError",
     "NotFoundError",
     "OutcomeUnknownError",
     "OverQuotaError",
     "PartStat",
+    "Route",
     "Shard",
     "ShardStat",
     "ShardwellError",

@@ -13,12 +13,14 @@ from typing import Any, Literal, Self, Unpack
 
 from . import _native
 from ._batches import Key, key_list, one_each, only, settle
+from ._events import Events
 from ._lease import Lease
 from ._options import PutOptions, to_options
 from ._parallel import Shard
 from ._publish import Background, next_items, rooms_within, to_items
 from ._reader import Reader
 from ._reports import Stat, Statistics, Traffic, VersionInfo, to_stat, to_statistics
+from ._routing import Route, to_route
 from ._staged import StagedWrite
 from ._views import bytes_of, view_of
 from ._weights import Targets, Version
@@ -362,6 +364,25 @@ class Store(Reader):
     def batch_stat(self, keys: Iterable[Key]) -> builtins.list[Stat | None]:
         """`stat` for many keys."""
         return [to_stat(report) for report in self._client.stat(key_list(keys), False)]
+
+    def events(
+        self, after: int | None = None, *, prefix: Key = "", list: bool = True, all_namespaces: bool = False
+    ) -> Events:
+        """Follows the stores, moves and removals of the keys that start with `prefix`.
+
+        Args:
+            after: An event's number or a reader's position, to go on from. Without it, or if the masters no
+                longer have all that followed it, the first event is a reset.
+            list: Whether a reset is followed by a `stored` for each key that is there.
+        """
+        return Events(_native.Events(self._client, after, prefix, list, all_namespaces), after)
+
+    def route(self, keys: Iterable[Key]) -> Route:
+        """For keys that each need all before them: how long a prefix is stored, and what each host holds.
+
+        It takes one trip, and neither leases a key nor makes it recent.
+        """
+        return to_route(_native.route(self._client, key_list(keys)))
 
     def status(self) -> dict[str, Any]:
         """The cluster as its leader sees it, in the form that `shardwell status --json` prints."""

@@ -7,6 +7,7 @@ A change that is cancelled may or may not take effect.
 import asyncio
 import contextlib
 import functools
+import math
 import sys
 import types
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
@@ -15,6 +16,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from . import _native, _store
 from ._batches import Key
+from ._events import Event, Events
 from ._lease import Lease
 from ._options import PutOptions
 from ._reader import Reader
@@ -23,7 +25,7 @@ from ._staged import StagedWrite
 from ._store import Store
 from ._weights import Version
 
-__all__ = ["AsyncLease", "AsyncStagedWrite", "AsyncStore", "AsyncVersion", "connect", "open"]
+__all__ = ["AsyncEvents", "AsyncLease", "AsyncStagedWrite", "AsyncStore", "AsyncVersion", "connect", "open"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -185,6 +187,30 @@ class AsyncVersion(_Async[Version]):
         return self.blocking.tensors
 
 
+class AsyncEvents:
+    """`Events` for asyncio, and for `async for`."""
+
+    def __init__(self, blocking: Events, threads: ThreadPoolExecutor) -> None:
+        self.blocking, self._threads = blocking, threads
+
+    @property
+    def position(self) -> int | None:
+        return self.blocking.position
+
+    async def poll(self, wait: float = 0.0) -> list[Event]:
+        """`Events.poll`. A call that is cancelled loses no event."""
+        await _run(self._threads, lambda: self.blocking._fetch(wait))
+        return self.blocking._take()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while not self.blocking._unread:
+            await _run(self._threads, lambda: self.blocking._fetch(math.inf))
+        return next(self.blocking)
+
+
 class AsyncStore(_Async[Store], _AsyncReader):
     """A `Store` for asyncio, from `open`, `connect` or `AsyncStore(store)`."""
 
@@ -213,6 +239,13 @@ class AsyncStore(_Async[Store], _AsyncReader):
             self._threads, lambda: self.blocking.version(model, step, after=after, wait=wait, relay=relay)
         )
 
+    def events(
+        self, after: int | None = None, *, prefix: Key = "", list: bool = True, all_namespaces: bool = False
+    ) -> AsyncEvents:
+        """`Store.events`, which does not wait."""
+        events = self.blocking.events(after, prefix=prefix, list=list, all_namespaces=all_namespaces)
+        return AsyncEvents(events, self._threads)
+
     close = _threaded(Store.close)
     publish = _threaded(Store.publish)
     start_publish = _threaded(Store.start_publish)
@@ -237,6 +270,7 @@ class AsyncStore(_Async[Store], _AsyncReader):
     remove_prefix = _threaded(Store.remove_prefix)
     stat = _threaded(Store.stat)
     batch_stat = _threaded(Store.batch_stat)
+    route = _threaded(Store.route)
     status = _threaded(Store.status)
 
 

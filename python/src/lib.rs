@@ -18,6 +18,7 @@ mod memory;
 mod offload;
 mod publish;
 mod reports;
+mod routers;
 mod slices;
 mod views;
 mod weights;
@@ -57,6 +58,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     kv::add_to(module)?;
     kv_layout::add_to(module)?;
     offload::add_to(module)?;
+    routers::add_to(module)?;
     windows::add_to(module)?;
     views::add_to(module)?;
     publish::add_to(module)?;

@@ -16,6 +16,7 @@ def test_every_call_that_can_wait_has_an_async_form():
         shardwell.Store: aio.AsyncStore,
         shardwell.Version: aio.AsyncVersion,
         shardwell.Lease: aio.AsyncLease,
+        shardwell.Events: aio.AsyncEvents,
         shardwell.StagedWrite: aio.AsyncStagedWrite,
     }
     for blocking, asynchronous in pairs.items():
@@ -23,6 +24,8 @@ def test_every_call_that_can_wait_has_an_async_form():
             "node_name",
             "traffic",
             "statistics",
+            "events",
+            "position",
             "stage",
             "lease",
             "version",

@@ -86,9 +86,7 @@ def test_a_standby_answers_for_the_leader_and_gives_no_segments_without_one(make
     assert json.loads(fetch(http, "/health")[1])["service_ready"] is False
 
 
-@pytest.mark.parametrize(
-    "flag", ["--enable_kv_events=true", "--root_fs_dir=/x", "--enable_ha", "--quota_bytes=1"]
-)
+@pytest.mark.parametrize("flag", ["--enable_cxl=true", "--root_fs_dir=/x", "--enable_ha", "--quota_bytes=1"])
 def test_an_unsupported_flag_is_named(flag, tmp_path):
     command = [PROGRAM, "master", "--listen", "127.0.0.1:0", "--data-dir", tmp_path, flag]
     result = subprocess.run(command, capture_output=True, text=True)

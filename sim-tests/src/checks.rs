@@ -86,7 +86,8 @@ pub fn converge(world: &mut World) -> Result<(), Failure> {
     world.tell_clients(Mode::Rest);
     world.run_until(|world| {
         require!(world.stage.rested.get() == world.clients.len(), "a client is still busy");
-        settled(world).and_then(|()| nothing_leaks(world)).and_then(|()| masters_agree(world))
+        settled(world).and_then(|()| nothing_leaks(world)).and_then(|()| masters_agree(world))?;
+        world.stage.subscribers.agree_with(&leader(world)?.replica().catalog())
     })
 }
 

@@ -14,6 +14,7 @@ mod plan;
 mod power;
 mod sharing;
 mod slowness;
+mod subscriber;
 mod training;
 mod volume;
 mod watcher;

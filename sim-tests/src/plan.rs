@@ -55,6 +55,8 @@ pub struct Plan {
     pub blocking: bool,
     /// Whether some processes speak only protocol version 1. A master does so until it restarts.
     pub upgrading: bool,
+    /// If the clients also follow the events: how many changes the masters keep.
+    pub event_history: Option<u32>,
     pub episodes: usize,
     pub node_memory: u64,
     /// Of each node, or 0.
@@ -118,6 +120,7 @@ impl Plan {
             upgrading: random.u8(..3) == 0,
             lookup_time: Duration::ZERO,
             publishing: pick(random, &[Publishing::Whole, Publishing::Deltas, Publishing::InPlace]),
+            event_history: pick(random, &[None, Some(40), Some(100_000)]),
         };
         if plan.training && plan.publishing == Publishing::Deltas {
             // A version's bases are pinned keys too.
@@ -138,8 +141,10 @@ impl Plan {
         if script == Script::PowerCut {
             (plan.masters, plan.sync, plan.snapshot_after, plan.training) =
                 (1, SyncMode::Auto, RARE_SNAPSHOTS, true);
-            plan.publishing = Publishing::Whole;
+            (plan.publishing, plan.event_history) = (Publishing::Whole, Some(100_000));
         }
+        // Protocol version 1 has no events.
+        plan.event_history.take_if(|_| plan.upgrading);
         plan
     }
 

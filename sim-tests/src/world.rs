@@ -28,6 +28,7 @@ use crate::{
     network::{PORT, SimNetwork},
     plan::{NAMESPACES, Plan},
     sharing::Machine,
+    subscriber::Subscribers,
     training::{RANKS, Trainee},
     volume::SimVolume,
     watcher::Watcher,
@@ -77,6 +78,7 @@ pub struct Stage {
     pub rested: Cell<usize>,
     /// Operators' commands that have not returned.
     pub operators: Cell<usize>,
+    pub subscribers: Subscribers,
 }
 
 pub fn address(host: &str) -> String {
@@ -127,6 +129,7 @@ impl World {
             modes: Default::default(),
             rested: Cell::new(0),
             operators: Cell::new(0),
+            subscribers: Subscribers::default(),
         });
         let spare = masters.remove(plan.masters);
         let mut world = Self {
@@ -299,6 +302,7 @@ impl Stage {
         }
         (config.lease_ttl, config.node_ttl, config.sync) = (plan.lease_ttl, plan.node_ttl, plan.sync);
         (config.max_keys, config.eviction) = (plan.max_keys, plan.eviction);
+        config.event_history = plan.event_history.unwrap_or(config.event_history);
         (config.snapshot_after, config.env) = (plan.snapshot_after, self.master_env(&host));
         let disk = self
             .disks
@@ -344,6 +348,12 @@ impl Stage {
                 started => break started?,
             }
         };
+        if self.plan.event_history.is_some() {
+            let (stage, host, client) = (self.clone(), host.clone(), client.clone());
+            tokio::task::spawn_local(async move {
+                stage.subscribers.follow_forever(&host, &client, &stage.record).await
+            });
+        }
         let blocking = self
             .plan
             .blocking

@@ -48,7 +48,7 @@ fn the_power_is_cut_during_each_kind_of_wait_for_a_sync() {
     let output = simulate(&["1", "--count", "6", "--power-cut"]);
     let cuts: Vec<_> =
         output.split("PowerCut(").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0)).collect();
-    for reason in ["identity", "version id", "frees", "verdicts", "expiry", "floor"] {
+    for reason in ["identity", "version id", "frees", "verdicts", "expiry", "floor", "events"] {
         assert!(
             cuts.iter().any(|waiting| waiting.contains(reason)),
             "no cut met a wait for {reason}: {cuts:?}"
@@ -79,6 +79,9 @@ fn fifty_seeds_of_random_faults_pass() {
         ("upgraded", 1),
         ("planned stops", 3),
         ("changes torn off", 3),
+        ("subscribers resumed", 2),
+        ("lists again", 3),
+        ("moves heard", 8),
     ] {
         assert!(seeds_with(what) >= fewest, "only {} seeds have any {what}", seeds_with(what));
     }

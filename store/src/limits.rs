@@ -44,3 +44,5 @@ pub const MAX_VERSIONS: usize = 1 << 14;
 pub const MAX_NAMESPACE_BYTES: usize = 255;
 /// Namespaces with a quota, and others that a status lists.
 pub const MAX_NAMESPACES: usize = 1 << 14;
+/// Changes that a master keeps for readers of events.
+pub const MAX_EVENT_HISTORY: u32 = 1 << 26;

@@ -3,11 +3,11 @@
 //! Keys go in and come out under the names that their users gave them, and batches of any size are cut into requests.
 //! Every method ends by its deadline. A change that was sent and has no answer gives `OutcomeUnknown`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use shardwell_store::{
     Found, Key, Namespace, Ticket, Touch, WriterId,
-    catalog::{Copied, Mode, Outcome, Put, Reserved},
+    catalog::{Copied, Cursor, EventPage, Interest, Mode, Outcome, Put, Reserved},
     limits::MAX_REQUEST_KEYS,
     models::{Change, Summary},
     namespace::strip_namespace,
@@ -234,6 +234,18 @@ impl CatalogClient {
 
     pub async fn shards(&self, version: u64, after: Option<Key>, deadline: Instant) -> Result<ShardPage> {
         self.leader.call(request!(Client::Shards { version, after }), deadline).await
+    }
+
+    /// The page's keys keep their namespaces, since `interest` may cover several.
+    pub async fn events(
+        &self,
+        interest: Interest,
+        cursor: Option<Cursor>,
+        wait: Duration,
+        nonce: u32,
+        deadline: Instant,
+    ) -> Result<EventPage> {
+        self.leader.call(request!(Client::Events { interest, cursor, wait, nonce }), deadline).await
     }
 
     fn key_batches(&self, keys: Vec<Key>) -> Vec<Batch<Key>> {

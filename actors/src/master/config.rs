@@ -1,7 +1,10 @@
 use std::time::Duration;
 
 use shardwell_raft::SyncMode;
-use shardwell_store::{eviction::Eviction, limits::MAX_TTL};
+use shardwell_store::{
+    eviction::Eviction,
+    limits::{MAX_EVENT_HISTORY, MAX_TTL},
+};
 
 use crate::{
     Access, Env, Result,
@@ -41,6 +44,8 @@ pub struct MasterConfig {
     pub soft_pin_ttl: Duration,
     /// Whether a soft pin gives way to a put that would otherwise fail.
     pub soft_pins_yield: bool,
+    /// How many changes a reader of events may fall behind before it has to list the keys again.
+    pub event_history: u32,
     /// When the log is synced.
     pub sync: SyncMode,
     /// The least amount of log, in bytes, that is worth a snapshot.
@@ -65,6 +70,7 @@ impl MasterConfig {
             max_keys: 100_000_000,
             soft_pin_ttl: Duration::from_secs(30 * 60),
             soft_pins_yield: true,
+            event_history: 1_000_000,
             sync: SyncMode::Auto,
             snapshot_after: 128 << 20,
             env: Env::default(),
@@ -88,6 +94,9 @@ impl MasterConfig {
         }
         if self.max_keys == 0 {
             return Err(invalid!("the most keys to hold must be above zero"));
+        }
+        if !(1..=MAX_EVENT_HISTORY).contains(&self.event_history) {
+            return Err(invalid!("the history of events has between 1 and {MAX_EVENT_HISTORY} changes"));
         }
         let list = match (&self.peers, &self.join) {
             (None, None) => return Ok(Vec::new()),

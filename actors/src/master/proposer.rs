@@ -35,9 +35,11 @@ pub(super) enum SyncReason {
     Expiry,
     /// A disk's floor. If there is none, the node drops the disk's data.
     Floor,
+    /// Events. After a power cut, other changes would get their numbers.
+    Events,
 }
 
-const SYNC_REASONS: [&str; 6] = ["identity", "version id", "frees", "verdicts", "expiry", "floor"];
+const SYNC_REASONS: [&str; 7] = ["identity", "version id", "frees", "verdicts", "expiry", "floor", "events"];
 
 /// Shorter than a client's first attempt.
 const RAISE_PATIENCE: Duration = Duration::from_millis(300);

@@ -201,6 +201,7 @@ async fn start_actors(
         seats: rpc::Seats::new(),
         lease_ttl: millis(config.lease_ttl),
         evicts: config.eviction != Eviction::Off,
+        event_history: config.event_history,
         address,
         replica,
         proposer,

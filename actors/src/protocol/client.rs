@@ -1,10 +1,12 @@
 //! What a client asks of the leader. A node's replicator is such a client too.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use shardwell_raft::MasterInfo;
 use shardwell_store::{
     Found, Key, Millis, NodeId, NodeInfo, Object, SessionId, Ticket, Touch, WriterId,
-    catalog::{Copied, Mode, Outcome, Put, RequestId, Reserved},
+    catalog::{Copied, Cursor, EventPage, Interest, Mode, Outcome, Put, RequestId, Reserved},
     liveness::Progress,
     models,
     repair::Drain,
@@ -42,6 +44,14 @@ pub(crate) trait ClientRpc {
     /// With the revision. If that is the one `seen`, the answer waits a moment for the next.
     async fn versions(model: Option<String>, seen: Option<u64>) -> Answer<(u64, Vec<models::Summary>)>;
     async fn shards(version: u64, after: Option<Key>) -> Answer<ShardPage>;
+
+    /// The answer waits for a change, for `wait` or a moment. `nonce` is for starting the feed.
+    async fn events(
+        interest: Interest,
+        cursor: Option<Cursor>,
+        wait: Duration,
+        nonce: u32,
+    ) -> Answer<EventPage>;
 }
 
 /// What became of a change that takes effect at most once.

@@ -135,3 +135,23 @@ pub struct Export {
     #[command(flatten)]
     pub space: Space,
 }
+
+#[derive(Args)]
+pub struct Events {
+    /// Only keys that start with this.
+    pub prefix: Option<OsString>,
+    /// Go on after the event with this number, if the masters still have all that followed it.
+    #[arg(long, value_name = "NUMBER", conflicts_with = "zmq")]
+    pub after: Option<u64>,
+    /// Follow every namespace.
+    #[arg(long)]
+    pub all_namespaces: bool,
+    /// Print nothing, and serve the events there as Mooncake's ZeroMQ stream.
+    #[arg(long, value_name = "HOST:PORT")]
+    pub zmq: Option<String>,
+    /// What that stream calls this cluster.
+    #[arg(long, default_value = "shardwell", value_name = "NAME", requires = "zmq")]
+    pub backend_id: String,
+    #[command(flatten)]
+    pub space: Space,
+}

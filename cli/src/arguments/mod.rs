@@ -44,6 +44,8 @@ pub enum Command {
     Rm(Rm),
     /// Show what keys hold, and where.
     Stat(Stat),
+    /// Print the keys, and then each store, move and removal, as lines of JSON.
+    Events(Events),
     /// Publish a safetensors file, or a folder of them, as a version of a model.
     Import(Import),
     /// Write a version of a model to a safetensors file, or a folder of them.
@@ -83,6 +85,7 @@ impl Command {
             | Self::Ls(Ls { space, .. })
             | Self::Rm(Rm { space, .. })
             | Self::Stat(Stat { space, .. })
+            | Self::Events(Events { space, .. })
             | Self::Import(Import { space, .. })
             | Self::Export(Export { space, .. })
             | Self::Bench(Bench { space, .. }) => &space.leader,

@@ -45,6 +45,15 @@ pub struct Master {
     /// Where to host the metadata of Mooncake's Transfer Engine, for engines that use it themselves.
     #[arg(long, value_name = "HOST:PORT")]
     pub engine_metadata: Option<String>,
+    /// Where to serve the events of keys as Mooncake's ZeroMQ stream.
+    #[arg(long, value_name = "HOST:PORT")]
+    pub events: Option<String>,
+    /// What that stream calls this cluster.
+    #[arg(long, default_value = "shardwell", value_name = "NAME")]
+    pub events_backend_id: String,
+    /// How many changes a reader of events may fall behind before it has to list the keys again [default: 1000000]
+    #[arg(long, value_name = "N")]
+    pub event_history: Option<u32>,
     /// Every master's address as others reach it, this one's included: 1, 3 or 5.
     #[arg(long, value_name = "A,B,C")]
     pub peers: Option<String>,

@@ -52,7 +52,7 @@ impl Context {
         Ok(running.max_by_key(|master| master.is_leader()).ok_or(Error::Closed)?)
     }
 
-    pub(super) async fn client(&self) -> Answer<&Client> {
+    pub async fn client(&self) -> shardwell::Result<&Client> {
         let start = || {
             let mut config = Config::cluster(&self.addresses);
             (config.timeout, config.access, config.transport) =
@@ -60,7 +60,7 @@ impl Context {
             Client::start(config)
         };
         let started = tokio::time::timeout(TIMEOUT, self.client.get_or_try_init(start)).await;
-        Ok(started.unwrap_or_else(|_| Err(Error::Unavailable("no leader answered in time".into())))?)
+        started.unwrap_or_else(|_| Err(Error::Unavailable("no leader answered in time".into())))
     }
 }
 

@@ -7,6 +7,7 @@ mod health;
 mod metrics;
 mod mooncake;
 mod page;
+mod routing;
 mod server;
 
 use std::sync::{Arc, OnceLock};
@@ -14,10 +15,11 @@ use std::sync::{Arc, OnceLock};
 use anyhow::ensure;
 use axum::{Router, middleware};
 pub use context::Context;
+pub use server::Site;
 use shardwell::{Access, monitor::NodeMonitor};
 use tokio::task::JoinSet;
 
-use self::{digest::Guard, server::Site};
+use self::digest::Guard;
 
 /// `None` for `off`.
 pub fn chosen(address: &str) -> Option<&str> {
@@ -50,7 +52,7 @@ pub async fn serve_master(
         !site.is_exposed() || !matches!(guard, Guard::Loopback),
         "HTTP beyond loopback would show every key to anyone; set SHARDWELL_TOKEN, or accept that with --insecure"
     );
-    let guarded = Router::new().merge(page::routes()).merge(mooncake::key_routes());
+    let guarded = Router::new().merge(page::routes()).merge(mooncake::key_routes()).merge(routing::routes());
     let routes = guarded
         .route_layer(middleware::from_fn_with_state(guard, digest::check))
         .merge(mooncake::open_routes())

@@ -31,6 +31,10 @@ impl Site {
         Ok(Self { address: listener.local_addr()?, listener, what })
     }
 
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
     pub fn is_exposed(&self) -> bool {
         !self.address.ip().to_canonical().is_loopback()
     }

@@ -75,6 +75,12 @@ pub fn translate(arguments: Vec<OsString>) -> anyhow::Result<(Vec<OsString>, Vec
         let host = text("http_metadata_server_host").unwrap_or(host);
         add("engine-metadata", address(host, port("http_metadata_server_port")?.unwrap_or(8080)));
     }
+    if switch("enable_kv_events")? == Some(true) {
+        let endpoint =
+            text("kv_events_bind_endpoint").context("enable_kv_events needs a kv_events_bind_endpoint")?;
+        add("events", endpoint.into());
+        text("kv_events_backend_id").into_iter().for_each(|name| add("events-backend-id", name.into()));
+    }
     let node_ttl = text("client_ttl").or(text("client_live_ttl_sec"));
     for (flag, time, unit) in [
         ("lease-ttl", text("default_kv_lease_ttl"), "ms"),
@@ -169,7 +175,7 @@ mod tests {
             "--data-dir d --listen=[::1]:7 --engine-metadata=[::1]:8080 --lease-ttl=500ms --keep-soft-pins";
         assert_eq!(rewritten(line), Ok((native.into(), "eviction_ratio".into())));
         for (line, complaint) in [
-            ("--enable_kv_events", "enable_kv_events is not supported"),
+            ("--enable_kv_events", "needs a kv_events_bind_endpoint"),
             ("--etcd_endpoints=a:1", "etcd_endpoints is not supported"),
             ("--rpc_interface eth0", "rpc_interface is not supported"),
             ("--enable_ha=maybe", "enable_ha is true or false"),

@@ -21,7 +21,8 @@ const FLAGS: &[(Treatment, &str)] = &[
         Used,
         "rpc_address rpc_port port config_path metrics_host metrics_port enable_http_metadata_server? \
          http_metadata_server_host http_metadata_server_port default_kv_lease_ttl default_kv_soft_pin_ttl client_ttl \
-         client_live_ttl_sec allow_evict_soft_pinned_objects?",
+         client_live_ttl_sec allow_evict_soft_pinned_objects? enable_kv_events? kv_events_bind_endpoint \
+         kv_events_backend_id",
     ),
     // Eviction and placement. The first two have a meaning when together they switch eviction off.
     (
@@ -56,7 +57,7 @@ const FLAGS: &[(Treatment, &str)] = &[
         Needless,
         "rpc_thread_num max_threads rpc_conn_timeout_seconds rpc_enable_tcp_no_delay? max_retry_attempts \
          max_total_finished_tasks max_total_pending_tasks max_total_processing_tasks pending_task_timeout_sec \
-         processing_task_timeout_sec kv_events_additional_salt kv_events_backend_id kv_events_bind_endpoint \
+         processing_task_timeout_sec kv_events_additional_salt \
          kv_events_block_size kv_events_dp_rank kv_events_emit_legacy_compat? kv_events_emit_object_key? \
          kv_events_lora_name kv_events_model_name kv_events_queue_capacity kv_events_tenant_id",
     ),
@@ -70,7 +71,6 @@ const FLAGS: &[(Treatment, &str)] = &[
     ),
     (Refused(REPLICATE), "enable_ha? etcd_endpoints ha_backend_connstring"),
     (Refused("give each node a disk of its own, with --disk or ssd_offload_path"), "root_fs_dir"),
-    (Refused("no events are published"), "enable_kv_events?"),
     (Refused("nodes lend DRAM only"), "enable_cxl?"),
     (Unsupported(REPLICATE), "enable_oplog?"),
     (Unsupported("give the interface's address as rpc_address"), "rpc_interface"),

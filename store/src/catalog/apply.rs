@@ -69,6 +69,7 @@ impl Catalog {
                 return Reply::Outcome(self.resume(disk, floor, info));
             }
             Command::RaiseVersion(version) => self.cluster_version = self.cluster_version.max(version),
+            Command::KeepEvents { nonce, limit } => self.keep_events(nonce, limit),
             Command::Lose { node, ids } => self.lose(node, &ids, freed),
             Command::Abandon { node, ids } => {
                 for id in ids {
@@ -279,13 +280,17 @@ impl Catalog {
             part.size > 0 && part.policy.replicas > 1 && self.copies(part, |_| true) < part.policy.replicas
         };
         let lacks_replicas = entry.found.parts.iter().any(lacks);
-        if let Some(old) = self.index.insert(entry, lacks_replicas) {
+        let new = self.feed.is_some().then(|| entry.clone());
+        let old = self.index.insert(entry, lacks_replicas);
+        self.record_change(old.as_ref(), new.as_ref());
+        if let Some(old) = old {
             self.unlink(&old, old.found.extents(), freed);
         }
     }
 
     pub(super) fn discard(&mut self, key: &[u8], freed: &mut Freed) {
         if let Some(old) = self.index.remove(key) {
+            self.record_change(Some(&old), None);
             self.unlink(&old, old.found.extents(), freed);
         }
     }

@@ -82,6 +82,11 @@ pub enum Command {
         newest: u64,
         only_on: Option<NodeId>,
     },
+    /// Starts the feed of events, or changes the length of its history. Since cluster version 2.
+    KeepEvents {
+        nonce: u32,
+        limit: u32,
+    },
 }
 
 /// The newest cluster version whose commands this release can apply. It is also the newest protocol version that this
@@ -103,7 +108,7 @@ impl Command {
     pub fn first_version(&self) -> u16 {
         match self {
             Self::RaiseVersion(version) => *version,
-            Self::EvictGroup { .. } => 2,
+            Self::EvictGroup { .. } | Self::KeepEvents { .. } => 2,
             Self::Model(
                 models::Change::Report { .. }
                 | models::Change::Enter { .. }

@@ -2,6 +2,8 @@
 
 mod apply;
 mod command;
+mod events;
+mod feed;
 mod index;
 mod joining;
 mod quotas;
@@ -24,6 +26,7 @@ pub use command::{
     Command, Copied, Mode, NEWEST_VERSION, Outcome, Purpose, Put, Removal, Reply, RequestId, Reserved,
     Victim, check_version,
 };
+pub use events::{Cursor, EventPage, Interest, KeyEvent, Placed};
 pub use index::Account;
 pub use quotas::Demand;
 use serde::{Deserialize, Serialize};
@@ -31,7 +34,7 @@ pub use slots::Standing;
 pub use snapshot::{Image, Record};
 pub use unsaved::Unsaved;
 
-use self::{index::Index, reservations::Reservations, slots::Slots};
+use self::{feed::Feed, index::Index, reservations::Reservations, slots::Slots};
 use crate::{
     AllocationId, Entry, Found, Key, Millis, Namespace, NodeId, NodeInfo, SessionId, Ticket, Touch,
     eviction::history::History,
@@ -83,6 +86,8 @@ pub struct Catalog {
     counters: Counters,
     cluster_version: u16,
     quotas: BTreeMap<Namespace, u64>,
+    /// It costs nothing until the first reader comes. Its numbers are replicated, and its history is not.
+    feed: Option<Feed>,
     /// Rises whenever a shard of a version goes with its last replica. It is not replicated.
     pub(crate) shard_losses: u64,
     /// Like `clock`, it is not replicated.
@@ -106,6 +111,7 @@ impl Catalog {
             reservations: Reservations::default(),
             models: Models::default(),
             quotas: BTreeMap::new(),
+            feed: None,
             shard_losses: 0,
             history: History::default(),
             clock: AtomicU64::new(0),

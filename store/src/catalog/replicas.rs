@@ -111,8 +111,11 @@ impl Catalog {
             }
         }
         self.set_state(id, NodeState::Expired { swept: end });
-        if end >= total {
-            self.nodes.remove(&id);
+        if end >= total
+            && let Some(node) = self.nodes.remove(&id)
+            && let Some(feed) = &mut self.feed
+        {
+            feed.note_departure(id, node.info);
         }
     }
 

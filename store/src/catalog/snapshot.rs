@@ -8,6 +8,7 @@ use serde_bytes::Bytes;
 use super::{
     Catalog, Counters, Node, NodeState, Session,
     command::check_version,
+    feed::Feed,
     reservations::Reservation,
     slots::{PAGE, Slots},
 };
@@ -44,6 +45,8 @@ pub enum Record<'a> {
     Provenance(u64, Cow<'a, Provenance>),
     /// Likewise.
     Reliance(u64, Cow<'a, Reliance>),
+    /// The number of the latest event, and the length of the history. It follows the entries. Since cluster version 2.
+    Feed(u64, u32),
 }
 
 /// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
@@ -57,6 +60,7 @@ pub struct Image {
     reservations: imbl::OrdMap<Key, Reservation>,
     models: Models,
     quotas: BTreeMap<Namespace, u64>,
+    feed: Option<(u64, u32)>,
 }
 
 impl Image {
@@ -95,6 +99,7 @@ impl Image {
             .chain(self.quotas.iter().map(|(name, quota)| Record::Quota(Cow::Borrowed(name), *quota)))
             .chain([Record::ModelRevision(self.models.revision)])
             .chain(versions)
+            .chain(self.feed.map(|(last, limit)| Record::Feed(last, limit)))
     }
 }
 
@@ -109,6 +114,7 @@ impl Catalog {
             reservations: self.reservations.by_key.clone(),
             models: self.models.clone(),
             quotas: self.quotas.clone(),
+            feed: self.feed_state(),
         }
     }
 
@@ -144,6 +150,7 @@ impl Catalog {
                 self.install(Entry::new(key, found.into_owned(), usage), &mut Vec::new());
             }
             Record::Quota(name, quota) => drop(self.quotas.insert(name.into_owned(), quota)),
+            Record::Feed(last, limit) => self.feed = Some(Feed::new(last, limit)),
             Record::ModelRevision(revision) => self.models.revision = revision,
             Record::Version(id, version) => drop(self.models.versions.insert(id, version.into_owned())),
             Record::Provenance(id, provenance) => {

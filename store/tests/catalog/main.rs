@@ -1,5 +1,6 @@
 //! The catalog against a map, and the protocols that rest on it.
 
+mod events;
 mod hit_ratio;
 mod large;
 mod quotas;

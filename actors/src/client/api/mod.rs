@@ -2,6 +2,7 @@
 
 mod kv;
 mod objects;
+mod routers;
 mod weights;
 
 use std::time::Duration;

@@ -34,6 +34,7 @@ pub(in crate::master) struct Backend {
     pub lease_ttl: Millis,
     /// False if eviction is off.
     pub evicts: bool,
+    pub event_history: u32,
 }
 
 impl Backend {

@@ -1,8 +1,11 @@
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use shardwell_store::{
     Found, Key, Millis, Object, SessionId, Ticket, Touch, WriterId,
-    catalog::{Command, Copied, Mode, NodeState, Outcome, Put, Removal, RequestId, Reserved},
+    catalog::{
+        Command, Copied, Cursor, EventPage, Interest, Mode, NodeState, Outcome, Put, Removal, RequestId,
+        Reserved,
+    },
     limits::{MAX_HELD_EXTENTS, MAX_KEY_BYTES, MAX_REQUEST_KEYS, MAX_TTL, REQUEST_BYTES_TARGET},
     models,
 };
@@ -10,7 +13,7 @@ use shardwell_transport::codec;
 use tarpc::context::Context;
 
 use super::{
-    Backend,
+    Backend, events,
     limits::{check_keys, check_request},
 };
 use crate::{
@@ -232,6 +235,17 @@ impl ClientRpc for ClientService {
             .read(|catalog| Ok((catalog.models().revision(), catalog.models().summaries(model.as_deref()))))
             .await?;
         Ok((revision, summaries.into_iter().map(recognise_report).collect()))
+    }
+
+    async fn events(
+        self,
+        _: Context,
+        interest: Interest,
+        cursor: Option<Cursor>,
+        wait: Duration,
+        nonce: u32,
+    ) -> Answer<EventPage> {
+        events::next_page(&self.0, &interest, cursor.as_ref(), wait, nonce).await
     }
 
     async fn shards(self, _: Context, version: u64, after: Option<Key>) -> Answer<ShardPage> {

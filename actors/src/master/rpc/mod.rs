@@ -3,6 +3,7 @@
 mod admin;
 mod backend;
 mod client;
+mod events;
 mod limits;
 mod node;
 mod seats;

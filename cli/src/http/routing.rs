@@ -1,0 +1,37 @@
+//! `POST /route`, for routers.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    body::Bytes,
+    extract::{DefaultBodyLimit, State},
+    routing::post,
+};
+use serde::Deserialize;
+use shardwell::{Error, Route};
+
+use super::context::{Answer, Context, Shared};
+
+/// Room for a prompt of two million tokens.
+const MAX_BODY_BYTES: usize = 16 << 20;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Question {
+    #[serde(default)]
+    namespace: String,
+    keys: Vec<String>,
+}
+
+pub fn routes() -> Router<Arc<Context>> {
+    Router::new().route("/route", post(route)).layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+}
+
+/// The body is JSON whatever its content type, since `curl --data` calls everything a form.
+async fn route(State(context): Shared, body: Bytes) -> Answer<Json<Route>> {
+    let question: Question = serde_json::from_slice(&body)
+        .map_err(|error| Error::InvalidArgument(format!("the question: {error}")))?;
+    let client = context.client().await?.in_namespace(&question.namespace)?;
+    Ok(Json(client.route(question.keys).await?))
+}
