@@ -1,8 +1,8 @@
-use std::{sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
-use shardwell_store::{Medium, Namespace, NodeInfo, repair::Drain};
+use shardwell_store::{Medium, Namespace, NodeInfo, WriterId, repair::Drain};
 use shardwell_transport::{
-    net::{self, Network, Service},
+    net::{self, Service},
     rdma::Remote,
 };
 use tokio::time::Instant;
@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(100);
 /// Looks at and changes a cluster's members, without joining it.
 pub struct Admin {
     leader: LeaderClient,
-    network: Arc<dyn Network>,
+    env: Env,
     timeout: Duration,
 }
 
@@ -38,7 +38,7 @@ impl Admin {
 
     #[doc(hidden)]
     pub fn in_env(masters: &str, timeout: Duration, env: Env) -> Result<Self> {
-        Ok(Self { leader: LeaderClient::new(env.network.clone(), masters)?, network: env.network, timeout })
+        Ok(Self { leader: LeaderClient::new(env.network.clone(), masters)?, env, timeout })
     }
 
     /// The cluster as its leader sees it.
@@ -130,7 +130,7 @@ impl Admin {
 
     /// Makes a connection to one master or node, and returns how long that took and its protocol version.
     #[doc(hidden)]
-    pub async fn reach(&self, address: &str, is_master: bool) -> std::io::Result<(Duration, u16)> {
+    pub async fn reach(&self, address: &str, is_master: bool) -> io::Result<(Duration, u16)> {
         let (began, service) = (Instant::now(), if is_master { Service::Master } else { Service::Node });
         net::dial(self.leader.network(), address, service)
             .await
@@ -142,12 +142,35 @@ impl Admin {
     pub async fn rdma_remotes(&self) -> Result<Vec<Remote>> {
         let nodes = self.map().await?.nodes.into_iter();
         let remotes = nodes.filter(|node| node.info.medium != Medium::Disk).map(|node| Remote {
-            network: self.network.clone(),
+            network: self.env.network.clone(),
             node: node.id,
             address: node.info.address,
             nics: node.info.nics,
         });
         Ok(remotes.collect())
+    }
+
+    /// Maps the memory of each node on this machine for a moment, and returns how that went, by the node's name.
+    #[doc(hidden)]
+    pub async fn map_nodes_on_this_machine(&self) -> Result<Vec<(String, io::Result<()>)>> {
+        let Some(sharing) = &self.env.sharing else { return Ok(Vec::new()) };
+        let map = async |host: &str, socket: &str| {
+            if host != sharing.host() {
+                sharing.find_in_directory(socket).map_err(|error| {
+                    io::Error::new(error.kind(), format!("it is in another network namespace, and {error}"))
+                })?;
+            }
+            let token = self.env.network.credentials().token.as_ref();
+            sharing.attach(socket, WriterId(self.env.random()), token).await.map(drop)
+        };
+        let mut outcomes = Vec::new();
+        for node in self.map().await?.nodes {
+            let NodeInfo { name, host, socket, .. } = node.info;
+            if let Some(socket) = socket.filter(|_| sharing.shares_machine(&host)) {
+                outcomes.push((name, map(&host, &socket).await));
+            }
+        }
+        Ok(outcomes)
     }
 
     async fn map(&self) -> Result<ClusterMap> {

@@ -61,7 +61,9 @@ class Network:
 
     def start(self, host, *command, **options):
         named = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', self.hosts_file, *command]
-        process = subprocess.Popen(["ip", "netns", "exec", self.namespace(host), *named], **options)
+        # Hosts share no memory, even where this machine has the default directory for sockets.
+        apart = ["env", "SHARDWELL_SOCKET_DIR=off", "ip", "netns", "exec", self.namespace(host)]
+        process = subprocess.Popen([*apart, *named], **options)
         self.stack.enter_context(process)
         self.stack.callback(process.kill)
         return process

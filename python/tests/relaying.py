@@ -36,9 +36,10 @@ for line in sys.stdin:
 
 
 class Fleet:
-    def __init__(self, network, size, hosts, memory=None, master_flags=()):
+    def __init__(self, network, size, hosts, memory=None, master_flags=(), sockets=None):
+        """With a folder for `sockets`, each reader has its own network, and finds its node there."""
         self.network, self.hosts, self.step = network, [f"h{number}" for number in range(hosts)], 0
-        self.folder = tempfile.TemporaryDirectory()
+        self.folder, self.sockets = tempfile.TemporaryDirectory(), sockets
         network.add("master", "source", *self.hosts)
         self.master = self.serve("master", "master", "--data-dir", self.folder.name, *master_flags)
         self.serve("source", "node", "--masters", MASTER, "--name", "source", "--memory", 3 * size)
@@ -48,7 +49,10 @@ class Fleet:
         ]
         self.trainer = self.start("source", size, 0)
         wait_for(lambda: len(self.ask("store.status()['nodes']")) == hosts + 1, "all nodes have joined")
-        self.readers = [self.start(host, size, rank) for host in self.hosts for rank in range(2)]
+        self.pods = [f"{host}-{rank}" for host in self.hosts for rank in range(2)] if sockets else []
+        network.add(*self.pods)
+        places = self.pods or [host for host in self.hosts for _ in range(2)]
+        self.readers = [self.start(place, size, number % 2) for number, place in enumerate(places)]
         self.ask("0", self.readers)
 
     def __enter__(self):
@@ -59,12 +63,27 @@ class Fleet:
 
     def serve(self, host, *flags):
         flags = [*flags, "--listen", "0.0.0.0:7000", "--advertise", host, "--log", "error"]
-        return self.network.start(host, PROGRAM, *map(str, flags))
+        return self.network.start(host, *self.mount(host), PROGRAM, *map(str, flags))
+
+    def mount(self, host):
+        if not self.sockets:
+            return []
+        (directory := self.sockets / host.split("-")[0]).mkdir(exist_ok=True)
+        return ["env", f"SHARDWELL_SOCKET_DIR={directory}"]
 
     def start(self, host, size, rank):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         return self.network.start(
-            host, sys.executable, "-c", PROCESS, str(size), str(rank), MASTER, host, **pipes
+            host,
+            *self.mount(host),
+            sys.executable,
+            "-c",
+            PROCESS,
+            str(size),
+            str(rank),
+            MASTER,
+            host,
+            **pipes,
         )
 
     def ask(self, call, processes=None):

@@ -27,6 +27,14 @@ def test_16_readers_on_8_hosts_cost_the_source_one_copy_and_each_host_one(fleet)
     fleet.remove_versions()
 
 
+def test_readers_in_containers_of_one_host_fetch_one_copy_between_them(fleet, tmp_path):
+    fleet = fleet(hosts=2, sockets=tmp_path)
+    fleet.publish()
+    assert fleet.pull()[0] < 1.2 * SIZE
+    received = [fleet.network.traffic(pod)["rx"] for pod in fleet.pods]
+    assert max(sum(received[:2]), sum(received[2:])) < 1.3 * SIZE
+
+
 def test_a_relay_that_dies_or_freezes_costs_the_others_a_retry(fleet):
     fleet = fleet(hosts=3)
     fleet.publish()

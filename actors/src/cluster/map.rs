@@ -11,7 +11,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use shardwell_store::{Medium, NodeId, WriterId};
+use shardwell_store::{Medium, NodeId, NodeInfo, WriterId};
 use shardwell_transport::{net::Token, shm::Sharing};
 use tokio::time::{Instant, sleep};
 
@@ -257,9 +257,10 @@ impl ClusterView {
         };
         match sharing.attach(socket, self.writer, self.token.as_ref()).await {
             Ok(attachment) => Ok(Route::Mapped(attachment)),
-            // The node is dead or frozen, which says nothing about the route.
+            // The node is dead or frozen, which says nothing about the route. But a live node's file may have been deleted.
             Err(error)
-                if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused) =>
+                if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::ConnectionRefused)
+                    && (sharing.host() == peer.info.host || self.is_in_directory(&peer.info)) =>
             {
                 Err(error)
             }
@@ -276,8 +277,22 @@ impl ClusterView {
     fn new_peer(&self, report: &NodeReport, mapping_failures: u32) -> Arc<Peer> {
         let same_host = report.info.socket.is_some()
             && self.sharing.as_ref().is_some_and(|sharing| sharing.host() == report.info.host);
-        let is_near = self.transport == Transport::Auto && (same_host || self.own_node(report.id).is_some());
-        Arc::new(Peer::new(report, self.next_serial.fetch_add(1, Relaxed), is_near, mapping_failures))
+        let is_in_directory = self.is_in_directory(&report.info);
+        let is_near = self.transport == Transport::Auto
+            && (same_host || is_in_directory || self.own_node(report.id).is_some());
+        Arc::new(Peer::new(
+            report,
+            self.next_serial.fetch_add(1, Relaxed),
+            is_near,
+            is_in_directory,
+            mapping_failures,
+        ))
+    }
+
+    fn is_in_directory(&self, node: &NodeInfo) -> bool {
+        self.sharing.as_ref().zip(node.socket.as_ref()).is_some_and(|(sharing, socket)| {
+            sharing.shares_machine(&node.host) && sharing.find_in_directory(socket).is_ok()
+        })
     }
 
     fn own_node(&self, id: NodeId) -> Option<Arc<dyn LocalNode>> {

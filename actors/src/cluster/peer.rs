@@ -41,6 +41,8 @@ pub(crate) struct Peer {
     pub(super) mapping_failures: u32,
     pub(super) is_being_prepared: AtomicBool,
     pub(super) reachability: Arc<Reachability>,
+    /// Whether its socket is in the directory that this machine's containers share.
+    pub is_in_directory: bool,
     is_near: bool,
     free: AtomicU64,
     silent: AtomicBool,
@@ -74,7 +76,13 @@ pub(crate) fn has_replicas(found: &Found, peers: &Peers, passes: fn(&Peer) -> bo
 }
 
 impl Peer {
-    pub(super) fn new(report: &NodeReport, serial: u64, is_near: bool, mapping_failures: u32) -> Self {
+    pub(super) fn new(
+        report: &NodeReport,
+        serial: u64,
+        is_near: bool,
+        is_in_directory: bool,
+        mapping_failures: u32,
+    ) -> Self {
         Self {
             id: report.id,
             info: report.info.clone(),
@@ -84,6 +92,7 @@ impl Peer {
             mapping_failures,
             is_being_prepared: AtomicBool::new(false),
             reachability: Arc::default(),
+            is_in_directory,
             is_near,
             free: AtomicU64::new(0),
             silent: AtomicBool::new(false),

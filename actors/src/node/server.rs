@@ -41,7 +41,7 @@ pub struct Node {
     state: Arc<NodeState>,
     disk: Option<Box<Node>>,
     _actors: Vec<Supervised>,
-    _tasks: JoinSet<()>,
+    tasks: JoinSet<()>,
 }
 
 impl Node {
@@ -191,7 +191,7 @@ impl Node {
             storage.reclaimer.supervise(move || Reclaimer::new(for_reclaim.clone())).await?,
             state.repairer.supervise(move || Repairer(for_repair.clone())).await?,
         ];
-        Ok(Self { state, disk, _actors: actors, _tasks: tasks })
+        Ok(Self { state, disk, _actors: actors, tasks })
     }
 
     /// Where clients reach it, with the port that was really bound unless another is advertised.
@@ -219,8 +219,11 @@ impl Node {
         self.withdraw(Stop { cache: true, grace, farewell: REQUEST_TIMEOUT }).await
     }
 
-    pub(crate) async fn withdraw(self, stop: Stop) -> Result<()> {
-        Box::pin(stop.run(&self.state)).await
+    pub(crate) async fn withdraw(mut self, stop: Stop) -> Result<()> {
+        let stopped = Box::pin(stop.run(&self.state)).await;
+        // The process may exit next, and a task removes the socket's file only as it ends.
+        self.tasks.shutdown().await;
+        stopped
     }
 
     /// Bytes in extents, committed or not.

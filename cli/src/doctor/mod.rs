@@ -2,6 +2,7 @@
 
 mod finding;
 mod rdma;
+mod sharing;
 
 use anyhow::ensure;
 use futures::{StreamExt, stream};
@@ -36,6 +37,9 @@ pub async fn doctor(arguments: &Doctor) -> anyhow::Result<()> {
         host::available_memory().map(|bytes| fine("memory", format!("{} available", format_size(bytes)))),
     );
     findings.extend(of_cluster.into_iter().chain(paths.findings));
+    if has_leader {
+        findings.extend(sharing::nodes(&admin, transport, !nics.usable.is_empty()).await);
+    }
 
     let lines = findings.iter().map(|Finding { check, state, detail, remedy }| {
         let state = ["ok", "absent", "warning", "FAILED"][*state as usize];

@@ -63,6 +63,7 @@ pub(super) fn variables(nics: &Nics) -> impl Iterator<Item = Finding> {
 pub(super) fn locked_memory(nics: &Nics) -> Finding {
     match getrlimit(Resource::Memlock).current {
         None => fine("memlock", "unlimited".into()),
+        Some(_) if has_ipc_lock() => fine("memlock", "unlimited, by the capability IPC_LOCK".into()),
         Some(bytes) if nics.usable.is_empty() => {
             fine("memlock", format!("{}, which only matters for RDMA", format_size(bytes)))
         }
@@ -70,9 +71,21 @@ pub(super) fn locked_memory(nics: &Nics) -> Finding {
             "memlock",
             State::Warning,
             format_args!("{}; RDMA is slower for memory beyond that", format_size(bytes)),
-            "Lift it: ulimit -l unlimited, LimitMEMLOCK=infinity, or --ulimit memlock=-1 for a container.",
+            "Lift it: ulimit -l unlimited, LimitMEMLOCK=infinity, or --ulimit memlock=-1 for a container. A pod \
+             needs the capability IPC_LOCK, and must start as root to get it.",
         ),
     }
+}
+
+/// The kernel heeds the capability only in the host's own user namespace, which maps every user to itself.
+fn has_ipc_lock() -> bool {
+    const IPC_LOCK: u64 = 1 << 14;
+    let read = |name| std::fs::read_to_string(format!("/proc/self/{name}")).unwrap_or_default();
+    let effective = read("status")
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    effective.is_some_and(|set| set & IPC_LOCK != 0)
+        && read("uid_map").split_whitespace().eq(["0", "0", "4294967295"])
 }
 
 pub(super) async fn paths(admin: &Admin, nics: &Nics, transport: Transport) -> Paths {

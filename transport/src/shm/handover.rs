@@ -19,15 +19,19 @@ use rustix::{
 use shardwell_store::WriterId;
 use tokio::{
     io::{AsyncReadExt, Interest, unix::AsyncFd},
-    net::UnixStream,
+    net::{UnixListener, UnixStream},
 };
 
-use super::{Attachment, Guests, Sharing, Visitors};
+use super::{
+    Attachment, Guests, Sharing, Visitors,
+    directory::{SocketDirectory, SocketFile},
+};
 use crate::{
     Segment,
     codec::malformed,
+    fork::Uninherited,
     net::{
-        self, Capacity, Service, Stranger, Token,
+        self, Capacity, Door, Service, Stranger, Token,
         unix::{self, check_user, receive, send},
         within,
     },
@@ -35,23 +39,64 @@ use crate::{
 
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Sharing through abstract Unix sockets, which reach as far as one boot and one network namespace.
+/// Sharing through Unix sockets. Each offer has an abstract one, which reaches as far as its network namespace, and if it can
+/// one of the same name in a directory, for other containers.
 #[derive(Debug)]
 pub struct OsSharing {
     host: String,
+    directory: SocketDirectory,
 }
 
 impl Default for OsSharing {
     fn default() -> Self {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let namespace = std::fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
-        Self { host: format!("{}/{}", boot.trim(), namespace.display()) }
+        Self {
+            host: format!("{}/{}", boot.trim(), namespace.display()),
+            directory: SocketDirectory::from_environment(),
+        }
+    }
+}
+
+impl OsSharing {
+    async fn connect(&self, name: &str) -> io::Result<UnixStream> {
+        match unix::connect(name).await {
+            Err(_) if self.directory.find(name).is_ok() => self.directory.connect(name).await,
+            connected => connected,
+        }
+    }
+}
+
+/// An offer's sockets, which share one limit on connections.
+struct Sockets(Uninherited<UnixListener>, Option<SocketFile>);
+
+impl Door for Sockets {
+    type Connection = UnixStream;
+
+    fn accept(&mut self) -> BoxFuture<'_, io::Result<(UnixStream, String)>> {
+        let in_namespace = Door::accept(&mut self.0);
+        let Some(file) = &mut self.1 else { return in_namespace };
+        Box::pin(async {
+            tokio::select! {
+                accepted = in_namespace => accepted,
+                accepted = Door::accept(&mut file.listener) => accepted,
+            }
+        })
     }
 }
 
 impl Sharing for OsSharing {
     fn host(&self) -> &str {
         &self.host
+    }
+
+    fn shares_machine(&self, host: &str) -> bool {
+        let [ours, theirs] = [&self.host, host].map(|host| host.split('/').next().unwrap_or_default());
+        self.host == host || (ours == theirs && !ours.is_empty())
+    }
+
+    fn find_in_directory(&self, name: &str) -> io::Result<()> {
+        self.directory.find(name)
     }
 
     fn offer(
@@ -61,10 +106,12 @@ impl Sharing for OsSharing {
         visitors: Arc<dyn Visitors>,
         guests: Guests,
     ) -> io::Result<BoxFuture<'static, ()>> {
+        let any_user = matches!(guests, Guests::AnyUser(_));
+        let sockets = Sockets(unix::listen(name)?, self.directory.listen(name, any_user));
         let host = move |stream, stranger| {
             host_visit(stream, stranger, guests.clone(), segment.clone(), visitors.clone())
         };
-        Ok(Box::pin(net::admit(unix::listen(name)?, Capacity::Half, host)))
+        Ok(Box::pin(net::admit(sockets, Capacity::Half, host)))
     }
 
     fn attach<'a>(
@@ -73,7 +120,9 @@ impl Sharing for OsSharing {
         writer: WriterId,
         token: Option<&'a Token>,
     ) -> BoxFuture<'a, io::Result<Box<dyn Attachment>>> {
-        Box::pin(async move { Ok(Box::new(Visit::begin(name, writer, token).await?) as _) })
+        Box::pin(
+            async move { Ok(Box::new(Visit::begin(self.connect(name).await?, writer, token).await?) as _) },
+        )
     }
 }
 
@@ -126,14 +175,14 @@ struct Visit {
 }
 
 impl Visit {
-    async fn begin(name: &str, writer: WriterId, token: Option<&Token>) -> io::Result<Self> {
-        let mut stream = unix::connect(name).await?;
+    async fn begin(mut stream: UnixStream, writer: WriterId, token: Option<&Token>) -> io::Result<Self> {
         // Anybody can take an abstract name, so the node too must show its user or the token.
         token.map_or_else(|| check_user(&stream), |_| Ok(()))?;
         within(HANDOVER_TIMEOUT, net::dial_locally(&mut stream, Service::Segment, token)).await?;
         // Built first, so that every way out of this function tells the node that nothing is mapped.
         let socket = stream.as_fd().try_clone_to_owned()?;
         let mut attachment = Self { segment: None, socket, process: std::process::id() };
+        // A pidfd works from any PID namespace, as a number would not.
         // Without pidfds (before Linux 5.3) the node has to take the socket's closing for our exit.
         let process = pidfd_open(getpid(), PidfdFlags::empty()).ok();
         send(&stream, writer.0, process.as_ref().map(AsFd::as_fd).as_slice()).await?;

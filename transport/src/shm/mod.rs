@@ -1,6 +1,7 @@
 //! The same-host path: a node hands its memfd over a Unix socket, and the client copies with the CPU.
 
 mod copier;
+mod directory;
 mod handover;
 mod runs;
 
@@ -23,8 +24,18 @@ pub enum Guests {
 
 /// How processes on one host come to share a segment. A simulator can stand in for it.
 pub trait Sharing: Send + Sync {
-    /// Equal for processes that can share memory.
+    /// Equal for processes that can share memory without a directory in common.
     fn host(&self) -> &str;
+
+    /// Whether a process with that `host` runs under this kernel, in whatever container.
+    fn shares_machine(&self, host: &str) -> bool {
+        self.host() == host
+    }
+
+    /// Whether an offer shows in the directory that this machine's containers share. The error says why not.
+    fn find_in_directory(&self, _name: &str) -> io::Result<()> {
+        Err(io::ErrorKind::NotFound.into())
+    }
 
     /// Hands a segment out under `name` for as long as the returned future runs.
     fn offer(

@@ -105,10 +105,12 @@ pub(super) async fn read_through_host(
     let turn = client.connection.env.random() as usize % waiting.len();
     waiting.rotate_left(turn);
     let preferred_nodes = near.iter().map(|peer| peer.info.name.clone()).collect();
+    // Readers in different containers have one host's copy between them if they name that host after the same node.
+    let shared = near.iter().filter(|peer| peer.is_in_directory).map(|peer| &*peer.info.host).min();
     let mut relay = Relay {
         client,
         listings,
-        host,
+        host: shared.unwrap_or(host),
         placement: PutOptions { preferred_nodes, only_preferred: true, ..PutOptions::default() },
         other_hosts: Vec::from_iter(BTreeSet::from_iter(far.iter().map(|peer| peer.info.host.clone()))),
         ticket: client.connection.catalog.tickets().open(),
