@@ -30,8 +30,17 @@ master:
 node:
   # What each host lends. It counts against the pod's memory.
   memory: 8GiB
-  # On the host's network, engines that are there too can map the node's memory.
+  # A directory on each host for the node's socket. Pods that mount it can map the node's memory. It is made if need
+  # be, and given to user 10051. With "", only pods on the host's network can.
+  socketPath: /run/shardwell
+  # RoCE takes its addresses from the host's network.
   hostNetwork: true
+  # Either gives the node RDMA devices, and the right to lock its memory.
+  rdma:
+    # A device plugin's resource, like rdma/rdma_shared_device_a. The node asks for one.
+    resource: ""
+    # Without a plugin, only a privileged container can open the devices.
+    privileged: false
   port: 50060
   httpPort: 9004
   # A directory on each host for a disk tier. User 10051 must be able to write there.

@@ -18,6 +18,22 @@
 {{ .Values.token.existingSecret | default (include "shardwell.name" .) }}
 {{- end }}
 
+{{- define "shardwell.image" -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* A container's security context, from the list of its capabilities. Kubernetes gives those only to root. */}}
+{{- define "shardwell.rights" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL], add: {{ toJson . }}}
+{{- if . }}
+runAsNonRoot: false
+runAsUser: 0
+{{- end }}
+{{- end }}
+
 {{/* A time as the program takes it, like "1m 30s", in seconds and rounded up. */}}
 {{- define "shardwell.seconds" -}}
 {{- $text := toString . | lower | nospace -}}
@@ -62,18 +78,12 @@ securityContext:
 {{- $top := first . -}}
 {{- $role := get $top.Values (last .) -}}
 name: {{ last . }}
-image: "{{ $top.Values.image.repository }}:{{ $top.Values.image.tag | default $top.Chart.AppVersion }}"
-imagePullPolicy: {{ $top.Values.image.pullPolicy }}
+{{ include "shardwell.image" $top }}
 args:
   - {{ last . }}
   {{- range $flag, $value := $role.settings }}
   - {{ printf "--%s=%v" $flag (kindIs "float64" $value | ternary (toJson $value) $value) | quote }}
   {{- end }}
-resources: {{ toJson $role.resources }}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
 # A master replays its log before it answers.
 startupProbe:
   httpGet: {path: /livez, port: http}

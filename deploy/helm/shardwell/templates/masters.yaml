@@ -52,6 +52,8 @@ spec:
             - {name: http, containerPort: 9003}
           volumeMounts:
             - {name: data, mountPath: /var/lib/shardwell}
+          resources: {{ toJson .Values.master.resources }}
+          securityContext: {{- include "shardwell.rights" list | nindent 12 }}
           {{- include "shardwell.container" $role | nindent 10 }}
             - {name: SHARDWELL_LISTEN, value: "[::]:50051"}
             - {name: SHARDWELL_ADVERTISE, value: "$(POD_NAME).{{ include "shardwell.domain" . }}"}

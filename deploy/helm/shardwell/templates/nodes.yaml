@@ -1,5 +1,12 @@
 {{- $role := list . "node" }}
 {{- $node := .Values.node }}
+{{- /* `helm upgrade --reuse-values` leaves out the settings that an earlier chart lacked. */}}
+{{- $rdma := $node.rdma | default dict }}
+{{- $resources := deepCopy ($node.resources | default dict) }}
+{{- with $rdma.resource }}{{ $resources = merge $resources (dict "limits" (dict . 1)) }}{{ end }}
+{{- /* The directories that the node's user is given. */}}
+{{- $owned := dict }}
+{{- with $node.socketPath }}{{ $_ := set $owned "sockets" (dict "host" . "pod" "/run/shardwell") }}{{ end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -26,14 +33,42 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions: [{key: shardwell/maintenance, operator: DoesNotExist}]
+      {{- with $owned }}
+      # The kubelet makes a host's directory for root, whatever the pod's fsGroup.
+      initContainers:
+        - name: directories
+          {{- include "shardwell.image" $ | nindent 10 }}
+          command: [chown, "10051"{{ range . }}, {{ .pod }}{{ end }}]
+          resources: {{ toJson $node.resources }}
+          securityContext: {{- include "shardwell.rights" (list "CHOWN") | nindent 12 }}
+          volumeMounts:
+            {{- range $name, $path := . }}
+            - {name: {{ $name }}, mountPath: {{ $path.pod }}}
+            {{- end }}
+      {{- end }}
       containers:
         - ports:
             - {name: data, containerPort: {{ $node.port }}}
             - {name: http, containerPort: {{ $node.httpPort }}}
-          {{- if $node.diskPath }}
           volumeMounts:
+            {{- range $name, $path := $owned }}
+            - {name: {{ $name }}, mountPath: {{ $path.pod }}}
+            {{- end }}
+            {{- if $node.diskPath }}
             - {name: disk, mountPath: /disk}
+            {{- end }}
+          resources: {{ toJson $resources }}
+          {{- if or $rdma.resource $rdma.privileged }}
+          # A pod cannot raise its memlock limit. So it starts as root, and becomes the usual user with only IPC_LOCK.
+          command: [setpriv, --reuid=10051, --regid=10051, --keep-groups, --no-new-privs,
+                    --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, shardwell]
           {{- end }}
+          securityContext:
+            {{- if $rdma.privileged }}
+            {privileged: true, readOnlyRootFilesystem: true, runAsNonRoot: false, runAsUser: 0}
+            {{- else }}
+            {{- include "shardwell.rights" (empty $rdma.resource | ternary list (list "IPC_LOCK" "SETUID" "SETGID")) | nindent 12 }}
+            {{- end }}
           {{- include "shardwell.container" $role | nindent 10 }}
             - {name: SHARDWELL_LISTEN, value: "[::]:{{ $node.port }}"}
             - {name: SHARDWELL_ADVERTISE, value: "$(POD_IP)"}
@@ -42,8 +77,13 @@ spec:
             - {name: SHARDWELL_HTTP, value: "[::]:{{ $node.httpPort }}"}
             - {name: SHARDWELL_MEMORY, value: {{ quote $node.memory }}}
             - {name: SHARDWELL_ANY_USER, value: "true"}
-      {{- with $node.diskPath }}
+            {{- if $node.diskPath }}
             - {name: SHARDWELL_DISK, value: /disk}
+            {{- end }}
       volumes:
+        {{- range $name, $path := $owned }}
+        - {name: {{ $name }}, hostPath: {path: {{ quote $path.host }}, type: DirectoryOrCreate}}
+        {{- end }}
+        {{- with $node.diskPath }}
         - {name: disk, hostPath: {path: {{ quote . }}, type: Directory}}
-      {{- end }}
+        {{- end }}
