@@ -172,9 +172,11 @@ def test_a_node_whose_socket_was_deleted_is_still_reached(machine):
 
 
 def test_a_paused_writers_room_is_kept_and_a_dead_ones_comes_back(machine):
-    machine.node("node", "--any-user")
+    node = machine.node("node", "--any-user")
     writer = machine.client("writer", mount="ro", user=OTHER_USER)
     assert ask(writer, "path_to('node')") == "shm"
+    descriptors = subprocess.run(["ls", "-l", f"/proc/{pid_inside(node)}/fd"], stdout=subprocess.PIPE)
+    assert b"pidfd" in descriptors.stdout
     ask(writer, f"globals().update(staged=store.stage(dict(theirs={24 * MiB})))")
     os.kill(pid_inside(writer), signal.SIGSTOP)
     # This outlasts the writer's session, after which only its mapping holds the room.
