@@ -9,7 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from vllm_engine import CACHED, HAS_GPU, SHAPE, VOCABULARY, generate, make_model, prompt
+from small_models import SHAPE, SHARED_MODELS, VOCABULARY, assert_shares_with_transformers
+from vllm_engine import CACHED, HAS_GPU, generate, make_model, prompt
 
 V_PROJ = "model.layers.1.self_attn.v_proj.weight"
 
@@ -31,7 +32,6 @@ def test_other_weights_at_the_same_path_miss_and_the_same_weights_elsewhere_hit(
 OTHERS = {
     "dtype": {"dtype": "bfloat16"},
     "rope": {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}},
-    "block_size": {"block_size": 32},
     "kv_quantisation": {"kv_cache_dtype": "fp8"},
     "weight_quantisation": {"quantization": "fp8"},
 }
@@ -48,10 +48,20 @@ def test_an_engine_with_other_settings_misses(start, folder, difference):
     assert other.ask(other.saved()) == CACHED and other.ask(tokens) == 0 and first.ask(tokens) == CACHED
 
 
-def test_heads_first_and_slots_first_layouts_share_exactly(start, folder):
+def test_other_layouts_and_block_sizes_share_exactly(start, folder):
     model = make_model(folder)
-    engines = [start(model, environment={"VLLM_KV_CACHE_LAYOUT": layout}) for layout in ("LBNHC", "LBHNC")]
+    engines = [
+        start(model, environment={"VLLM_KV_CACHE_LAYOUT": layout}, block_size=block)
+        for layout, block in (("LBNHC", 16), ("LBHNC", 32))
+    ]
     assert engines[0].ask(engines[1].saved()) == engines[1].ask(engines[0].saved()) == CACHED
+
+
+@pytest.mark.parametrize("name", SHARED_MODELS)
+def test_transformers_and_vllm_load_what_the_other_saved(cluster, start, folder, name):
+    model = make_model(folder, **SHARED_MODELS[name])
+    engine = start(model, tensor_parallel_size=2 if name == "qwen2" and not HAS_GPU else 1)
+    assert_shares_with_transformers(engine, cluster, folder)
 
 
 def test_another_salt_misses(start, folder):

@@ -79,7 +79,7 @@ def test_a_load_that_fails_in_the_middle_is_computed(start, folder, cluster, mod
 
     def evict_between_lookup_and_load(llm):
         import shardwell
-        from shardwell.vllm._engine import wrap
+        from shardwell._engines.hooks import wrap
         from shardwell.vllm._worker import Worker
 
         def start_loads(start, orders):

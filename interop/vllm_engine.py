@@ -1,41 +1,26 @@
 """Whole vLLM engines with ShardwellConnector, each in its own processes, on small random models."""
 
-import contextlib
 import multiprocessing
 import os
-import random
-import signal
 import sys
 import time
-import traceback
-from typing import NamedTuple
-
-import cloudpickle
-import torch
-import transformers
 
 from cluster import wait_for
+from engine_process import EngineProcess
+from small_models import (
+    CACHED,
+    CHUNK,
+    HAS_GPU,
+    LENGTH,
+    NEW,
+    TOLERANCES,
+    Answer,
+    assert_right,
+    make_model,
+    prompt,
+)
 
-HAS_GPU = torch.cuda.device_count() > 0
-CHUNK, LENGTH, NEW, VOCABULARY = 64, 300, 6, 512
-# The whole chunks of a prompt.
-CACHED = LENGTH // CHUNK * CHUNK
-# How far rounding moves a log-probability. Wrong KV moves it by whole units.
-TOLERANCES = {"float32": 0.005, "float16": 0.1, "bfloat16": 0.4}
-SHAPE = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 256,
-    "intermediate_size": 256,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 2048,
-    # With smaller weights, an answer would hardly depend on the KV.
-    "initializer_range": 0.1,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 0,
-}
+__all__ = ["CACHED", "CHUNK", "HAS_GPU", "LENGTH", "Engine", "generate", "make_model", "prompt"]
 
 # Engines are forked from one process that has imported vLLM, which saves most of their start.
 _processes = multiprocessing.get_context("forkserver")
@@ -56,60 +41,10 @@ os.environ.update(
 )
 
 
-class Answer(NamedTuple):
-    tokens: list[int]
-    logprobs: list[float]
-    cached: int
-    transfer: dict | None
-
-
-def make_model(folder, kind="llama", seed=0, **changes):
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    model.save_pretrained(folder)
-    return model
-
-
-def prompt(length=LENGTH):
-    return random.choices(range(3, VOCABULARY), k=length)
-
-
-def assert_right(model, tokens, answer, tolerance):
-    """Compares with transformers, which has no cache."""
-    with torch.no_grad():
-        logits = model(torch.tensor([tokens + answer.tokens[:-1]]), use_cache=False).logits[
-            0, len(tokens) - 1 :
-        ]
-    logprobs = logits.log_softmax(-1)
-    expected = logprobs[range(len(answer.tokens)), answer.tokens]
-    assert (logprobs.max(-1).values - expected).max() < tolerance, (
-        f"other tokens after {answer.cached} cached"
-    )
-    assert (expected - torch.tensor(answer.logprobs)).abs().max() < tolerance, (
-        f"wrong after {answer.cached} cached"
-    )
-
-
-def _serve(pipe, arguments, environment):
-    os.setsid()
-    os.environ.update(environment)
-    if "PYTHONPATH" in environment:
-        sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
+def _start(arguments):
     from vllm import LLM
 
-    try:
-        llm = LLM(**arguments)
-    except Exception:
-        return pipe.send((False, traceback.format_exc()))
-    pipe.send((True, None))
-    while True:
-        try:
-            pipe.send((True, cloudpickle.loads(pipe.recv())(llm)))
-        except EOFError:
-            return
-        except Exception:
-            pipe.send((False, traceback.format_exc()))
+    return LLM(**arguments)
 
 
 def generate(llm, prompts, count, transfers=None, **options):
@@ -134,7 +69,7 @@ def generate(llm, prompts, count, transfers=None, **options):
     return answers
 
 
-class Engine:
+class Engine(EngineProcess):
     """`model` is the same model in transformers. With it, every answer is checked."""
 
     def __init__(
@@ -156,37 +91,11 @@ class Engine:
             "kv_transfer_config": transfer
             | {"kv_connector_extra_config": {"chunk": CHUNK} | (settings or {})},
         }
-        self.model, (self._pipe, theirs) = model, _processes.Pipe()
         environment = {"SHARDWELL_MASTERS": masters, "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"} | (
             environment or {}
         )
-        self._process = _processes.Process(target=_serve, args=(theirs, usual | arguments, environment))
-        self._process.start()
-        self._is_starting, self._tolerance = True, TOLERANCES[(usual | arguments)["dtype"]]
-        theirs.close()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.kill()
-
-    def freeze(self):
-        os.killpg(self._process.pid, signal.SIGSTOP)
-
-    def kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.join()
-
-    def call(self, function):
-        """Calls a function with the engine's `LLM`, in its process."""
-        if self._is_starting:
-            self._is_starting = False
-            self._receive()
-        self._pipe.send(cloudpickle.dumps(function))
-        return self._receive()
+        super().__init__(_processes, lambda: _start(usual | arguments), environment)
+        self.model, self._tolerance = model, TOLERANCES[(usual | arguments)["dtype"]]
 
     def ask_all(self, prompts, count=NEW, salt=None, **options):
         inputs = [{"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {}) for tokens in prompts]
@@ -220,9 +129,3 @@ class Engine:
         began = time.monotonic()
         self.ask(tokens)
         return time.monotonic() - began
-
-    def _receive(self):
-        succeeded, result = self._pipe.recv()
-        if not succeeded:
-            raise RuntimeError(result)
-        return result

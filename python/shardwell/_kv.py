@@ -111,7 +111,7 @@ class KVCache:
     ) -> None:
         """
         Args:
-            model: A name that differs whenever the weights do.
+            model: A name that differs whenever the weights do, or the identity that an engine logs.
             tensors: One tensor, a list or a list of lists, as the engine has them.
             format: Their arrangement, or each layer's. The default is vLLM's, slots before heads.
             chunk: Tokens that are saved and found together.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ._chains import SEVERAL_OUTPUTS, VIEW_METHODS, Call
+from ._views import torch_dtype
 from .errors import UnsupportedViewError
 
 # What the placeholder itself can answer.
@@ -126,7 +127,7 @@ def placeholders(manifest: Iterable[tuple[str, Any, Any]], recorder: Recorder) -
     """One for each `(name, dtype, shape)`. A dtype is torch's, or its name."""
 
     def meta(dtype: Any, shape: Any) -> Any:
-        dtype = getattr(torch, dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
+        dtype = torch_dtype(dtype.removeprefix("torch.")) if isinstance(dtype, str) else dtype
         return torch.empty(tuple(shape), dtype=dtype, device="meta")
 
     return {name: LazyWeight(name, meta(dtype, shape), recorder) for name, dtype, shape in manifest}

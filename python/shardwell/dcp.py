@@ -30,6 +30,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from ._parallel import Shard
 from ._store import Store
+from ._views import torch_dtype
 from ._weights import Version
 from .errors import ConflictError, InvalidArgumentError
 
@@ -142,7 +143,7 @@ class StoreReader(_Place, StorageReader):  # type: ignore[misc]
             else:
                 whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), torch.Size(shape))
                 entries[name] = TensorStorageMetadata(
-                    TensorProperties(getattr(torch, dtype)), whole.sizes, [whole]
+                    TensorProperties(torch_dtype(dtype)), whole.sizes, [whole]
                 )
         return Metadata(entries, paths or {name: (name,) for name in entries})
 

@@ -35,7 +35,7 @@ pub struct Fence(pub Arc<shardwell_transport::Fence>);
 #[pyclass(frozen, module = "shardwell._native")]
 pub struct KvJob(pub shardwell::offload::KvJob);
 
-fn with_prompt<T>((tokens, salt): PyPrompt<'_>, call: impl FnOnce(Prompt<'_>) -> T) -> T {
+pub fn with_prompt<T>((tokens, salt): PyPrompt<'_>, call: impl FnOnce(Prompt<'_>) -> T) -> T {
     let tokens: Vec<_> = tokens.as_chunks().0.iter().map(|bytes| u32::from_ne_bytes(*bytes)).collect();
     let mut prompt = Prompt::new(&tokens);
     prompt.salt = salt;

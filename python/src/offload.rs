@@ -9,14 +9,14 @@ use std::{
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
 use shardwell::{
     Config, DiskConfig,
-    offload::{self, HashedPrompt, OffloadConfig, Save},
+    offload::{self, HashedPrompt, KvModel, KvNames, LoadOrder, OffloadConfig, Save},
 };
 use shardwell_transport::codec;
 
 use crate::{
     arguments::{PyOptions, bounded, duration, to_token, to_transport},
     errors::exception,
-    kv::{Fence, KvCache, KvJob},
+    kv::{Fence, KvCache, KvJob, with_prompt},
 };
 
 /// `(scope, a hash for each chunk)`
@@ -24,6 +24,11 @@ type PyPrompt = (PyBackedBytes, Vec<PyBackedBytes>);
 
 fn to_prompt((scope, hashes): PyPrompt) -> HashedPrompt {
     HashedPrompt { scope: scope.to_vec(), hashes: hashes.iter().map(|hash| hash.to_vec()).collect() }
+}
+
+/// `stages` are results of `kv_names`.
+fn to_stages(stages: &[PyBackedBytes]) -> PyResult<Vec<KvNames>> {
+    Ok(stages.iter().map(|names| codec::decode(names)).collect::<Result<_, _>>()?)
 }
 
 #[pyclass(frozen, module = "shardwell._native")]
@@ -98,14 +103,21 @@ impl Offload {
         py.detach(|| offload::Offload::start(config)).map(Self).map_err(|error| exception(py, &error))
     }
 
-    /// `stages` are results of `kv_names`.
-    fn lookup(&self, stages: Vec<PyBackedBytes>, prompt: PyPrompt) -> PyResult<Lookup> {
-        let stages = stages.iter().map(|names| codec::decode(names)).collect::<Result<_, _>>()?;
-        Ok(Lookup(Mutex::new(self.0.lookup(stages, to_prompt(prompt)))))
+    /// Without a scope, the engine's chunks cannot be found from token ids.
+    fn describe(&self, stages: Vec<PyBackedBytes>, scope: Option<&[u8]>, chunk_tokens: u64) -> PyResult<()> {
+        let stages = to_stages(&stages)?;
+        self.0.describe(scope.map(|scope| KvModel { stages, scope: scope.into(), chunk_tokens }));
+        Ok(())
     }
 
-    fn load(&self, cache: &KvCache, prompt: PyPrompt, tables: Vec<Vec<i64>>) -> KvJob {
-        KvJob(self.0.load(cache.shared.clone(), to_prompt(prompt), tables))
+    fn lookup(&self, stages: Vec<PyBackedBytes>, prompt: PyPrompt) -> PyResult<Lookup> {
+        Ok(Lookup(Mutex::new(self.0.lookup(to_stages(&stages)?.into(), to_prompt(prompt)))))
+    }
+
+    #[pyo3(signature = (cache, prompt, tables, by_layer = false))]
+    fn load(&self, cache: &KvCache, prompt: PyPrompt, tables: Vec<Vec<i64>>, by_layer: bool) -> KvJob {
+        let order = if by_layer { LoadOrder::ByLayer } else { LoadOrder::ByChunk };
+        KvJob(self.0.load(cache.shared.clone(), to_prompt(prompt), tables, order))
     }
 
     fn save(
@@ -161,6 +173,13 @@ fn kv_names<'py>(py: Python<'py>, cache: &KvCache) -> PyResult<Bound<'py, PyByte
     Ok(PyBytes::new(py, &codec::encode(cache.shared.names())?))
 }
 
+/// The hashes that all engines give the whole chunks of these packed tokens.
+#[pyfunction]
+fn chunk_hashes(py: Python<'_>, tokens: &[u8], salt: &[u8], chunk_tokens: u64) -> PyResult<Vec<Vec<u8>>> {
+    with_prompt((tokens, salt), |prompt| offload::chunk_hashes(prompt, chunk_tokens))
+        .map_err(|error| exception(py, &error))
+}
+
 #[pyfunction]
 fn prepare_gpu(py: Python<'_>, gpu: u32) -> PyResult<()> {
     shardwell_cli::start_library_logging();
@@ -173,6 +192,8 @@ fn available_memory() -> Option<u64> {
 }
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("SHARED_MODEL_PREFIX", offload::SHARED_MODEL_PREFIX)?;
+    module.add_function(wrap_pyfunction!(chunk_hashes, module)?)?;
     module.add_function(wrap_pyfunction!(kv_names, module)?)?;
     module.add_function(wrap_pyfunction!(prepare_gpu, module)?)?;
     module.add_function(wrap_pyfunction!(available_memory, module)?)?;

@@ -16,7 +16,10 @@ use super::{
 };
 use crate::{
     Blocking, Error, Result,
-    client::{Call, kv::lookup::next_version},
+    client::{
+        Call,
+        kv::{KvModel, lookup::next_version},
+    },
     monitor::ModelActivity,
 };
 
@@ -27,6 +30,8 @@ pub(super) struct Connection {
     pub config: OffloadConfig,
     store: OnceLock<Blocking>,
     pub counts: Mutex<Counts>,
+    /// How the engine names its chunks now, if it has said.
+    pub model: Mutex<Option<KvModel>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -55,6 +60,7 @@ impl Connection {
             config,
             store: OnceLock::new(),
             counts: Mutex::default(),
+            model: Mutex::default(),
             state,
             changed: Condvar::new(),
         });

@@ -14,11 +14,12 @@ use shardwell_transport::Fence;
 
 use super::{
     KvJob, KvTensors,
+    config::BYTES_PER_TIMEOUT,
     job::Running,
-    parts::{slices, thread_pool},
+    parts::{cut, slices, thread_pool},
 };
 use crate::{
-    Blocking, Error, KvPrefix, Result,
+    Blocking, Error, KvCache, KvPrefix, Result,
     client::kv::load::{load_chunks, release},
     error::invalid,
 };
@@ -41,6 +42,34 @@ pub(super) struct Load<'a> {
 pub(super) struct Part {
     pub chunks: Range<usize>,
     pub layers: Range<usize>,
+}
+
+/// What an engine's load fills first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LoadOrder {
+    ByChunk,
+    ByLayer,
+}
+
+pub(super) struct LoadPlan {
+    pub parts: Vec<Part>,
+    /// What a part's timeout is measured by.
+    pub part_bytes: u64,
+    pub helpers: usize,
+}
+
+impl LoadOrder {
+    pub(super) fn plan(self, cache: &KvCache, chunks: usize) -> LoadPlan {
+        let (layers, chunk_bytes) = (cache.layers(), cache.chunk_bytes());
+        if self == Self::ByLayer {
+            let parts = (0..layers).map(|layer| Part { chunks: 0..chunks, layers: layer..layer + 1 });
+            let part_bytes = chunk_bytes.saturating_mul(chunks as u64) / layers as u64;
+            return LoadPlan { parts: parts.collect(), part_bytes, helpers: LAYER_HELPERS };
+        }
+        let parts =
+            cut(0..chunks, chunk_bytes, BYTES_PER_TIMEOUT).map(|chunks| Part { chunks, layers: 0..layers });
+        LoadPlan { parts: parts.collect(), part_bytes: chunk_bytes, helpers: 1 }
+    }
 }
 
 impl Load<'_> {

@@ -24,21 +24,20 @@ use std::{
 pub use config::OffloadConfig;
 pub use embedded::EmbeddedStore;
 pub use job::KvJob;
-pub use load::LayerLoader;
+pub use load::{LayerLoader, LoadOrder};
 use rayon_core::ThreadPool;
 pub use save::Save;
 use shardwell_store::limits::MAX_NAME_BYTES;
 pub use tensors::KvTensors;
 
 use self::{
-    config::BYTES_PER_TIMEOUT,
     connection::Connection,
     counts::Operation,
     job::Running,
-    load::{Load, Part},
-    parts::{cut, slices, thread_pool},
+    load::Load,
+    parts::{slices, thread_pool},
 };
-pub use crate::client::kv::{HashedPrompt, KvHit, KvNames};
+pub use crate::client::kv::{HashedPrompt, KvHit, KvModel, KvNames, SHARED_MODEL_PREFIX, chunk_hashes};
 use crate::{
     Blocking, Error, Result,
     client::kv::{load::open_hashed, lookup::lookup_hashed},
@@ -127,7 +126,13 @@ impl Offload {
     }
 
     /// Fills the blocks of a whole prompt, but for those of -1. It follows no GPU work: the engine has no use for them yet.
-    pub fn load(&self, tensors: Arc<KvTensors>, prompt: HashedPrompt, tables: Vec<Vec<i64>>) -> KvJob {
+    pub fn load(
+        &self,
+        tensors: Arc<KvTensors>,
+        prompt: HashedPrompt,
+        tables: Vec<Vec<i64>>,
+        order: LoadOrder,
+    ) -> KvJob {
         let (job, running) = KvJob::start(prompt.hashes.len(), tensors.cache.layers());
         let began = Instant::now();
         self.submit(Operation::Load, move |connection, store| {
@@ -139,7 +144,8 @@ impl Offload {
                 };
                 Ok((store, store.run_unless(open, || running.is_cancelled())?))
             });
-            let timeout = config.timeout_for(cache.chunk_bytes());
+            let plan = order.plan(cache, prompt.hashes.len());
+            let timeout = config.timeout_for(plan.part_bytes);
             let load = opened.as_ref().map(|(store, prefix)| Load {
                 store,
                 tensors: &tensors,
@@ -147,11 +153,8 @@ impl Offload {
                 tables: &tables,
                 timeout,
             });
-            let part = |chunks| Part { chunks, layers: 0..cache.layers() };
-            let parts: Vec<_> =
-                cut(0..prompt.hashes.len(), cache.chunk_bytes(), BYTES_PER_TIMEOUT).map(part).collect();
             match &load {
-                Ok(load) => load.run(&parts, 1, &running),
+                Ok(load) => load.run(&plan.parts, plan.helpers, &running),
                 Err(error) => running.fail_from(0, error),
             }
             finish(connection, Operation::Load, is_admitted, began, running);
@@ -182,6 +185,16 @@ impl Offload {
     /// Hides all that is stored now from this engine's lookups. Other engines still find it.
     pub fn reset(&self) {
         self.connection.reset();
+    }
+
+    /// Says how the engine names its chunks from now on.
+    pub fn describe(&self, model: Option<KvModel>) {
+        *self.connection.model.lock() = model;
+    }
+
+    /// The last description.
+    pub fn model(&self) -> Option<KvModel> {
+        self.connection.model.lock().clone()
     }
 
     /// Counts what only the engine knows, such as `hit_tokens`.

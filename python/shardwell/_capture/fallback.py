@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._reports import TensorSpec
+from .._views import torch_dtype
 from .bindings import place_of
 from .builder import build_plan
 from .effects import Effects, record, watch
@@ -30,7 +31,7 @@ class _Trace(Effects):
         self.operations: Counter[Any] = Counter()
         # Pages that nothing writes to take no memory.
         empty = {
-            n: torch.empty(s.shape, dtype=getattr(torch, s.dtype), device="cpu") for n, s in tensors.items()
+            n: torch.empty(s.shape, dtype=torch_dtype(s.dtype), device="cpu") for n, s in tensors.items()
         }
         watch(module, load, empty, self)
 

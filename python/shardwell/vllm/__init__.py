@@ -3,6 +3,8 @@
 import contextlib
 from typing import TYPE_CHECKING, Any
 
+from .._engines.hooks import after_import
+
 if TYPE_CHECKING:
     from ._connector import ShardwellConnector
 
@@ -17,12 +19,19 @@ def _register() -> None:
     # An older vLLM, which may use this package through Mooncake's API, must still start.
     with contextlib.suppress(ImportError):
         from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+
+        engine = f"{__name__}._transfer", "ShardwellWeightTransferEngine"
+        WeightTransferEngineFactory.register_engine("shardwell", *engine)
+    # vLLM takes a loader only as a class, which processes that load no model need not import.
+    after_import("vllm.model_executor.model_loader", _register_loader)
+
+
+def _register_loader() -> None:
+    with contextlib.suppress(ImportError):
         from vllm.model_executor.model_loader import register_model_loader
 
         from ._loader import ShardwellModelLoader
 
-        engine = f"{__name__}._transfer", "ShardwellWeightTransferEngine"
-        WeightTransferEngineFactory.register_engine("shardwell", *engine)
         register_model_loader("shardwell")(ShardwellModelLoader)
 
 

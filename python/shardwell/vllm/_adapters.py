@@ -1,7 +1,5 @@
 """Digests of LoRA adapters. vLLM's hashes cover an adapter's name and path, but not what is stored there."""
 
-import hashlib
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,18 +7,18 @@ from typing import Any
 
 from vllm.logger import init_logger
 
+from .._engines.adapters import Stamps, digest_files, file_stamps
+
 logger = init_logger("vllm.shardwell")
 
 _MAX_ADAPTERS = 1 << 16
-
-_Stamps = list[tuple[str, int, int, int]]
 
 
 @dataclass
 class _Adapter:
     folder: Path
-    stamps: _Stamps
-    """Its files' names, inodes, sizes and times when the engine first saw it."""
+    stamps: Stamps
+    """Those of its files when the engine first saw it."""
     digest: Future[bytes] | None
     """None if it is unknown which contents the workers have."""
 
@@ -28,15 +26,15 @@ class _Adapter:
 class Adapters:
     def __init__(self) -> None:
         self._by_id: dict[int, _Adapter] = {}
-        self._stamps_by_path: dict[str, _Stamps] = {}
+        self._stamps_by_path: dict[str, Stamps] = {}
         self._thread = ThreadPoolExecutor(1, "shardwell-adapters")
 
     def meet(self, lora: Any) -> bool:
         """Notes an adapter before workers read it. Returns whether other contents have been at its path."""
         folder = Path(lora.lora_path).expanduser()
-        stamps, known = _stamps(folder), self._by_id.get(lora.lora_int_id)
+        stamps, known = file_stamps(folder), self._by_id.get(lora.lora_int_id)
         if known is None and len(self._by_id) < _MAX_ADAPTERS:
-            digest = self._thread.submit(_digest, folder, stamps) if stamps else None
+            digest = self._thread.submit(digest_files, folder, stamps) if stamps else None
             self._by_id[lora.lora_int_id] = _Adapter(folder, stamps, digest)
             if not stamps:
                 logger.warning(
@@ -67,22 +65,3 @@ class Adapters:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
-
-
-def _stamps(folder: Path) -> _Stamps:
-    try:
-        # A trainer's checkpoint has far larger files beside the adapter's own.
-        files = [(file.name, file.stat()) for file in os.scandir(folder) if file.name.startswith("adapter_")]
-    except OSError:
-        return []
-    return sorted((name, stat.st_ino, stat.st_size, stat.st_ctime_ns) for name, stat in files)
-
-
-def _digest(folder: Path, stamps: _Stamps) -> bytes:
-    files = []
-    for name, *_ in stamps:
-        with open(folder / name, "rb") as file:
-            files.append((name, hashlib.file_digest(file, "sha256").digest()))
-    if _stamps(folder) != stamps:
-        raise OSError(f"{folder} changed while it was read")
-    return hashlib.sha256(repr(files).encode()).digest()

@@ -7,7 +7,7 @@ steps to reach the scheduler. So while the engine only waits for loads, the work
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ._engine import wrap
+from .._engines.hooks import wrap
 
 
 class IdleSteps:

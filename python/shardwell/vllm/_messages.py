@@ -13,7 +13,7 @@ class Prompt(NamedTuple):
     scope: bytes
     """Covers what the hashes do not: the weights, the model's settings and an adapter's contents."""
     hashes: list[bytes]
-    """vLLM's hash of the last block of each chunk, from the first chunk on."""
+    """One for each chunk from the first on, which covers those before it."""
 
 
 class Load(NamedTuple):
@@ -58,6 +58,8 @@ class Description(NamedTuple):
     host: str
     address: str | None
     """Its endpoint, if it takes part in hand-overs."""
+    obstacle: str | None
+    """Why other kinds of engine cannot use it."""
 
 
 @dataclass

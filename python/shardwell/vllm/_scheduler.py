@@ -9,11 +9,11 @@ from typing import Any
 from vllm.logger import init_logger
 
 from .. import _native
-from .._fingerprint import combine
+from .._engines.hooks import wrap
 from . import _worker
 from ._adapters import Adapters
 from ._embedded import start_embedded
-from ._engine import ask_workers, find_core, wrap
+from ._engine import ask_workers, find_core
 from ._holds import Holds
 from ._idle import IdleSteps
 from ._messages import Load, Orders, Prompt, Report, Save, Take
@@ -21,6 +21,7 @@ from ._offers import Offers
 from ._remote import Prefill, digest, handed_tokens, prefill_of
 from ._scope import Scope
 from ._settings import Settings
+from ._sharing import Hashes
 from ._support import NAME_THE_WEIGHTS, Group, refuse
 from ._tables import handed_blocks, named_blocks
 
@@ -45,6 +46,7 @@ class _Attempt:
     prompt: Prompt | None
     """What was looked up. None if the request cannot use the store."""
     lookup: _native.Lookup | None = None
+    stamp: list[bytes] = field(default_factory=list)
     began: float = field(default_factory=time.monotonic)
     hit_chunks: int = 0
     overwrite: bool = False
@@ -66,7 +68,7 @@ class Scheduler:
     ) -> None:
         self._core = core = find_core() or refuse("a scheduler outside vLLM's EngineCore")
         self._settings, self._groups, self._chunk = settings, groups, chunk
-        self._hashes_per_chunk = chunk // kv_cache_config.hash_block_size
+        self._hashes = Hashes(config, chunk, kv_cache_config.hash_block_size)
         # vLLM reads this just after it has made the connector. Its default would fail the request.
         core.vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
@@ -83,15 +85,21 @@ class Scheduler:
             hidden := next(filter(None, ask_workers(core, _worker.find_hidden)), None)
         ):
             refuse(f"kernels that hide their weights, as that of {hidden} does, unless {NAME_THE_WEIGHTS}")
-        self._scope = Scope(
-            config, settings.weights_version, lambda: combine(ask_workers(core, _worker.digest_weights))
-        )
         self._embedded, place = None, None
         if not settings.masters:
             self._embedded, place = start_embedded(config, settings, workers)
             ask_workers(core, _worker.join_embedded, place)
         self.store = settings.connect(config.model_config.served_model_name, None, place)
         self.store.count_engine()
+        self._scope = Scope(
+            config,
+            settings.weights_version,
+            next(filter(None, (worker.obstacle for worker in workers)), None),
+            lambda: ask_workers(core, _worker.digest_weights),
+            lambda scope: self.store.describe(
+                self._stages, scope if self._hashes.follow_from_tokens else None, chunk
+            ),
+        )
 
         self._follows_steps = getattr(config.weight_transfer_config, "backend", None) == "shardwell"
         self._adapters = Adapters()
@@ -226,10 +234,11 @@ class Scheduler:
                 return _Attempt(generation, request.num_preemptions, None)
             scope += adapter
         # vLLM always computes the last token.
-        prompt = Prompt(scope, self._hashes(request, (request.num_tokens - 1) // self._chunk))
+        prompt = Prompt(scope, self._hashes.of(request, (request.num_tokens - 1) // self._chunk))
         is_wanted = prompt.hashes and not self._prefill_of(request)
         lookup = self.store.lookup(self._stages, prompt) if is_wanted else None
-        return _Attempt(generation, request.num_preemptions, prompt, lookup)
+        stamp = self._hashes.stamp(request, len(prompt.hashes))
+        return _Attempt(generation, request.num_preemptions, prompt, lookup, stamp)
 
     def _prefill_of(self, request: Any) -> Prefill | None:
         return prefill_of(request) if self._is_consumer and request not in self._taken else None
@@ -246,13 +255,9 @@ class Scheduler:
         if attempt.local_tokens is None and time.monotonic() > attempt.began + _FRESH_FOR:
             return False
         # A streaming request's tokens can change.
-        return attempt.prompt is None or attempt.prompt.hashes == self._hashes(
+        return attempt.prompt is None or attempt.stamp == self._hashes.stamp(
             request, len(attempt.prompt.hashes)
         )
-
-    def _hashes(self, request: Any, chunks: int) -> list[bytes]:
-        each = self._hashes_per_chunk
-        return list(request.block_hashes[each - 1 : chunks * each : each])
 
     def _tables(self, blocks: Any, first_token: int, end_token: int, chunks: int) -> list[list[int]]:
         """Block tables of `chunks` chunks that name only the blocks of a range of tokens."""
@@ -279,7 +284,7 @@ class Scheduler:
             attempt.saved_chunks = min(attempt.hit_chunks, request.num_computed_tokens // self._chunk)
         wanted = request.num_tokens if self._settings.save_decoded else request.num_prompt_tokens
         computed = min(wanted, request.num_computed_tokens + step.num_scheduled_tokens[name])
-        chunks = min(computed // self._chunk, len(request.block_hashes) // self._hashes_per_chunk)
+        chunks = min(computed // self._chunk, self._hashes.count(request))
         states = step.kv_connector_block_state.boundary_state_offloads.get(name, ())
         if (chunks > attempt.saved_chunks or states) and self._saves.share() < _MOST_HELD:
             # A recurrent group's table changes as the request goes on, so vLLM names the states to keep.
@@ -293,7 +298,7 @@ class Scheduler:
             for group, block, tokens in states:
                 if tokens % self._chunk == 0 and 0 < tokens <= chunks * self._chunk:
                     tables[group][tokens // self._groups[group].block_tokens - 1] = block
-            prompt = Prompt(attempt.prompt.scope, self._hashes(request, chunks))
+            prompt = Prompt(attempt.prompt.scope, self._hashes.of(request, chunks))
             orders.saves.append(Save(self._saves.begin(tables), prompt, tables, attempt.overwrite))
             attempt.saved_chunks = max(chunks, attempt.saved_chunks)
         if (

@@ -1,26 +1,35 @@
 """What an engine's KV depends on besides a request: its settings, and its weights as they are now."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from typing import Any
 
 import vllm
 from vllm.logger import init_logger
 
+from .._engines.identity import own_identity, shared_identity
+from .._fingerprint import Digest
+
 logger = init_logger("vllm.shardwell")
 
-# These say where a model came from, and not what it computes.
-_ORIGIN = {"_name_or_path", "_commit_hash", "transformers_version"}
-# These kinds of rotary embedding depend on the longest sequence that the engine allows.
-_ROPE_BY_LENGTH = ('"longrope"', '"su"', '"dynamic"')
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate")
 
 
 class Scope:
-    def __init__(self, config: Any, weights_version: str, digest_weights: Callable[[], bytes]) -> None:
-        self._settings = _describe(config, weights_version).encode()
-        self._digest_weights = digest_weights
+    def __init__(
+        self,
+        config: Any,
+        weights_version: str,
+        obstacle: str | None,
+        digest_weights: Callable[[], list[list[Digest]]],
+        announce: Callable[[bytes], None],
+    ) -> None:
+        """`obstacle` is why other kinds of engine cannot use the KV. `announce` gets each value."""
+        self._architecture, self._longest = (
+            config.model_config.hf_config.to_dict(),
+            config.model_config.max_model_len,
+        )
+        self._settings, self._weights_version = _settings_of(config, weights_version), weights_version
+        self._obstacle, self._digest_weights, self._announce = obstacle, digest_weights, announce
         self.value = self._compute()
         self.generation = 0
         """Grows whenever what requests have looked up or computed must no longer be loaded or saved."""
@@ -47,29 +56,27 @@ class Scope:
         self.has_local_blocks = self.has_stale_blocks = False
 
     def _compute(self) -> bytes:
-        return hashlib.sha256(self._digest_weights() + self._settings).digest()
+        ranks = self._digest_weights()
+        if self._obstacle:
+            value = own_identity(self._architecture, self._longest, self._settings, ranks)
+            logger.info("Shardwell shares this model's KV only among vLLM engines, since %s", self._obstacle)
+        else:
+            value = shared_identity(self._architecture, ranks, self._weights_version).encode()
+            logger.info("Shardwell shares this model's KV with all engines, as %s", value.decode())
+        self._announce(value)
+        return value
 
 
-def _describe(config: Any, weights_version: str) -> str:
+def _settings_of(config: Any, weights_version: str) -> list[Any]:
     model, draft = config.model_config, config.speculative_config
-    architecture = json.dumps(_without_origin(model.hf_config.to_dict()), sort_keys=True, default=str)
-    settings = [
+    return [
         vllm.__version__,
         weights_version,
-        architecture,
         model.dtype,
         model.quantization,
-        model.max_model_len if any(kind in architecture for kind in _ROPE_BY_LENGTH) else None,
         model.disable_sliding_window,
         [getattr(model.multimodal_config, name, None) for name in _MEDIA_SETTINGS],
         config.cache_config.cache_dtype,
         config.cache_config.kv_sharing_fast_prefill,
         draft and draft.method,
     ]
-    return json.dumps(settings, default=str)
-
-
-def _without_origin(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(name): _without_origin(item) for name, item in value.items() if name not in _ORIGIN}
-    return value

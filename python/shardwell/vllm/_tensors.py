@@ -15,15 +15,24 @@ from ._support import Group, refuse
 
 # A head's keys and values stay side by side, so that a page is one run of bytes.
 _FORMAT = "NL_X_NB_BS_NH_HS"
+# Other engines have them apart, and so has what is stored for all.
+_SHARED_FORMAT = "NL_X_NB_BS_NH_CS"
 
 
 class Tensors:
     """A worker's layers. A group has one block table for each way in which kernels split its blocks."""
 
     def __init__(
-        self, config: Any, blocks: int, groups: list[Group], chunk: int, by_name: dict[str, Any], copies: int
+        self,
+        config: Any,
+        blocks: int,
+        groups: list[Group],
+        chunk: int,
+        by_name: dict[str, Any],
+        copies: int,
+        is_shared: bool,
     ) -> None:
-        """`copies` is how many neighbouring ranks have the same KV."""
+        """`copies` is how many neighbouring ranks have the same KV. Shared KV is stored for any engine."""
         tables: dict[tuple[int, int], list[int]] = {}
         views: list[list[View]] = []
         kinds, names, sizes = [], [], [0] * len(groups)
@@ -34,7 +43,7 @@ class Tensors:
                 spec = group.specs[name]
                 pages, split = _as_pages(name, by_name[name], spec, blocks)
                 tables.setdefault((number, split), []).append(len(views))
-                views.append([view_of(pages, writable=True)])
+                views.append([view_of(pages.view(spec.dtype) if is_shared else pages, writable=True)])
                 self._pages.append(pages)
                 kinds.append((name, group.block_tokens, _kind(spec, config)))
                 names.append(name)
@@ -52,8 +61,9 @@ class Tensors:
             for table, ((number, split), layers) in enumerate(tables.items())
         ]
         self._ranks = rank // self._copies, ranks // self._copies
-        options = [_FORMAT], chunk, 1, engine_groups, *self._ranks
-        self.cache = _native.KvCache(repr((kinds, backends, processor)), views, options)
+        options = [_SHARED_FORMAT if is_shared else _FORMAT], chunk, 1, engine_groups, *self._ranks
+        layout = _native.SHARED_MODEL_PREFIX if is_shared else repr((kinds, backends, processor))
+        self.cache = _native.KvCache(layout, views, options)
         self.positions = {name: position for position, name in enumerate(names)}
         self._layer_tables = {
             layer: table for table, layers in enumerate(tables.values()) for layer in layers

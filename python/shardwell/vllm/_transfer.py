@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload.direct import mark_loaded
 
 from .._store import Store, connect
+from .._views import torch_dtype
 from .._weights import Version
 from ..errors import InvalidArgumentError
 from . import _steps
@@ -100,9 +101,7 @@ class ShardwellWeightTransferEngine(WeightTransferEngine):  # type: ignore[misc]
     def _plan(self, version: Version) -> Any:
         tensors = version._parameters
         if self._plans.get(self.model, (None,))[0] != tensors:
-            metas = [
-                ParamMeta(name, getattr(torch, spec.dtype), spec.shape) for name, spec in tensors.items()
-            ]
+            metas = [ParamMeta(name, torch_dtype(spec.dtype), spec.shape) for name, spec in tensors.items()]
             try:
                 self._plans[self.model] = tensors, reload.plan_loads(self.model, metas)
             except RuntimeError as refusal:

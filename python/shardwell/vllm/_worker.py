@@ -12,15 +12,17 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import current_stream
 
 from .. import _native
+from .._engines.hooks import wrap
+from .._engines.weights import shards_of
 from .._fingerprint import Digest, digest_shards
 from . import _steps
-from ._engine import wrap
 from ._handover import Handover
 from ._messages import Description, Load, Orders, Report, Take
 from ._settings import Settings
+from ._sharing import obstacle
 from ._support import Group
 from ._tensors import Tensors
-from ._weights import head_copies, hidden_layer, shards_of
+from ._weights import LAYERS, head_copies, hidden_layer
 
 # vLLM would sleep for as long, so a new request waits no longer than it did.
 _IDLE_MILLISECONDS = 1
@@ -41,6 +43,8 @@ class Worker:
             self.join(None)
         self._by_name: dict[str, Any] = {}
         self._copies = 0
+        self.obstacle: str | None = None
+        """Why other kinds of engine cannot use its KV."""
         self.tensors: Tensors | None = None
         """None while the engine sleeps, and in a pipeline stage without KV."""
         self._has_layers = any(group.specs for group in groups)
@@ -74,13 +78,20 @@ class Worker:
         layers = self._config.compilation_config.static_forward_context
         copies = head_copies(model, [layers.get(name) for group in self._groups for name in group.specs])
         self._copies = max(copies, self._kv_cache_config.kv_tp_replicas)
+        self.obstacle = obstacle(self._config, self._groups, model)
         self.wake()
 
     def wake(self) -> None:
         if self._has_layers and self._copies:
             blocks = self._kv_cache_config.num_blocks
             self.tensors = Tensors(
-                self._config, blocks, self._groups, self._chunk, self._by_name, self._copies
+                self._config,
+                blocks,
+                self._groups,
+                self._chunk,
+                self._by_name,
+                self._copies,
+                not self.obstacle,
             )
             if self.handover:
                 self.handover.wake(self.tensors)
@@ -222,7 +233,9 @@ def attach(engine_worker: Any) -> Description:
     tensors = Worker.current.tensors
     names, size = (_native.kv_names(tensors.cache), tensors.size) if tensors else (None, 0)
     handover = Worker.current.handover
-    return Description(names, size, socket.gethostname(), handover.address if handover else None)
+    return Description(
+        names, size, socket.gethostname(), handover.address if handover else None, Worker.current.obstacle
+    )
 
 
 def introduce_workers(_: Any, addresses: list[str]) -> None:
@@ -249,7 +262,9 @@ def digest_weights(engine_worker: Any) -> list[Digest]:
         for name, model in models.items()
         if model in _steps.held
     ]
-    return steps + digest_shards(shard for name, model in models.items() for shard in shards_of(model, name))
+    return steps + digest_shards(
+        shard for name, model in models.items() for shard in shards_of(model, name, LAYERS)
+    )
 
 
 def join_embedded(_: Any, place: tuple[str, str]) -> None:

@@ -6,7 +6,10 @@ use shardwell_tensor::{
     kv::{EngineGroup, KvFormat, KvLayout, Stack},
 };
 
-use super::names::{KvNames, add};
+use super::{
+    KvModel, Prompt, SHARED_MODEL_PREFIX,
+    names::{KvNames, add},
+};
 use crate::{Result, TensorView, error::invalid};
 
 /// It is part of every key. A change to what a chunk stores needs another.
@@ -45,28 +48,15 @@ pub struct KvCache {
     /// Token ids are hashed on from this state.
     identity: blake3::Hasher,
     pub(crate) names: KvNames,
-}
-
-/// The tokens of one request.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct Prompt<'a> {
-    /// Their ids, from the first on.
-    pub tokens: &'a [u32],
-    /// Whatever else their KV depends on, such as an adapter or an image.
-    pub salt: &'a [u8],
-}
-
-impl<'a> Prompt<'a> {
-    /// Without salt.
-    pub fn new(tokens: &'a [u32]) -> Self {
-        Self { tokens, salt: &[] }
-    }
+    /// If the model's name is one that engines share.
+    shared: Option<KvModel>,
 }
 
 impl KvCache {
     /// `model` must differ whenever the weights do. `items` is the engine's list, in which each item is one
     /// tensor or a list of them.
+    ///
+    /// With the identity that an engine logs as `model`, which starts with `shardwell/kv1/`, it has that engine's keys.
     pub fn new(model: &str, items: &[Vec<Layout>], options: &KvOptions) -> Result<Self> {
         if model.is_empty() {
             return Err(invalid!("a KV cache needs the name of its model"));
@@ -84,7 +74,9 @@ impl KvCache {
         let stacks = layout.stacks(options.rank, options.ranks)?;
 
         let mut identity = blake3::Hasher::new_derive_key(KEY_CONTEXT);
-        add(&mut identity, model.as_bytes());
+        // An engine's weights change while its tensors stay, so a shared name counts as the scope of each prompt.
+        let is_shared = model.starts_with(SHARED_MODEL_PREFIX);
+        add(&mut identity, if is_shared { SHARED_MODEL_PREFIX } else { model }.as_bytes());
         for stack in &stacks {
             let window = layout.object_groups[stack.object_group].window_chunks.unwrap_or(0);
             let layers = stack.planes.iter().map(|(layer, _)| *layer as u64);
@@ -95,7 +87,17 @@ impl KvCache {
         }
         let windows = stacks.iter().map(|stack| layout.object_groups[stack.object_group].window_chunks);
         let names = KvNames::new(identity.finalize(), windows.collect());
-        Ok(Self { layout, stacks, tensors: items.concat(), identity, names })
+        let shared = is_shared.then(|| KvModel {
+            stages: vec![names.clone()],
+            scope: model.into(),
+            chunk_tokens: layout.chunk_tokens,
+        });
+        Ok(Self { layout, stacks, tensors: items.concat(), identity, names, shared })
+    }
+
+    /// What it takes to find its chunks without the tensors, if the model's name is one that engines share.
+    pub fn model(&self) -> Option<&KvModel> {
+        self.shared.as_ref()
     }
 
     /// Tokens that are saved and found together.
@@ -117,6 +119,9 @@ impl KvCache {
     pub(in crate::client) fn keys(&self, prompt: Prompt<'_>) -> Result<Vec<Key>> {
         let chunks = prompt.tokens.chunks_exact(self.chunk_tokens());
         self.names.check_len(chunks.len())?;
+        if let Some(model) = &self.shared {
+            return self.names.keys(&model.prompt(prompt)?);
+        }
         let (mut root, mut keys, mut bytes) = (self.identity.clone(), Vec::new(), Vec::new());
         add(&mut root, prompt.salt);
         let mut hash = root.finalize();

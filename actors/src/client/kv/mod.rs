@@ -3,13 +3,15 @@
 mod cache;
 pub(crate) mod load;
 pub(crate) mod lookup;
+mod model;
 mod names;
 mod pages;
 pub(crate) mod save;
 
-pub use cache::{KvCache, KvOptions, Prompt};
+pub use cache::{KvCache, KvOptions};
 pub use load::KvPrefix;
 pub use lookup::KvHit;
+pub use model::{KvModel, Prompt, SHARED_MODEL_PREFIX, chunk_hashes};
 pub use names::{HashedPrompt, KvNames};
 pub(super) use pages::Pages;
 

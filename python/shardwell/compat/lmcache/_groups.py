@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-
 from ... import _native
 from ..._kv import nested
+from ..._views import torch_dtype
 from ._formats import KV_SIZES, EngineKVFormat, layout_of
 
 _T = TypeVar("_T")
@@ -38,7 +37,7 @@ class KernelGroup:
     def __init__(self, described: tuple[list[int], int, int, int | None, str, str, list[int], int]) -> None:
         self.layer_indices, self.engine_group_idx, self.tokens_per_block, window = described[:4]
         format, dtype, (blocks, slots, heads, width), stride = described[4:]
-        self.engine_kv_format, self.dtype = EngineKVFormat[format], getattr(torch, dtype)
+        self.engine_kv_format, self.dtype = EngineKVFormat[format], torch_dtype(dtype)
         self.num_layers, self.sw_size_tokens = len(self.layer_indices), window or -1
         self.slots_per_block, self.hidden_dim_size = slots, heads * width
         kv_size, size = KV_SIZES[self.engine_kv_format], self.dtype.itemsize

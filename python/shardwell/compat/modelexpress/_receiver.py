@@ -11,7 +11,7 @@ from typing import Any
 from ... import _native, _parallel
 from ..._chains import to_chain
 from ..._store import Store, connect
-from ..._views import UNKNOWN_DEVICE, View
+from ..._views import UNKNOWN_DEVICE, View, torch_dtype
 from ..._weights import Version
 from ...errors import UnsupportedViewError
 from ._types import CaptureResult, IncompleteRefit, UnsupportedReshard
@@ -116,7 +116,7 @@ class ReshardReceiver:
     def _prepare(self, version: Version) -> None:
         import torch
 
-        manifest = [(name, getattr(torch, spec.dtype), spec.shape) for name, spec in version.tensors.items()]
+        manifest = [(name, torch_dtype(spec.dtype), spec.shape) for name, spec in version.tensors.items()]
         captured, layouts = self._capture(manifest)
         for name in captured.unsupported:
             raise UnsupportedReshard(

@@ -7,7 +7,7 @@ from typing import Any
 
 from ... import _native, tp
 from ..._reports import to_stat
-from ..._views import View, is_torch, view_at, view_of, wrap
+from ..._views import View, is_torch, torch_dtype, view_at, view_of, wrap
 from ...errors import InvalidArgumentError, ShardwellError
 from .._results import each, for_keys, key_text, together, usable
 from . import _header
@@ -172,4 +172,4 @@ def _alias(client: _native.Client, image: int, header: Header) -> Any:
 
     interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
     raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=f"cuda:{device}")
-    return raw.view(getattr(torch, header.dtype)).view(header.shape)
+    return raw.view(torch_dtype(header.dtype)).view(header.shape)

@@ -68,6 +68,7 @@ class Attention(base.AttentionImpl):
 
 class Backend(base.AttentionBackend):
     forward_includes_kv_cache_update = False
+    has_plain_pages = True  # so Shardwell shares them with other kinds of engine
     supported_dtypes = (torch.float16, torch.bfloat16, torch.float32)
     supported_kv_cache_dtypes = ("auto", "fp8")
 

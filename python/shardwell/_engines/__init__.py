@@ -1,0 +1,1 @@
+"""What the KV plug-ins of all engines have in common. Nothing here imports an engine."""
