@@ -1,8 +1,4 @@
-"""SGLang's custom weight loader.
-
-Start SGLang with `--custom-weight-loader shardwell.sglang.load_weights`. Between `begin_weight_update` and
-`end_weight_update`, call `update_weights_from_tensor(request("policy", step), load_format=LOAD_FORMAT)`.
-"""
+"""SGLang's custom weight loader."""
 
 import functools
 import json
@@ -11,13 +7,11 @@ from typing import Any
 
 import torch
 
-from ._capture import LoadPlan, capture
-from ._store import Store, connect
-from .errors import InvalidArgumentError
+from .._capture import LoadPlan, capture
+from .._store import Store, connect
+from ..errors import InvalidArgumentError
 
-__all__ = ["LOAD_FORMAT", "load_weights", "request"]
-
-LOAD_FORMAT = f"{__name__}.load_weights"
+LOAD_FORMAT = f"{__package__}.load_weights"
 _NAME = "shardwell"
 _plans: dict[Any, tuple[Any, LoadPlan]] = {}
 
@@ -34,7 +28,7 @@ def load_weights(model: Any, named_tensors: Iterable[tuple[str, Any]]) -> None:
     """Each of SGLang's ranks calls this, and pulls its own slices."""
     given = dict(named_tensors)
     if given.keys() != {_NAME}:
-        raise InvalidArgumentError(f"{LOAD_FORMAT} takes the result of {__name__}.request, and no weights")
+        raise InvalidArgumentError(f"{LOAD_FORMAT} takes the result of {__package__}.request, and no weights")
     name, step, masters, namespace, wait = json.loads(bytes(given[_NAME].tolist()))
     with _store(masters, namespace).version(name, step, wait=wait) as version:
         tensors, plan = _plans.get(model, (None, None))
