@@ -85,7 +85,7 @@ def assert_shares_with_transformers(engine, cluster, folder):
     device, dtype = ("cuda", "float16") if HAS_GPU else ("cpu", "float32")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     cache, ids = (
-        PrefixCache(cluster.observer, model, chunk=CHUNK),
+        PrefixCache(cluster.observer, model, None, chunk=CHUNK),
         torch.tensor([engine.saved()], device=device),
     )
     restored = cache.restore(ids)

@@ -36,7 +36,7 @@ def identity(model: Any) -> str:
 class PrefixCache:
     """For a decoder with attention in every layer, on one device, and one prompt without padding at a time.
 
-    Without a `name` it has the model's `identity`, and so shares chunks with vLLM and SGLang. A `name`
+    With a `name` of None it has the model's `identity`, and so shares chunks with vLLM and SGLang. A `name`
     works for any such model, and must differ whenever the weights do.
     """
 
@@ -44,7 +44,7 @@ class PrefixCache:
         self,
         store: Store,
         model: Any,
-        name: str | None = None,
+        name: str | None,
         *,
         chunk: int = 256,
         **options: Unpack[PutOptions],

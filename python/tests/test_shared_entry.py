@@ -54,7 +54,7 @@ def test_what_two_ranks_of_a_connector_saved_loads_into_transformers(make_cluste
         store = Settings(cluster.masters, timeout=30).connect("model", None)
         store.save(cache, prompt, [[0, 1, 2, 3]], False, None).wait()
 
-    restored = PrefixCache(cluster.observer, model, chunk=8).restore(ids).layers
+    restored = PrefixCache(cluster.observer, model, None, chunk=8).restore(ids).layers
     assert all(
         torch.equal(a.keys, b.keys) and torch.equal(a.values, b.values)
         for a, b in zip(restored, layers, strict=True)
@@ -126,7 +126,7 @@ def test_a_prefix_cache_without_a_name_follows_the_weights():
 
     model, ids = tiny(), torch.randint(3, 99, (1, 17))
     with shardwell.open("16MiB") as store, torch.no_grad():
-        cache = PrefixCache(store, model, chunk=8)
+        cache = PrefixCache(store, model, None, chunk=8)
         cache.generate(ids, **GREEDY)
         old = cache.restore(ids)
         model.model.layers[0].self_attn.v_proj.weight[0, 0] += 1
@@ -137,4 +137,4 @@ def test_a_prefix_cache_without_a_name_follows_the_weights():
         with pytest.raises(shardwell.InvalidArgumentError, match="autocast"), torch.autocast("cpu"):
             cache.restore(ids)
         with pytest.raises(shardwell.InvalidArgumentError, match="rotary frequencies"):
-            PrefixCache(store, model.bfloat16())
+            PrefixCache(store, model.bfloat16(), None)
