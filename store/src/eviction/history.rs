@@ -10,8 +10,9 @@ use std::sync::{
 use hashbrown::HashTable;
 
 use super::{
-    stamp::{KIND_MASK, Stamp, TAIL},
-    survival::{Ranking, Survival},
+    ranking::Ranking,
+    stamp::{KIND_MASK, Moment, Stamp, TAIL},
+    survival::Survival,
 };
 
 /// Keys whose reuse is watched, at most. With many keys they are a sample.
@@ -27,9 +28,10 @@ const EVIDENCE_HALF_LIFE: f64 = 32.0;
 /// One key's place in a batch.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Access {
-    tick: u64,
+    moment: Moment,
     batch: u64,
-    is_last: bool,
+    /// The kind of a key that is new.
+    first_kind: u8,
 }
 
 #[derive(Debug, Default)]
@@ -59,31 +61,42 @@ impl History {
         *self.ticks.get_mut() = tick;
     }
 
-    /// Ticks descend within a batch: the tail of a prefix chain is useless without its head, so it goes first.
     pub fn batch(&self, len: usize) -> impl Iterator<Item = Access> + use<> {
-        let (batch, first) = (len as u64, self.ticks.fetch_add(len as u64, Relaxed) + 1);
-        (first..first + batch).rev().map(move |tick| Access { tick, batch, is_last: tick == first })
+        let batch = len as u64;
+        let moment = Moment::in_batch(self.ticks.fetch_add(batch, Relaxed) + batch, batch);
+        let (body, tail) = match len {
+            0 | 1 => (0, 0),
+            _ => ((1 + len.ilog2() as u8 / 2).min(TAIL as u8 - 1), TAIL as u8),
+        };
+        (0..batch).rev().map(move |keys_after| Access {
+            moment: moment(keys_after),
+            batch,
+            first_kind: if keys_after == 0 { tail } else { body },
+        })
     }
 
     /// A stored key's stamp after one more access.
     pub fn used(&self, hash: u64, old: Stamp, access: Access) -> Stamp {
         // An `exists` and its `get`, or the reads of several ranks, are one use.
-        let same_use = old.age(access.tick) <= (self.scale / 64).max(2 * access.batch);
-        let stamp =
-            if same_use { Stamp::new(access.tick, old.kind() as u64) } else { old.used_again(access.tick) };
-        self.watch(hash, stamp)
+        if old.age(access.moment.tick()) <= (self.scale / 64).max(2 * access.batch) {
+            return self.renewed(hash, old, access);
+        }
+        self.watch(hash, old.used_again(access.moment), true)
+    }
+
+    /// A stored key's stamp after an access that belongs to its last use, and so is no evidence of reuse.
+    pub fn renewed(&self, hash: u64, old: Stamp, access: Access) -> Stamp {
+        self.watch(hash, old.renewed(access.moment), false)
     }
 
     /// The stamp of a key that joins `keys` others.
     pub fn added(&mut self, hash: u64, access: Access, keys: u64) -> Stamp {
         self.rescale(keys + 1);
         let stamp = match self.ghosts.recall(hash) {
-            Some(old) => old.used_again(access.tick),
-            None if access.batch == 1 => Stamp::at(access.tick),
-            None if access.is_last => Stamp::new(access.tick, TAIL),
-            None => Stamp::new(access.tick, u64::from(1 + access.batch.ilog2() / 2).min(TAIL - 1)),
+            Some(old) => old.used_again(access.moment),
+            None => Stamp::new(access.moment, access.first_kind.into()),
         };
-        self.watch(hash, stamp)
+        self.watch(hash, stamp, true)
     }
 
     pub fn evicted(&mut self, hash: u64, stamp: Stamp, keys: u64) {
@@ -97,18 +110,19 @@ impl History {
         ranking.take_if(|_| passed > (keys / 8).max(64));
         let rank = || {
             let kept = 0.5f64.powf(passed as f64 / (EVIDENCE_HALF_LIFE * keys.max(1) as f64));
-            (now, Arc::new(survival.rank(places.iter().flatten().map(|(_, stamp)| *stamp), now, kept)))
+            let hazards = survival.hazards(places.iter().flatten().map(|(_, stamp)| *stamp), now, kept);
+            (now, Arc::new(Ranking::new(&hazards, keys)))
         };
         ranking.get_or_insert_with(rank).1.clone()
     }
 
-    fn watch(&self, hash: u64, stamp: Stamp) -> Stamp {
+    fn watch(&self, hash: u64, stamp: Stamp, is_new_use: bool) -> Stamp {
         if let Some(place) = place_of(hash, self.scale) {
             let Watches { places, survival, .. } = &mut **self.lock();
             if let Some((before, since)) =
                 places.get_mut(place).and_then(|place| place.replace((hash, stamp)))
             {
-                survival.end(since, stamp.tick(), before == hash);
+                survival.end(since, stamp.tick(), is_new_use && before == hash);
             }
         }
         stamp

@@ -2,6 +2,7 @@
 
 pub(crate) mod history;
 mod protection;
+pub(crate) mod ranking;
 mod scope;
 pub(crate) mod stamp;
 mod survival;
@@ -11,6 +12,7 @@ use std::collections::BTreeSet;
 pub use protection::Protection;
 pub use scope::Scope;
 use serde::{Deserialize, Serialize};
+use stamp::Moment;
 
 use crate::{
     Entry, Key, Millis, NodeId, Pin,
@@ -132,7 +134,7 @@ struct Rank {
     /// Above 0 in a namespace with a quota, and the higher the less of that is used.
     shelter: u8,
     worth: u32,
-    last_use: u64,
+    last_use: Moment,
 }
 
 /// A key or a group, which is as well protected and as valuable as the best of its members.
@@ -235,7 +237,7 @@ impl<'a> Chooser<'a> {
                 pin: unit.rank.pin.max(self.protection.pin(member)),
                 shelter: if shelters { catalog.shelter(member.key()) } else { 0 },
                 worth: unit.rank.worth.max(ranking.as_ref().map_or(0, |ranking| ranking.worth(stamp, tick))),
-                last_use: unit.rank.last_use.max(stamp.tick()),
+                last_use: unit.rank.last_use.max(stamp.moment()),
             };
             Unit {
                 rank,

@@ -1,30 +1,31 @@
-//! Learns how soon keys of each kind are used again, and from that what keeping one is worth.
+//! Learns how soon keys of each kind are used again.
 //!
 //! For each kind and range of ages it counts reuses, and the time that keys spent waiting there. Their ratio is
-//! a hazard rate, which keys that are lost from sight do not bias. A key's worth is the best ratio of expected
-//! hits to expected waiting over any horizon: its Gittins index.
+//! a hazard rate, which keys that are lost from sight do not bias.
 
-use super::stamp::{KINDS, Stamp};
+use std::ops::Range;
+
+use super::stamp::{KINDS, Stamp, USED};
 
 /// Two ranges of ages to each doubling.
-const AGES: usize = 80;
-/// How many reuses it takes for a kind's own evidence to outweigh what all kinds show together.
+pub(super) const AGES: usize = 80;
+/// How many reuses it takes for a kind's own evidence to outweigh what its like show together.
 const SCEPTICISM: f64 = 16.0;
 /// Without evidence, a key is taken to have this chance of reuse while its age grows e-fold. That ranks like LRU.
 const PRESUMED_REUSE: f64 = 0.1;
 
-type Table = [[f64; AGES]; KINDS];
+pub(super) type Table = [[f64; AGES]; KINDS];
 
-fn range_of(age: u64) -> usize {
+pub(super) fn range_of(age: u64) -> usize {
     let (shifted, doublings) = (age + 2, (age + 2).ilog2() - 1);
     (2 * doublings as usize + (shifted >> doublings & 1) as usize).min(AGES - 1)
 }
 
-fn youngest_in(range: usize) -> u64 {
+pub(super) fn youngest_in(range: usize) -> u64 {
     ((2 + (range as u64 & 1)) << (range / 2)) - 2
 }
 
-fn width(range: usize) -> f64 {
+pub(super) fn width(range: usize) -> f64 {
     (youngest_in(range + 1) - youngest_in(range)) as f64
 }
 
@@ -51,8 +52,8 @@ impl Survival {
         self.reuses[stamp.kind()][range_of(stamp.age(now))] += f64::from(reused);
     }
 
-    /// Ranks by the evidence so far, with the waits that still go on. That evidence then fades to `kept`.
-    pub fn rank(&mut self, open: impl Iterator<Item = Stamp> + Clone, now: u64, kept: f64) -> Ranking {
+    /// The rates by the evidence so far, with the waits that still go on. That evidence then fades to `kept`.
+    pub fn hazards(&mut self, open: impl Iterator<Item = Stamp> + Clone, now: u64, kept: f64) -> Table {
         open.clone().for_each(|stamp| self.count(stamp, now, 1.0));
         for kind in 0..KINDS {
             let mut longer = 0.0;
@@ -65,14 +66,16 @@ impl Survival {
         // When these end they are counted from age 0 again.
         open.for_each(|stamp| self.count(stamp, now, -1.0));
 
+        let (reuses, waiting) = self.evidence(0..KINDS);
         let pooled = std::array::from_fn(|range| {
-            let total = |table: &Table| table.iter().map(|row| row[range]).sum::<f64>();
-            (total(&self.reuses) + 1.0)
-                / (total(&self.waiting) + youngest_in(range + 1) as f64 / PRESUMED_REUSE)
+            (reuses[range] + 1.0) / (waiting[range] + youngest_in(range + 1) as f64 / PRESUMED_REUSE)
         });
-        let ranking = Ranking(std::array::from_fn(|kind| worths(&self.hazards(kind, &pooled))));
+        let [unused, used] = [0..USED, USED..KINDS].map(|kinds| self.refine(&pooled, kinds));
+        let hazards = std::array::from_fn(|kind| {
+            self.refine(if kind < USED { &unused } else { &used }, kind..kind + 1)
+        });
         self.reuses.iter_mut().chain(&mut self.waiting).flatten().for_each(|evidence| *evidence *= kept);
-        ranking
+        hazards
     }
 
     fn count(&mut self, stamp: Stamp, now: u64, sign: f64) {
@@ -81,39 +84,21 @@ impl Survival {
         self.remainders[stamp.kind()][range] += sign * (age - youngest_in(range)) as f64;
     }
 
-    /// Where evidence is thin, a kind follows the pooled curve, scaled by how it compares with that overall.
-    fn hazards(&self, kind: usize, pooled: &[f64; AGES]) -> [f64; AGES] {
-        let (reuses, waiting) = (&self.reuses[kind], &self.waiting[kind]);
+    /// The reuses and the waiting of some kinds together.
+    fn evidence(&self, kinds: Range<usize>) -> ([f64; AGES], [f64; AGES]) {
+        let total = |table: &Table| {
+            std::array::from_fn(|range| table[kinds.clone()].iter().map(|row| row[range]).sum())
+        };
+        (total(&self.reuses), total(&self.waiting))
+    }
+
+    /// Where their evidence is thin, kinds follow the curve of a wider pool, scaled by how they compare with it overall.
+    fn refine(&self, pooled: &[f64; AGES], kinds: Range<usize>) -> [f64; AGES] {
+        let (reuses, waiting) = self.evidence(kinds);
         let expected: f64 = waiting.iter().zip(pooled).map(|(waiting, hazard)| waiting * hazard).sum();
         let scale = (reuses.iter().sum::<f64>() + SCEPTICISM) / (expected + SCEPTICISM);
         std::array::from_fn(|range| {
             (reuses[range] + SCEPTICISM) / (waiting[range] + SCEPTICISM / (scale * pooled[range]))
         })
-    }
-}
-
-fn worths(hazards: &[f64; AGES]) -> [f32; AGES] {
-    let chances: [f64; AGES] = std::array::from_fn(|range| -(-hazards[range] * width(range)).exp_m1());
-    std::array::from_fn(|first| {
-        let (mut unused, mut hits, mut wait, mut best) = (1.0, 0.0, 0.0, 0f64);
-        for (chance, hazard) in chances.iter().zip(hazards).skip(first) {
-            hits += unused * chance;
-            wait += unused * chance / hazard;
-            unused *= 1.0 - chance;
-            best = best.max(hits / wait);
-        }
-        best as f32
-    })
-}
-
-/// What keeping a key is worth, by its kind and age.
-#[derive(Debug)]
-pub(crate) struct Ranking([[f32; AGES]; KINDS]);
-
-impl Ranking {
-    /// Only the order of these numbers means anything.
-    pub fn worth(&self, stamp: Stamp, now: u64) -> u32 {
-        // Positive floats are ordered as their bits are.
-        self.0[stamp.kind()][range_of(stamp.age(now))].to_bits()
     }
 }

@@ -1,63 +1,30 @@
-//! The adaptive policy against LRU, through the catalog.
+//! The adaptive policy against LRU, and against LRU with a bonus for reuse, through the catalog.
+
+mod bonus;
+mod cache;
+mod workloads;
 
 use fastrand::Rng;
-use shardwell_store::{
-    Key, Pin, Touch,
-    catalog::{Command, Freed, NEWEST_VERSION},
-    eviction::{Choice, Eviction, Scope},
-};
+use shardwell_store::eviction::Eviction;
 
-use crate::{ALICE, Fixture};
+use self::{
+    bonus::Bonus,
+    cache::hit_ratio,
+    workloads::{Requests, WORKLOADS, generate, zipf},
+};
 
 const CAPACITY: u64 = 500;
 const ACCESSES: u64 = 60_000;
 
-/// Each request is a chain, of which only the cached prefix counts.
-fn hit_ratio(policy: Eviction, requests: &[Vec<u64>]) -> f64 {
-    let (mut fixture, mut hits) = (Fixture::new(1), 0);
-    fixture.policy = policy;
-    for request in requests {
-        let keys: Vec<Key> = request.iter().map(|block| block.to_le_bytes().into()).collect();
-        let found = fixture.catalog.exists(&keys, Touch::Read(ALICE), 0, 0).unwrap();
-        let cached = found.iter().take_while(|found| **found).count();
-        hits += cached;
-        let lack = (fixture.catalog.key_count() + (keys.len() - cached) as u64).saturating_sub(CAPACITY);
-        if lack > 0 {
-            let (Choice::Evict(victims), _) = fixture.choose_in(Scope::Keys, lack + CAPACITY / 50, None, 0)
-            else {
-                panic!("nothing is pinned")
-            };
-            fixture.catalog.apply(victims.command(NEWEST_VERSION), &mut Freed::new());
-        }
-        let puts =
-            keys[cached..].iter().map(|key| fixture.new_put(key.as_bytes(), &[0], Pin::None)).collect();
-        let request = fixture.request();
-        fixture.catalog.apply(Command::Put { request, puts, max_keys: CAPACITY }, &mut Freed::new());
-    }
-    hits as f64 / requests.iter().map(Vec::len).sum::<usize>() as f64
-}
-
-fn zipf(exponent: f64, keys: u64, seed: u64) -> impl FnMut() -> u64 {
-    let (mut rng, mut total) = (Rng::with_seed(seed), 0.0);
-    let mut add = |rank: u64| {
-        total += (rank as f64).powf(-exponent);
-        total
-    };
-    let sums: Vec<f64> = (1..=keys).map(&mut add).collect();
-    move || {
-        let point = rng.f64() * total;
-        sums.partition_point(|sum| *sum < point) as u64
-    }
-}
-
 /// The adaptive policy's lead over LRU, in points.
-fn lead(name: &str, requests: &[Vec<u64>]) -> f64 {
-    let [adaptive, lru] = [Eviction::Adaptive, Eviction::Lru].map(|policy| hit_ratio(policy, requests));
+fn lead(name: &str, requests: &Requests) -> f64 {
+    let [adaptive, lru] =
+        [Eviction::Adaptive, Eviction::Lru].map(|policy| hit_ratio(policy, requests, CAPACITY));
     println!("{name}: {adaptive:.3} against {lru:.3}");
     100.0 * (adaptive - lru)
 }
 
-fn singly(key: impl FnMut(u64) -> u64) -> Vec<Vec<u64>> {
+fn singly(key: impl FnMut(u64) -> u64) -> Requests {
     (0..ACCESSES).map(key).map(|key| vec![key]).collect()
 }
 
@@ -112,4 +79,44 @@ fn it_keeps_conversations_that_go_on() {
         }
     }
     assert!(lead("conversations", &requests) > 3.0);
+}
+
+/// For each workload, the policy's lead in points over the bonus that is best for that workload, and its least lead at any
+/// capacity over the bonus that is best at that capacity. Hit ratios are means over the seeds.
+fn leads_over_bonus(
+    scale: f64,
+    capacities: &[u64],
+    seeds: std::ops::Range<u64>,
+) -> Vec<(&'static str, f64, f64)> {
+    let mean = |values: &[f64]| values.iter().sum::<f64>() / values.len() as f64;
+    let leads = WORKLOADS.map(|(name, workload)| {
+        let traces = Vec::from_iter(seeds.clone().map(|seed| generate(workload, scale, seed)));
+        let curve = |replay: &dyn Fn(&Requests, u64) -> f64| {
+            let at =
+                |capacity| mean(&Vec::from_iter(traces.iter().map(|trace| 100.0 * replay(trace, capacity))));
+            Vec::from_iter(capacities.iter().copied().map(at))
+        };
+        let ours = curve(&|trace, capacity| hit_ratio(Eviction::Adaptive, trace, capacity));
+        let rules = Vec::from_iter(
+            Bonus::all().map(|bonus| curve(&|trace, capacity| bonus.hit_ratio(trace, capacity))),
+        );
+        let best = rules.iter().max_by(|a, b| mean(a).total_cmp(&mean(b))).unwrap();
+        let gaps = rules.iter().flat_map(|rule| ours.iter().zip(rule).map(|(ours, rule)| ours - rule));
+        let (lead, least) = (mean(&ours) - mean(best), gaps.fold(f64::MAX, f64::min));
+        let (ours, lru, best) = (mean(&ours), mean(&rules[0]), mean(best));
+        println!(
+            "{name}: {ours:.1}, LRU {lru:.1}, best bonus {best:.1}, lead {lead:+.2}, least lead {least:+.2}"
+        );
+        (name, lead, least)
+    });
+    leads.into()
+}
+
+#[test]
+fn it_keeps_up_with_the_best_bonus_for_reuse() {
+    for (name, lead, least) in leads_over_bonus(0.5, &[750, 2000, 5000], 20..22) {
+        // On these, recency and reuse are nearly all that there is to know, and learning that has a price.
+        let is_tie = ["passing-documents", "dwindling-sessions", "changing-topics"].contains(&name);
+        assert!(lead > if is_tie { -0.3 } else { 0.25 } && least > -1.25, "{name}");
+    }
 }
