@@ -7,7 +7,7 @@ import sys
 
 PLAIN = ["stores", "clients", "bulk", "master", "growth", "nodes", "startup", "failover", "reshard", "direct"]
 PLAIN += ["weight_sync"]
-OTHERS = ["crowd", "many_keys", "disk_tier", "hit_ratio", "paged_kv", "first_token"]
+OTHERS = ["crowd", "many_keys", "disk_tier", "hit_ratio", "sizing", "paged_kv", "first_token"]
 OTHERS += ["weight_update", "relays", "sparsity", "containers"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -3,20 +3,28 @@
 import argparse
 import functools
 import json
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
 
+from cluster import Cluster
+
 from .harness import KiB, check, running, table
 
 BLOCK = 16 * KiB
+Requests = list[list[int]]
+
+
+def read_trace(path: Path) -> Requests:
+    return [json.loads(line)["hash_ids"] for line in path.read_text().splitlines()]
 
 
 def prefix_length(found: list[bool]) -> int:
     return [*found, False].index(False)
 
 
-def with_lru(requests: list[list[int]], capacity: int) -> int:
+def with_lru(requests: Requests, capacity: int) -> int:
     @functools.lru_cache(capacity)
     def touch(block: int) -> None: ...
 
@@ -28,19 +36,27 @@ def with_lru(requests: list[list[int]], capacity: int) -> int:
     return sum(prefix_length(list(map(is_hit, blocks))) for blocks in requests)
 
 
-def with_store(requests: list[list[int]], capacity: int) -> int:
+def cache_of(capacity: int) -> AbstractContextManager[Cluster]:
     # The replay is far faster than life, so leases are shortened too.
-    with running(capacity * BLOCK, flags=["--lease-ttl=20ms"]) as cluster:
-        store, hits = cluster.observer, 0
-        for blocks in requests:
-            keys = list(map(str, blocks))
-            values = [np.full(BLOCK // 8, block).tobytes() for block in blocks]
-            cached = store.batch_get(keys[: prefix_length(store.batch_exists(keys))])
-            count = prefix_length([value is not None for value in cached])
-            check(cached[:count] == values[:count])
-            store.batch_put(keys[count:], values[count:])
-            hits += count
-        return hits
+    return running(capacity * BLOCK, flags=["--lease-ttl=20ms"])
+
+
+def replay(cluster: Cluster, requests: Requests) -> int:
+    store, hits = cluster.observer, 0
+    for blocks in requests:
+        keys = list(map(str, blocks))
+        values = [np.full(BLOCK // 8, block).tobytes() for block in blocks]
+        cached = store.batch_get(keys[: prefix_length(store.batch_exists(keys))])
+        count = prefix_length([value is not None for value in cached])
+        check(cached[:count] == values[:count])
+        store.batch_put(keys[count:], values[count:])
+        hits += count
+    return hits
+
+
+def with_store(requests: Requests, capacity: int) -> int:
+    with cache_of(capacity) as cluster:
+        return replay(cluster, requests)
 
 
 if __name__ == "__main__":
@@ -48,10 +64,10 @@ if __name__ == "__main__":
     parser.add_argument("trace", type=Path, help="JSON lines, each with a list of `hash_ids`")
     parser.add_argument("--blocks", type=int, nargs="+", default=[5859, 20_000])
     options = parser.parse_args()
-    requests = [json.loads(line)["hash_ids"] for line in options.trace.read_text().splitlines()]
+    requests = read_trace(options.trace)
     total = sum(map(len, requests))
     rows = (
-        [size, *(f"{replay(requests, size) / total:.3f}" for replay in (with_store, with_lru))]
+        [size, *(f"{count(requests, size) / total:.3f}" for count in (with_store, with_lru))]
         for size in options.blocks
     )
     table(["Capacity in blocks", "Shardwell", "Ideal LRU"], rows)

@@ -12,7 +12,7 @@ use crate::{
     cluster::LeaderClient,
     deadline::deadline_after,
     error::invalid,
-    monitor::{ModelActivity, Sample},
+    monitor::{Curve, ModelActivity, Sample},
     protocol::{ClusterMap, Request, request},
 };
 
@@ -115,6 +115,15 @@ impl Admin {
         match self.call(request!(Admin::Engines {})).await {
             Err(Error::Incompatible(_)) => Ok(Vec::new()),
             models => models,
+        }
+    }
+
+    /// Each namespace's hit ratio at other capacities. A leader of protocol version 1 predicts none.
+    #[doc(hidden)]
+    pub async fn curves(&self) -> Result<Vec<Curve>> {
+        match self.call(request!(Admin::Curves {})).await {
+            Err(Error::Incompatible(_)) => Ok(Vec::new()),
+            curves => curves,
         }
     }
 

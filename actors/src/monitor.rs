@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 pub use shardwell_raft::RaftState;
-pub use shardwell_store::catalog::NEWEST_VERSION;
+pub use shardwell_store::{
+    catalog::NEWEST_VERSION,
+    sizing::{Curve, FACTORS},
+};
 
 use crate::Statistics;
 pub use crate::node::NodeMonitor;
@@ -22,6 +25,8 @@ pub struct MasterFigures {
     pub sessions: u64,
     /// The newest version whose commands may be logged.
     pub cluster_version: u16,
+    /// Predicted hit ratios, while it leads.
+    pub curves: Vec<Curve>,
     /// How many answers have waited for a sync of the log, by what they carried.
     pub sync_waits: Vec<(&'static str, u64)>,
 }

@@ -122,7 +122,14 @@ def test_a_leader_without_a_quorum_reports_that_nobody_leads(make_cluster):
 def test_the_dashboard_and_alerts_ask_only_for_what_exists(shared_cluster):
     labels = {}
     shared_cluster.observer.put("key", b"value")
-    for sample in samples(shared_cluster.http[shared_cluster.masters]):
+    http = shared_cluster.http[shared_cluster.masters]
+
+    def predicts():
+        shared_cluster.observer.batch_exists(map(str, range(1000)))
+        return ("predicted_hit_ratio", "default", "2") in scrape(http)
+
+    wait_for(predicts, "it has seen enough lookups")
+    for sample in samples(http):
         labels.setdefault(sample.name, set()).update(sample.labels.items())
     shared_cluster.observer.remove("key")
     for query in queries():

@@ -55,6 +55,12 @@ def test_the_page_shows_the_cluster_and_keeps_markup_as_text(page, make_cluster,
         store.batch_get([*MARKUP, "absent"])
         store.batch_exists([MARKUP[0], "absent"])
     expect(page.locator("#throughput figcaption")).to_contain_text("iB/s")
+    for _ in range(3):
+        other.batch_exists([f"block/{i:03}" for i in range(200)])
+    expect(page.locator("#sizing tr", has_text="<i>team</i>").locator("td")).to_have_text(
+        ["<i>team</i>", *["75%"] * 5]
+    )
+    expect(page.locator("#curve circle")).to_have_count(5)
     page.screenshot(path=tmp_path / "page.png", full_page=True)
     assert page.title() == "Shardwell" and page.locator("main :is(img, script, b, i, u)").count() == 0
 
@@ -64,6 +70,7 @@ def test_the_page_shows_the_cluster_and_keeps_markup_as_text(page, make_cluster,
     page.fill("#prefix", "block/")
     page.select_option("#namespace", "<i>team</i>")
     expect(page.locator("#keys caption")).to_have_text("These are the first 100.")
+    expect(page.locator("#curve figcaption")).to_have_text("<i>team</i>")
     cluster.kill(follower)
     expect(page.locator("#trouble")).to_contain_text("out of date")
     assert not errors and all(url.startswith(origin) for url in requests)

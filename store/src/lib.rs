@@ -21,6 +21,7 @@ mod object;
 pub mod placement;
 pub mod repair;
 pub mod size;
+pub mod sizing;
 mod usage;
 pub mod v1;
 

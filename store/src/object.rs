@@ -224,6 +224,10 @@ impl Found {
         self.parts.iter().map(Object::charge).sum()
     }
 
+    pub(crate) fn is_hard_pinned(&self) -> bool {
+        self.parts.iter().any(|part| part.policy.pin == Pin::Hard)
+    }
+
     /// The same version with other parts, unless there are none.
     pub(crate) fn with_parts(&self, parts: impl Iterator<Item = Object>) -> Option<Self> {
         Some(Self { version: self.version, parts: parts.collect() }).filter(|found| !found.parts.is_empty())

@@ -30,6 +30,10 @@ pub enum Touch {
     Lease(WriterId),
     /// Like `Read`, and holds their extents for this long or until the ticket is finished.
     Hold(Ticket, Millis),
+    /// Like `Read`, for an engine that looks for a prompt. As after `Lease`, the reads that follow are part of this use.
+    Ask(WriterId),
+    /// Like `Read`, but it is no new use: a save looks up the keys of a request that has been counted.
+    Renew(WriterId),
 }
 
 #[derive(Debug, Default)]
@@ -79,10 +83,10 @@ impl Usage {
         now: Millis,
         ttl: Millis,
     ) -> bool {
-        let (Touch::Read(reader) | Touch::Lease(reader) | Touch::Hold(Ticket { writer: reader, .. }, _)) =
-            touch
-        else {
-            return true;
+        let reader = match touch {
+            Touch::Peek => return true,
+            Touch::Read(reader) | Touch::Lease(reader) | Touch::Ask(reader) | Touch::Renew(reader) => reader,
+            Touch::Hold(ticket, _) => ticket.writer,
         };
         self.stamp.store(restamp(self.stamp()).0, Relaxed);
         self.watch.store((now + ttl) << HOLDER_BITS | self.watch.load(Relaxed) & SEVERAL_HOLDERS, Relaxed);
@@ -99,7 +103,8 @@ impl Usage {
                 (holder == tag && until > now + READ_GRACE).then_some((now + READ_GRACE) << HOLDER_BITS | tag)
             }
         });
-        matches!(touch, Touch::Read(_)) || !updated.is_err_and(|word| word & CONDEMNED != 0)
+        !matches!(touch, Touch::Lease(_) | Touch::Hold(..))
+            || !updated.is_err_and(|word| word & CONDEMNED != 0)
     }
 
     pub fn stamp(&self) -> Stamp {

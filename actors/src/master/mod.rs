@@ -10,6 +10,7 @@ mod leader;
 mod proposer;
 mod rpc;
 mod server;
+mod sizing;
 #[cfg(test)]
 mod tests;
 

@@ -18,6 +18,7 @@ use super::{
     leader::{LeaderActor, LeaderHandle, LeaderSetup},
     proposer::Proposer,
     rpc::{self, Backend},
+    sizing::Sizing,
 };
 use crate::{
     Env, Error, Result, cluster::LeaderClient, deadline::deadline_after, monitor::MasterFigures,
@@ -70,6 +71,10 @@ impl Master {
         let replica = Replica::start(replica, &mut tasks).await?;
         let (backend, actors) = start_actors(&config, &env, address, replica, leader).await?;
 
+        if backend.evicts {
+            tasks.spawn(backend.sizing.clone().run(backend.replica.clone(), backend.clock));
+        }
+
         let served = backend.clone();
         let serve = move |Agreement { service, version }, stream| match service {
             Service::Raft => serve_peer(served.replica.clone(), stream, version),
@@ -107,6 +112,7 @@ impl Master {
             let activity = activity.lock();
             (activity.totals.statistics(), activity.evictions(), activity.versions_lost)
         };
+        let curves = self.backend.sizing.curves();
         let (raft, catalog) = (replica.state(), replica.catalog());
         let (keys_lacking_replicas, sessions) =
             (catalog.count_lacking_replicas(), catalog.sessions().count() as u64);
@@ -118,6 +124,7 @@ impl Master {
             keys_lacking_replicas,
             sessions,
             cluster_version: catalog.cluster_version(),
+            curves,
             sync_waits: proposer.sync_waits(),
         }
     }
@@ -198,6 +205,7 @@ async fn start_actors(
     let backend = Backend {
         admission: Admission::new(replica.clone(), evictor.clone(), config.max_keys),
         engines: Default::default(),
+        sizing: Arc::new(Sizing::new(config.eviction, config.max_keys)),
         seats: rpc::Seats::new(),
         lease_ttl: millis(config.lease_ttl),
         evicts: config.eviction != Eviction::Off,

@@ -1,7 +1,7 @@
 //! What an operator, or another master, asks of the leader.
 
 use serde::{Deserialize, Serialize};
-use shardwell_store::{Namespace, catalog::Account};
+use shardwell_store::{Namespace, catalog::Account, sizing::Curve};
 
 use super::Answer;
 use crate::monitor::{ModelActivity, Sample};
@@ -17,4 +17,5 @@ pub(crate) trait AdminRpc {
     async fn applied() -> Answer<u64>;
     /// The newest version whose commands may be logged.
     async fn cluster_version() -> Answer<u16>;
+    async fn curves() -> Answer<Vec<Curve>>;
 }

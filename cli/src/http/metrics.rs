@@ -16,7 +16,7 @@ use prometheus::{
 };
 use shardwell::{
     Latency, Statistics, Status,
-    monitor::{MasterFigures, RaftState},
+    monitor::{Curve, FACTORS, MasterFigures, RaftState},
 };
 
 use super::{
@@ -51,6 +51,7 @@ async fn of_master(State(context): Shared) -> Answer<Page> {
         keys_lacking_replicas,
         sessions,
         cluster_version,
+        curves,
         ..
     } = context.master()?.figures();
     let mut page = Page::of_process();
@@ -83,6 +84,7 @@ async fn of_master(State(context): Shared) -> Answer<Page> {
             page.one("shardwell_repair_backlog_keys", "Keys that lack replicas.", keys_lacking_replicas);
             page.one("shardwell_sessions", "Open sessions of clients.", sessions);
             page.cluster(&status);
+            page.predictions(&curves);
         }
     }
     Ok(page)
@@ -228,6 +230,25 @@ impl Page {
             "Quotas.",
             label,
             spaces().filter_map(|(name, space)| Some((name, space.quota?))),
+        );
+    }
+
+    fn predictions(&mut self, curves: &[Curve]) {
+        let points = curves.iter().flat_map(|curve| {
+            FACTORS.iter().zip(curve.predicted).map(|(factor, ratio)| {
+                let values = [curve.namespace.to_string(), factor.to_string()];
+                let (mut metric, mut gauge) =
+                    (labelled_metric(["namespace", "capacity"], values), Gauge::default());
+                gauge.set_value(ratio);
+                metric.set_gauge(gauge);
+                metric
+            })
+        });
+        self.add(
+            "shardwell_predicted_hit_ratio",
+            "The hit ratio to expect at a multiple of today's capacity.",
+            MetricType::GAUGE,
+            points.collect(),
         );
     }
 

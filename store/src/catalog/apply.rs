@@ -13,7 +13,7 @@ use crate::{
         MAX_GROUP_KEYS, MAX_KEY_EXTENTS, MAX_OBJECT_BYTES, MAX_RESERVATIONS, MAX_SHARDS, MAX_SLOTS,
         MAX_STAGERS,
     },
-    models,
+    models, namespace,
     object::ADDRESS_PAGE,
     usage::Usage,
 };
@@ -196,6 +196,7 @@ impl Catalog {
             self.clock.load(Relaxed),
             author,
         );
+        self.recorder.wrote(put.key.as_bytes(), hash, access, &found);
         self.install(Entry::new(put.key.as_bytes(), found, usage), freed);
         Outcome::Done
     }
@@ -251,12 +252,21 @@ impl Catalog {
             .get(removal.key.as_bytes())
             .filter(|entry| self.is_retained(entry) && models::parse_key(entry.key()).is_none())
             .cloned();
+        let key = removal.key.as_bytes();
         match (entry, removal.only_on) {
-            (None, _) => Outcome::Missing,
+            (None, Some(_)) => Outcome::Missing,
+            (None, None) => {
+                self.recorder.removed(key, self.index.hash(key));
+                Outcome::Missing
+            }
             (Some(_), _) if removal.spare => Outcome::Leased,
             (Some(entry), Some(node)) => self.vacate(&entry, node, freed),
             (Some(entry), None) => {
                 self.discard(entry.key(), freed);
+                self.recorder.removed(key, self.index.hash(key));
+                if !self.index.accounts.contains_key(namespace::split(key).0) {
+                    self.recorder.cleared(key);
+                }
                 Outcome::Done
             }
         }

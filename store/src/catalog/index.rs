@@ -36,6 +36,8 @@ pub(super) struct Index {
     pub lacking: imbl::OrdSet<Entry>,
     pub groups: BTreeMap<GroupId, BTreeSet<Entry>>,
     pub accounts: BTreeMap<Box<[u8]>, Account>,
+    /// The part of each account's bytes that cannot be evicted, where that is any.
+    pub hard_pinned: BTreeMap<Box<[u8]>, u64>,
 }
 
 impl Index {
@@ -48,6 +50,7 @@ impl Index {
             lacking: imbl::OrdSet::new(),
             groups: BTreeMap::new(),
             accounts: BTreeMap::new(),
+            hard_pinned: BTreeMap::new(),
         }
     }
 
@@ -83,6 +86,9 @@ impl Index {
         };
         *account =
             Account { keys: account.keys + 1, bytes: account.bytes.wrapping_add(entry.found.charge()) };
+        if entry.found.is_hard_pinned() {
+            self.add_hard_pinned(name, entry.found.charge());
+        }
         match &old {
             Some(old) => self.forget(old),
             None => drop(
@@ -129,10 +135,21 @@ impl Index {
                 self.accounts.remove(name);
             }
         }
+        if entry.found.is_hard_pinned() {
+            self.add_hard_pinned(name, entry.found.charge().wrapping_neg());
+        }
         if let Some(group) = entry.found.group()
             && self.groups.get_mut(&group).is_some_and(|members| members.remove(entry) && members.is_empty())
         {
             self.groups.remove(&group);
+        }
+    }
+
+    fn add_hard_pinned(&mut self, name: &[u8], change: u64) {
+        match self.hard_pinned.get_mut(name) {
+            Some(bytes) if bytes.wrapping_add(change) == 0 => drop(self.hard_pinned.remove(name)),
+            Some(bytes) => *bytes = bytes.wrapping_add(change),
+            None => self.hard_pinned.extend((change != 0).then(|| (name.into(), change))),
         }
     }
 

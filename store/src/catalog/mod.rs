@@ -37,9 +37,10 @@ pub use unsaved::Unsaved;
 use self::{feed::Feed, index::Index, reservations::Reservations, slots::Slots};
 use crate::{
     AllocationId, Entry, Found, Key, Millis, Namespace, NodeId, NodeInfo, SessionId, Ticket, Touch,
-    eviction::history::History,
+    eviction::{history::History, stamp::Stamp},
     key_format::{PAST_PREFIX, PREFIX},
     models::{self, Models},
+    sizing::recorder::Recorder,
 };
 
 /// Extents that no object refers to any more, and that their nodes should free.
@@ -92,6 +93,8 @@ pub struct Catalog {
     pub(crate) shard_losses: u64,
     /// Like `clock`, it is not replicated.
     pub(crate) history: History,
+    /// Nor is this.
+    pub(crate) recorder: Recorder,
     clock: AtomicU64,
 }
 
@@ -114,6 +117,7 @@ impl Catalog {
             feed: None,
             shard_losses: 0,
             history: History::default(),
+            recorder: Recorder::default(),
             clock: AtomicU64::new(0),
         }
     }
@@ -252,6 +256,7 @@ impl Catalog {
     /// Checks that the index and the nodes' slots describe the same extents.
     pub fn validate(&self) -> Result<(), String> {
         let (mut referenced, mut accounts) = (0, BTreeMap::<Box<[u8]>, Account>::new());
+        let mut hard_pinned = BTreeMap::<Box<[u8]>, u64>::new();
         for entry in self.index.starting_at(Bound::Unbounded) {
             let same = |other: &Entry| entry.is(other);
             let linked = entry.found.extents().all(|extent| {
@@ -270,11 +275,18 @@ impl Catalog {
                 return Err(format!("key {entry:?} is not in its group"));
             }
             referenced += entry.found.extents().count();
-            let account = accounts.entry(crate::namespace::split(entry.key()).0.into()).or_default();
+            let name = crate::namespace::split(entry.key()).0;
+            if entry.found.is_hard_pinned() && entry.found.charge() > 0 {
+                *hard_pinned.entry(name.into()).or_default() += entry.found.charge();
+            }
+            let account = accounts.entry(name.into()).or_default();
             *account = Account { keys: account.keys + 1, bytes: account.bytes + entry.found.charge() };
         }
         if accounts != self.index.accounts {
             return Err("the namespaces' accounts do not match their keys".into());
+        }
+        if hard_pinned != self.index.hard_pinned {
+            return Err("the namespaces' hard-pinned bytes do not match their keys".into());
         }
         let pages = self.nodes.values().flat_map(|node| node.slots.pages.iter().flatten());
         match pages.flat_map(|page| page.iter()).filter(|slot| slot.entry.is_some()).count() {
@@ -337,13 +349,29 @@ impl Catalog {
         now: Millis,
         ttl: Millis,
     ) -> impl Iterator<Item = Result<Option<&'a Entry>, EvictionInFlight>> {
+        let (mut tally, asks) = (self.recorder.tally(keys), matches!(touch, Touch::Lease(_) | Touch::Ask(_)));
+        // A missing key goes by the last one found.
+        let mut was_asked_for = false;
         keys.iter().zip(self.history.batch(keys.len())).map(move |(key, access)| {
             let hash = self.index.hash(key.as_bytes());
-            let restamp = |old| self.history.used(hash, old, access);
-            match self.index.get_hashed(key.as_bytes(), hash) {
-                Some(entry) if !entry.usage.record(touch, restamp, now, ttl) => Err(EvictionInFlight),
-                entry => Ok(entry),
+            let restamp = |old: Stamp| {
+                was_asked_for = old.is_asked_for();
+                match touch {
+                    Touch::Renew(_) => self.history.renewed(hash, old, access),
+                    _ if asks => self.history.used(hash, old, access).asked_for(),
+                    _ => self.history.used(hash, old, access),
+                }
+            };
+            let entry = self.index.get_hashed(key.as_bytes(), hash);
+            if entry.is_some_and(|entry| !entry.usage.record(touch, restamp, now, ttl)) {
+                tally.cancel();
+                return Err(EvictionInFlight);
             }
+            if asks || (matches!(touch, Touch::Read(_) | Touch::Hold(..)) && !was_asked_for) {
+                let is_readable = || entry.is_some_and(|entry| self.survives(entry));
+                tally.count(hash, access, entry.map(|entry| &entry.found), is_readable);
+            }
+            Ok(entry)
         })
     }
 

@@ -3,7 +3,12 @@
 use std::{borrow::Borrow, collections::BTreeMap};
 
 use super::{Account, Catalog, Outcome, Put};
-use crate::{Entry, Namespace, eviction::Scope, limits::MAX_NAMESPACES, namespace};
+use crate::{
+    Entry, Namespace,
+    eviction::{Scope, shelter},
+    limits::MAX_NAMESPACES,
+    namespace,
+};
 
 /// What a batch of puts would add to one limited scope.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,18 +69,22 @@ impl Catalog {
         bytes.into_iter().chain([keys]).filter(|demand| demand.total > 0).collect()
     }
 
-    /// 0 outside a quota. Within one it is the higher, the more of the quota is free.
+    /// 0 outside a quota.
     pub(crate) fn shelter(&self, key: &[u8]) -> u8 {
-        const STEPS: u128 = 32;
         if self.quotas.is_empty() {
             return 0;
         }
         let name = namespace::split(key).0;
-        let free = self
-            .quotas
-            .get(name)
-            .and_then(|quota| Some((quota.checked_sub(self.account_of(name).bytes)?, *quota)));
-        free.map_or(0, |(free, quota)| 1 + (u128::from(free) * STEPS / u128::from(quota.max(1))) as u8)
+        self.quotas.get(name).map_or(0, |quota| shelter(self.account_of(name).bytes, *quota))
+    }
+
+    pub(crate) fn quotas(&self) -> impl Iterator<Item = (&[u8], u64)> {
+        self.quotas.iter().map(|(name, quota)| (name.borrow(), *quota))
+    }
+
+    /// The bytes of each namespace that has hard-pinned keys.
+    pub(crate) fn hard_pinned(&self) -> &BTreeMap<Box<[u8]>, u64> {
+        &self.index.hard_pinned
     }
 
     pub(super) fn set_quota(&mut self, namespace: Namespace, quota: Option<u64>) -> Outcome {

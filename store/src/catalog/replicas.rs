@@ -124,6 +124,7 @@ impl Catalog {
             Some(found) => self.install(entry.rearranged(found), freed),
             None => {
                 self.shard_losses += u64::from(models::parse_key(entry.key()).is_some());
+                self.recorder.removed(entry.key(), self.index.hash(entry.key()));
                 self.discard(entry.key(), freed);
             }
         }

@@ -24,6 +24,8 @@ const GHOSTS_PER_KEY: u64 = 4;
 const MAX_GHOSTS: u64 = 7 << 20;
 /// In accesses for each stored key.
 const EVIDENCE_HALF_LIFE: f64 = 32.0;
+/// One use lasts for as many accesses as there are keys, divided by this.
+const SAME_USE_PARTS: u64 = 64;
 
 /// One key's place in a batch.
 #[derive(Debug, Clone, Copy)]
@@ -39,6 +41,8 @@ pub(crate) struct History {
     ticks: AtomicU64,
     /// The number of keys, rounded so that it seldom changes.
     scale: u64,
+    /// A key that is accessed again within this many ticks is still in the same use.
+    same_use: u64,
     ghosts: Ghosts,
     watches: Mutex<Box<Watches>>,
 }
@@ -61,6 +65,12 @@ impl History {
         *self.ticks.get_mut() = tick;
     }
 
+    /// For a history of a sample of the keys, which keeps the time of the whole.
+    pub fn follow(&mut self, access: Access, rate: f64) {
+        *self.ticks.get_mut() = self.now().max(access.moment.tick());
+        self.same_use = (self.scale as f64 / rate) as u64 / SAME_USE_PARTS;
+    }
+
     pub fn batch(&self, len: usize) -> impl Iterator<Item = Access> + use<> {
         let batch = len as u64;
         let moment = Moment::in_batch(self.ticks.fetch_add(batch, Relaxed) + batch, batch);
@@ -78,7 +88,7 @@ impl History {
     /// A stored key's stamp after one more access.
     pub fn used(&self, hash: u64, old: Stamp, access: Access) -> Stamp {
         // An `exists` and its `get`, or the reads of several ranks, are one use.
-        if old.age(access.moment.tick()) <= (self.scale / 64).max(2 * access.batch) {
+        if old.age(access.moment.tick()) <= self.same_use.max(2 * access.batch) {
             return self.renewed(hash, old, access);
         }
         self.watch(hash, old.used_again(access.moment), true)
@@ -101,6 +111,10 @@ impl History {
 
     pub fn evicted(&mut self, hash: u64, stamp: Stamp, keys: u64) {
         self.ghosts.remember(hash, stamp, (keys.max(16) * GHOSTS_PER_KEY).min(MAX_GHOSTS) as usize);
+    }
+
+    pub fn has_evicted(&self, hash: u64) -> bool {
+        self.ghosts.recall(hash).is_some()
     }
 
     /// It is made anew once an eighth as many accesses have passed as there are keys.
@@ -133,6 +147,7 @@ impl History {
             return;
         }
         self.scale = keys.next_power_of_two();
+        self.same_use = self.scale / SAME_USE_PARTS;
         let (Watches { places, survival, .. }, now) = (&mut **self.lock(), self.now());
         let room = vec![None; (self.scale * WATCH_REACH).min(WATCHES) as usize];
         for (hash, stamp) in std::mem::replace(places, room).into_iter().flatten() {

@@ -127,6 +127,12 @@ pub struct Hand {
     fruitless: usize,
 }
 
+/// Of a namespace with a quota: 0 beyond it, and within it the higher, the more of it is free.
+pub(crate) fn shelter(used: u64, quota: u64) -> u8 {
+    const STEPS: u128 = 32;
+    quota.checked_sub(used).map_or(0, |free| 1 + (u128::from(free) * STEPS / u128::from(quota.max(1))) as u8)
+}
+
 /// The lowest goes first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {

@@ -56,6 +56,15 @@ impl Stamp {
         now.saturating_sub(self.tick())
     }
 
+    /// Whether a client has asked for the stored key before reading it. Its reads are then no uses of their own.
+    pub fn is_asked_for(self) -> bool {
+        self.0 & ASKED_FOR != 0
+    }
+
+    pub fn asked_for(self) -> Self {
+        Self(self.0 | ASKED_FOR)
+    }
+
     /// The same use, which has gone on until `moment`.
     pub(super) fn renewed(self, moment: Moment) -> Self {
         Self(Self::new(moment, self.kind()).0 | self.0 & ASKED_FOR)

@@ -2,6 +2,7 @@
 
 mod bonus;
 mod cache;
+mod sizing;
 mod workloads;
 
 use fastrand::Rng;

@@ -4,6 +4,7 @@ use shardwell_store::{
     Namespace,
     catalog::{Account, Outcome},
     limits::MAX_NAMESPACES,
+    sizing::Curve,
 };
 use tarpc::context::Context;
 
@@ -42,6 +43,11 @@ impl AdminRpc for AdminService {
     async fn engines(self, _: Context) -> Answer<Vec<ModelActivity>> {
         self.0.replica.check_lease().await?;
         Ok(self.0.engines.lock().by_model(self.0.clock.now()))
+    }
+
+    async fn curves(self, _: Context) -> Answer<Vec<Curve>> {
+        self.0.replica.check_lease().await?;
+        Ok(self.0.sizing.curves())
     }
 
     async fn applied(self, _: Context) -> Answer<u64> {

@@ -12,7 +12,7 @@ use super::seats::Seats;
 use crate::{
     master::{
         activity::Activity, admission::Admission, clock::Clock, engines::Engines, evictor::EvictorHandle,
-        leader::LeaderHandle, proposer::Proposer,
+        leader::LeaderHandle, proposer::Proposer, sizing::Sizing,
     },
     protocol::Answer,
 };
@@ -29,6 +29,7 @@ pub(in crate::master) struct Backend {
     pub leases: Arc<Mutex<LeaseTable>>,
     pub activity: Arc<Mutex<Activity>>,
     pub engines: Mutex<Engines>,
+    pub sizing: Arc<Sizing>,
     pub seats: Seats,
     pub clock: Clock,
     pub lease_ttl: Millis,

@@ -42,7 +42,11 @@ impl Convert<protocol::Pulse> for Option<ClusterMap> {
 }
 
 frozen! {
-    enum Touch = shardwell_store::Touch { Peek, Read(by: WriterId), Lease(by: WriterId), Hold(by: Ticket, ttl: u64) }
+    enum Touch = shardwell_store::Touch {
+        Peek, Read(by: WriterId), Lease(by: WriterId), Hold(by: Ticket, ttl: u64);
+        freezing { Self::Ask(by) | Self::Renew(by) => Touch::Read(by), }
+        thawing {}
+    }
     struct Page = protocol::Page { keys: Vec<Key>, after: Option<Key> }
     struct RequestId = catalog::RequestId { session: SessionId, slot: u8, sequence: u64 }
     struct Put = catalog::Put { key: Key, object: Object, mode: Mode }

@@ -11,6 +11,7 @@ use axum::{
 };
 use serde::Deserialize;
 use serde_json::json;
+use shardwell::monitor::FACTORS;
 
 use super::context::{Answer, Context, Shared};
 use crate::objects::search;
@@ -47,12 +48,18 @@ fn asset(kind: &'static str, text: &'static str) -> MethodRouter<Arc<Context>> {
 async fn overview(State(context): Shared, Query(asked): Query<Parameters>) -> Answer<impl IntoResponse> {
     let client = context.client().await?.in_namespace(&asked.namespace)?;
     let admin = &context.admin;
-    let (status, history, engines, versions) =
-        futures::try_join!(admin.status(), admin.history(), admin.models(), client.versions(None))?;
+    let (status, history, engines, curves, versions) = futures::try_join!(
+        admin.status(),
+        admin.history(),
+        admin.models(),
+        admin.curves(),
+        client.versions(None)
+    )?;
     let release = env!("CARGO_PKG_VERSION");
-    Ok(Json(
-        json!({"release": release, "status": status, "history": history, "engines": engines, "versions": versions}),
-    ))
+    Ok(Json(json!({
+        "release": release, "status": status, "history": history, "engines": engines, "versions": versions,
+        "sizing": {"factors": FACTORS, "curves": curves},
+    })))
 }
 
 async fn keys(State(context): Shared, Query(asked): Query<Parameters>) -> Answer<impl IntoResponse> {

@@ -18,6 +18,7 @@ function size(bytes) {
   return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${units[power]}`;
 }
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+const percent = (value) => `${Math.round(100 * value)}%`;
 const state = (word) => html("span", { class: word }, word);
 const gauge = (used, capacity) =>
   html("span", {}, html("meter", { value: used, max: capacity }), `${size(used)} of ${size(capacity)}`);
@@ -109,16 +110,65 @@ function drawEngines(models) {
   table("engines", heading, rows, rows.length ? "Totals of the running engines, and mean times." : "No engine is connected.");
 }
 
+// Each point is { factor, name, ratio }. The factors double, so they are evenly spaced.
+function drawCurve(namespace, points, capacity) {
+  const [width, height, left, bottom] = [560, 200, 48, 160];
+  const x = (index) => left + ((index + 0.5) / points.length) * (width - left);
+  const y = (ratio) => bottom - ratio * (bottom - 24);
+  const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "hit ratio by capacity" });
+  for (const level of [0, 0.5, 1]) {
+    picture.append(
+      svg("line", { x1: left, x2: width, y1: y(level), y2: y(level) }),
+      svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, percent(level)),
+    );
+  }
+  const path = points.map(({ ratio }, index) => `${index ? "L" : "M"}${x(index)},${y(ratio)}`).join("");
+  picture.append(svg("path", { class: "first", d: path }));
+  points.forEach(({ factor, name, ratio }, index) => {
+    const centred = { x: x(index), "text-anchor": "middle" };
+    picture.append(
+      svg("circle", { class: factor === 1 ? "first counted" : "first", cx: x(index), cy: y(ratio), r: 4 }),
+      svg("text", { ...centred, y: y(ratio) - 10, class: "value" }, percent(ratio)),
+      svg("text", { ...centred, y: bottom + 18 }, name),
+      svg("text", { ...centred, y: bottom + 34 }, size(factor * capacity)),
+    );
+  });
+  byId("curve").replaceChildren(picture, html("figcaption", {}, html("span", { class: "first" }, namespace)));
+}
+
+// The chart is of the namespace that is chosen below, or else of the first.
+function drawSizing({ factors, curves }, { nodes }, chosen) {
+  const rows = curves.map(({ namespace, today, predicted }) => {
+    const points = factors.map((factor, index) => ({ factor, name: `${factor}×`, ratio: predicted[index] }));
+    points.push({ factor: 1, name: "Today", ratio: today });
+    return { namespace: namespace || "default", points: points.sort((a, b) => a.factor - b.factor) };
+  });
+  const shown = rows.find((it) => it.namespace === chosen) ?? rows[0];
+  if (!shown) {
+    byId("curve").replaceChildren();
+    return table("sizing", [], [], "A prediction needs more lookups, and eviction must be on.");
+  }
+  const serving = nodes.filter((node) => node.state !== "draining");
+  const capacity = serving.reduce((total, node) => total + node.capacity + (node.disk?.capacity ?? 0), 0);
+  drawCurve(shown.namespace, shown.points, capacity);
+  table(
+    "sizing",
+    ["Namespace", ...shown.points.map((it) => it.name)],
+    rows.map((it) => [it.namespace, ...it.points.map(({ ratio }) => percent(ratio))]),
+    "Predicted from the last hours' lookups, if memory, disks and quotas all grew or shrank alike.",
+  );
+}
+
 async function refresh() {
   const namespace = byId("namespace").value;
   try {
-    const { release, status, history, engines, versions } = await ask("overview", { namespace });
+    const { release, status, history, engines, versions, sizing } = await ask("overview", { namespace });
     byId("release").textContent = release;
     byId("trouble").hidden = true;
     drawMembers(status);
     drawEngines(engines);
+    drawSizing(sizing, status, namespace);
     const ratio = (good, bad) => (grown) => grown(good) / (grown(good) + grown(bad));
-    const percent = (value) => `${Math.round(100 * value)}%`;
     chart("hits", history, [["get", ratio("hits", "misses")], ["exists", ratio("found", "absent")]], percent, 1);
     const rate = (field) => (grown) => (1000 * grown(field)) / grown("millis");
     const perSecond = (value) => `${size(value)}/s`;
