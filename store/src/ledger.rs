@@ -69,6 +69,7 @@ pub struct Ledger {
     /// Slots whose fate the master has not told yet.
     unsettled: BTreeSet<u32>,
     unsettled_bytes: u64,
+    allocated_bytes: u64,
     /// How many mappings of the memory each writer holds.
     mapped: BTreeMap<WriterId, u32>,
     freed: Vec<AllocationId>,
@@ -86,6 +87,7 @@ impl Ledger {
             vacant: Vec::new(),
             unsettled: BTreeSet::new(),
             unsettled_bytes: 0,
+            allocated_bytes: 0,
             mapped: BTreeMap::new(),
             freed: Vec::new(),
         }
@@ -114,6 +116,11 @@ impl Ledger {
         self.unsettled_bytes
     }
 
+    /// All that has been handed out so far.
+    pub fn allocated_bytes(&self) -> u64 {
+        self.allocated_bytes
+    }
+
     /// Extents whose lengths add up to `size`.
     pub fn allocate(&mut self, node: NodeId, ticket: Ticket, size: u64) -> Option<Extents> {
         let ranges = self.allocator.allocate(size.checked_next_multiple_of(self.grain)?)?;
@@ -121,6 +128,7 @@ impl Ledger {
             ranges.into_iter().for_each(|range| self.allocator.release(range));
             return None;
         }
+        self.allocated_bytes += size;
         let mut missing = size;
         let record = |range: Range<u64>| {
             let index = self.vacant.pop().unwrap_or_else(|| {

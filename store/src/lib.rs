@@ -22,6 +22,7 @@ pub mod placement;
 pub mod repair;
 pub mod size;
 pub mod sizing;
+pub mod turnover;
 mod usage;
 pub mod v1;
 

@@ -18,6 +18,8 @@ pub struct Candidate<'a> {
     pub free: u64,
     /// Whether the writer can map its memory.
     pub near: bool,
+    /// Whether it takes the writes of its host even when it is full, as [`Turnover`](crate::turnover::Turnover) decides.
+    pub keeps_own_writes: bool,
     pub suspect: bool,
     pub medium: Medium,
     /// As in [`NodeInfo`].
@@ -28,7 +30,7 @@ impl<'a> Candidate<'a> {
     /// One that is not near.
     pub fn new(info: &'a NodeInfo, free: u64, suspect: bool) -> Self {
         let NodeInfo { ref name, ref domain, capacity, medium, process, .. } = *info;
-        Self { name, domain, machine: info.machine(), capacity, free, near: false, suspect, medium, process }
+        Self { name, domain, machine: info.machine(), capacity, free, near: false, keeps_own_writes: false, suspect, medium, process }
     }
 }
 
@@ -69,7 +71,7 @@ pub fn choose(candidates: &[Candidate<'_>], request: &PlacementRequest<'_>, seed
             (node.medium == Medium::Gpu) != request.gpu,
             (shares_machine, shares_domain),
             !roomy,
-            !(roomy && node.near),
+            !(node.near && (roomy || node.keeps_own_writes)),
             node.free < request.size,
         )
     };
@@ -124,6 +126,7 @@ mod tests {
         capacity: 6400,
         free: 6400,
         near: false,
+        keeps_own_writes: false,
         suspect: false,
         medium: Medium::Dram,
         process: 0,

@@ -47,6 +47,7 @@ pub(crate) struct Peer {
     free: AtomicU64,
     silent: AtomicBool,
     draining: AtomicBool,
+    keeps_own_writes: AtomicBool,
     failed_at: Mutex<Option<Instant>>,
 }
 
@@ -97,6 +98,7 @@ impl Peer {
             free: AtomicU64::new(0),
             silent: AtomicBool::new(false),
             draining: AtomicBool::new(false),
+            keeps_own_writes: AtomicBool::new(false),
             failed_at: Mutex::default(),
         }
     }
@@ -105,6 +107,7 @@ impl Peer {
         self.set_free(report.info.capacity.saturating_sub(report.used));
         self.set_silent(report.suspect);
         self.draining.store(report.drain.is_some(), Relaxed);
+        self.keeps_own_writes.store(report.keeps_own_writes, Relaxed);
     }
 
     pub(super) fn set_silent(&self, is_silent: bool) {
@@ -169,6 +172,6 @@ impl Peer {
             Some(Route::Own(node)) => node.free_bytes(),
             _ => self.free.load(Relaxed),
         };
-        Candidate { near: self.is_near, ..Candidate::new(&self.info, free, self.is_suspect()) }
+        Candidate { near: self.is_near, keeps_own_writes: self.keeps_own_writes.load(Relaxed), ..Candidate::new(&self.info, free, self.is_suspect()) }
     }
 }

@@ -144,6 +144,7 @@ impl NodeStorage {
         Some(NodeBeat {
             node: state.incarnation?,
             used: state.ledger.used_bytes(),
+            allocated: state.ledger.allocated_bytes(),
             freed: state.freed,
             is_stopping: false,
             slowdown: 1,

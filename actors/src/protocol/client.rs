@@ -108,6 +108,8 @@ pub(crate) struct NodeReport {
     pub used: u64,
     pub suspect: bool,
     pub drain: Option<Drain>,
+    /// Whether it should take the writes of its host even when it is full.
+    pub keeps_own_writes: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

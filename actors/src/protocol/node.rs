@@ -40,6 +40,8 @@ pub(crate) trait NodeControlRpc {
 pub(crate) struct NodeBeat {
     pub node: NodeId,
     pub used: u64,
+    /// The bytes that its process has handed out so far.
+    pub allocated: u64,
     pub freed: Cursor,
     /// Whether the node drains against a deadline.
     pub is_stopping: bool,

@@ -6,6 +6,7 @@ use shardwell_store::{
     liveness::{Liveness, Patience},
     models::Summary,
     repair::{Drain, Repairs},
+    turnover::Turnover,
 };
 
 use crate::protocol::{BEAT_HOLD, ClientBeat, NodeBeat, NodeReport, Orders, Pulse};
@@ -25,6 +26,7 @@ pub(super) struct LeaderState {
     pub frees: FreeQueues,
     pub repairs: Repairs,
     census: Census,
+    turnover: Turnover,
     /// As of the last tick.
     silent: Vec<NodeId>,
     node_count: usize,
@@ -38,6 +40,7 @@ impl LeaderState {
             frees: FreeQueues::new(seed),
             repairs: Repairs::default(),
             census: Census::default(),
+            turnover: Turnover::default(),
             silent: Vec::new(),
             node_count: 0,
             mapped: 0,
@@ -50,6 +53,7 @@ impl LeaderState {
         // A node cannot beat while it waits for its answer, so a longer hold is no silence.
         let heard = now + hold * Millis::from(beat.slowdown.clamp(1, MAX_SLOWDOWN) - 1);
         self.liveness.heard_node(beat.node, beat.used, heard);
+        self.turnover.hear(beat.node, beat.allocated);
         self.frees.acknowledge(beat.node, beat.freed);
         if beat.is_stopping {
             self.repairs.hurry(beat.node);
@@ -86,7 +90,8 @@ impl LeaderState {
     pub fn nodes(&self, catalog: &Catalog, now: Millis) -> Vec<NodeReport> {
         let members = catalog.nodes().filter(|(id, ..)| catalog.is_member(*id)).map(|(id, info, _)| {
             let (used, suspect) = self.liveness.node_health(id, now);
-            NodeReport { id, info: info.clone(), used, suspect, drain: self.drain(catalog, id) }
+            let keeps_own_writes = self.turnover.keeps_own_writes(id);
+            NodeReport { id, info: info.clone(), used, suspect, keeps_own_writes, drain: self.drain(catalog, id) }
         });
         members.collect()
     }
@@ -95,6 +100,7 @@ impl LeaderState {
     pub fn tick(&mut self, catalog: &Catalog, now: Millis, seed: u64) -> Vec<Command> {
         self.repairs.plan(catalog, |node| self.liveness.node_health(node, now), seed);
         self.frees.retain(|node| catalog.is_member(node) || catalog.floor(node).is_some());
+        self.turnover.tick(catalog);
         let commands = self.liveness.tick(catalog, now);
         let members: Vec<_> =
             catalog.nodes().map(|(id, ..)| id).filter(|id| catalog.is_member(*id)).collect();

@@ -23,7 +23,9 @@ frozen! {
         leader: String, masters: Vec<MasterInfo>, nodes: Vec<NodeReport>, away: Vec<(NodeId, NodeInfo)>, keys: u64,
         lease_ttl: u64,
     }
-    struct NodeReport = protocol::NodeReport { id: NodeId, info: NodeInfo, used: u64, suspect: bool, drain: Option<Drain> }
+    struct NodeReport = protocol::NodeReport {
+        id: NodeId, info: NodeInfo, used: u64, suspect: bool, drain: Option<Drain>; without { keeps_own_writes: false }
+    }
     struct ClientBeat = protocol::ClientBeat { session: SessionId, writer: WriterId, progress: Progress, report: Report }
     struct Progress = liveness::Progress { next: u64, open: Vec<u64> }
     struct Report = protocol::Report { round: u64, growth: Batch<(u8, u64)> }
@@ -105,7 +107,7 @@ pub fn recognise_report(summary: models::Summary) -> models::Summary {
 
 frozen! {
     struct NodeBeat = protocol::NodeBeat {
-        node: NodeId, used: u64, freed: Cursor; without { is_stopping: false, slowdown: 1 }
+        node: NodeId, used: u64, freed: Cursor; without { allocated: 0, is_stopping: false, slowdown: 1 }
     }
     struct Cursor = frees::Cursor { list: u64, position: u64 }
     struct Frees = frees::Frees { ids: Vec<AllocationId>, cursor: Cursor }
