@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from sglang_engine import MODES, Engine
 from small_models import (
     CACHED,
     CHUNK,
+    HAS_GPU,
     SHAPE,
     SHARED_MODELS,
     assert_shares_with_transformers,
@@ -53,9 +56,10 @@ def test_transformers_and_sglang_load_what_the_other_saved(cluster, start, folde
     assert_shares_with_transformers(start(mode, make_model(folder, **SHARED_MODELS[name])), cluster, folder)
 
 
-@pytest.mark.parametrize(("mode", "heads"), [("storage", 2), ("layer_wise", 1)])
-def test_two_ranks_share_with_transformers(cluster, start, folder, mode, heads):
-    engine = start(mode, make_model(folder, num_key_value_heads=heads), tp_size=2)
+@each_plug_in
+def test_two_ranks_share_with_transformers(cluster, start, folder, mode):
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    engine = start(mode, make_model(folder), tp_size=2, prepare=lambda: os.environ.update(cores))
     assert_shares_with_transformers(engine, cluster, folder)
 
 
@@ -150,6 +154,10 @@ def test_other_settings_miss(start, folder):
 
 
 def test_another_adapter_at_the_same_name_and_path_misses(cluster, start, folder, tmp_path):
+    def unpin():
+        if not HAS_GPU:
+            sys.modules["sglang_on_cpu"].without_pinned_memory()
+
     def write_adapter():
         name = "base_model.model.model.layers.1.self_attn.v_proj"
         weights = {
@@ -160,7 +168,7 @@ def test_another_adapter_at_the_same_name_and_path_misses(cluster, start, folder
         config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
         (adapter / "adapter_config.json").write_text(json.dumps(config))
 
-    model, lora = make_model(folder), {"enable_lora": True, "lora_backend": "torch_native"}
+    model, lora = make_model(folder), {"enable_lora": True, "lora_backend": "torch_native", "prepare": unpin}
     (adapter := tmp_path / "adapter").mkdir()
     write_adapter()
     first = start("layer_wise", lora_paths=[f"tuned={adapter}"], **lora)

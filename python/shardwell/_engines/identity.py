@@ -6,12 +6,15 @@ whether they do. So only the kinds of model for which the engines' KV has been c
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import _native
 from .._fingerprint import Digest, combine
+
+logger = logging.getLogger("shardwell")
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 # The kinds of rotary embedding that do not depend on a sequence's length, each with its parameters.
@@ -93,6 +96,7 @@ def shared_identity(
     weights = combine(
         [[_as_published(digest) for digest in rank if not _UNUSED.search(digest.name)] for rank in ranks]
     )
+    logger.debug("The shared identity is that of weights %s with settings %s", weights.hex(), described)
     return _native.SHARED_MODEL_PREFIX + hashlib.sha256(weights + described.encode()).hexdigest()
 
 

@@ -31,7 +31,7 @@ def engine_scope(pages: Pages, weights_version: str) -> "EngineScope | None":
         return None
     # A plug-in can be detached and attached again, and the weights can change in between.
     if not hasattr(scheduler, "_shardwell_scope"):
-        scheduler._shardwell_scope = EngineScope(scheduler, pages, weights_version)
+        scheduler._shardwell_scope = _follow(scheduler, pages, weights_version)
     elif scheduler._shardwell_scope.weights_version != weights_version:
         scheduler._shardwell_scope.rename(weights_version)
     scope: EngineScope = scheduler._shardwell_scope
@@ -43,31 +43,43 @@ def _find_scheduler() -> Any:
     return module and find_caller(module.Scheduler)
 
 
+def _follow(scheduler: Any, pages: Pages, weights_version: str) -> "EngineScope":
+    from sglang.srt.runtime_context import get_parallel, get_serving
+
+    from ._model import Model
+
+    parallel, runner = get_parallel(), scheduler.tp_worker.model_runner
+    model, place = Model(runner), (parallel.tp_rank, parallel.tp_size, parallel.tp_group.cpu_group)
+    scope = EngineScope(scheduler, model, get_serving().served_model_name, weights_version, *place)
+    if parallel.dp_size > 1:
+        scope.engines, scope.engine_number = parallel.dp_size, parallel.dp_rank
+    heads = 1 if pages.is_mla else runner.model_config.get_total_num_kv_heads()
+    if scope.ranks * pages.heads == max(heads, scope.ranks):
+        scope.copies = max(1, scope.ranks // heads)
+        scope.layout = "sglang" if model.obstacle else _native.SHARED_MODEL_PREFIX
+    else:
+        scope.layout = f"sglang, with heads that {scope.ranks} ranks split in an unknown way"
+    return scope
+
+
 class EngineScope(Scope):
     """All ranks get the same requests in the same order, and so digest their weights together."""
 
-    def __init__(self, scheduler: Any, pages: Pages, weights_version: str) -> None:
-        from sglang.srt.runtime_context import get_parallel, get_serving
-
-        from ._model import Model
-
-        parallel, runner = get_parallel(), scheduler.tp_worker.model_runner
-        super().__init__(get_serving().served_model_name, None, parallel.tp_rank, parallel.tp_size)
-        self.scheduler, self._group, self._model = scheduler, parallel.tp_group.cpu_group, Model(runner)
-        self.weights_version = weights_version
-        if parallel.dp_size > 1:
-            self.engines, self.engine_number = parallel.dp_size, parallel.dp_rank
-        heads = 1 if pages.is_mla else runner.model_config.get_total_num_kv_heads()
-        if self.ranks * pages.heads == max(heads, self.ranks):
-            self.copies = max(1, self.ranks // heads)
-            self.layout = "sglang" if self._model.obstacle else _native.SHARED_MODEL_PREFIX
-        else:
-            self.layout = f"sglang, with heads that {self.ranks} ranks split in an unknown way"
-
+    def __init__(
+        self, scheduler: Any, model: Any, name: str, weights_version: str, rank: int, ranks: int, group: Any
+    ) -> None:
+        super().__init__(name, None, rank, ranks)
+        self.scheduler, self._model, self.weights_version, self._group = (
+            scheduler,
+            model,
+            weights_version,
+            group,
+        )
         self._identity: bytes | None = None
         self._flushed_at = self._doubted_at = 0
         """The scheduler's count of steps at the last flush, and when the weights came into doubt."""
         self._is_stale = False
+        self.value = self.saving = None
         self._settle()
         wrap(scheduler, "_process_input_request", self._on_request)
         wrap(scheduler, "flush_cache", self._on_flush)

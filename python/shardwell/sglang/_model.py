@@ -24,6 +24,18 @@ _LAYERS = Layers(
     VocabParallelEmbedding,
     lambda module: linear.get_group_rank_size(module.tp_group)[0],
 )
+# SGLang adds these to a config. For a model that engines share, they show in the weights or mean nothing.
+_ADDED = {
+    "context_len",
+    "encoder_only",
+    "language_model_only",
+    "language_only",
+    "original_num_attention_heads",
+    "original_total_num_kv_heads",
+    "swa_head_dim",
+    "swa_v_head_dim",
+    "v_head_dim",
+}
 
 
 class Model:
@@ -39,7 +51,10 @@ class Model:
         runner, config = self._runner, self._runner.model_config
         ranks = gather(digest_shards(shards_of(runner.model, "model", _LAYERS)))
         if not self.obstacle:
-            return identity.shared_identity(config.hf_config.to_dict(), ranks, weights_version).encode()
+            published = {
+                name: value for name, value in config.hf_config.to_dict().items() if name not in _ADDED
+            }
+            return identity.shared_identity(published, ranks, weights_version).encode()
         # Scales from --quantization-param-path are plain numbers, and each rank has its own.
         scales = [
             repr((module.k_scale, module.v_scale))

@@ -66,6 +66,9 @@ class _EngineRetries(Retries):
     def _retract(self, request: Any) -> None:
         scheduler = self._scheduler
         self.failed.append(request.rid)
+        if not request.retraction_count:
+            # SGLang counted the hit when it admitted the request, and reports that count to the client.
+            request.cached_tokens = request.cached_tokens_device = request.cached_tokens_storage = 0
         if scheduler._pending_chunked_abort_req is request:
             scheduler._pending_chunked_abort_req = None
         scheduler.request_retirer.retract(request, evict_for_req_count=0, offload_kv=False)
