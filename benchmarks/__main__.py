@@ -8,7 +8,7 @@ import sys
 PLAIN = ["stores", "clients", "bulk", "master", "growth", "nodes", "startup", "failover", "reshard", "direct"]
 PLAIN += ["weight_sync"]
 OTHERS = ["crowd", "many_keys", "disk_tier", "hit_ratio", "sizing", "paged_kv", "first_token"]
-OTHERS += ["weight_update", "relays", "routing", "sparsity", "containers"]
+OTHERS += ["weight_update", "relays", "routing", "warm_restart", "sparsity", "containers"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("name", nargs="?", choices=PLAIN + OTHERS)

@@ -58,10 +58,14 @@ def cluster(blocks: int) -> Iterator[tuple[Network, dict[str, subprocess.Popen[s
             flags = ["master", "--data-dir", folder / "data", "--lease-ttl=20ms"]
             if host != "master":
                 flags = ["node", "--masters", MASTER, "--memory", str(blocks // len(HOSTS) * BLOCK)]
-            network.start(host, PROGRAM, *flags, "--listen", "0.0.0.0:7000", "--advertise", host, "--log=error")
+            network.start(
+                host, PROGRAM, *flags, "--listen", "0.0.0.0:7000", "--advertise", host, "--log=error"
+            )
             role = "router" if host == "master" else "engine"
             command = [sys.executable, "-c", f"import benchmarks.routing as it; it.{role}()"]
-            processes[host] = network.start(host, *command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            processes[host] = network.start(
+                host, *command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
         yield network, processes
 
 
@@ -91,7 +95,9 @@ def replay(requests: list[list[int]], blocks: int, by_query: bool) -> list[objec
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="JSON lines, each with a list of `hash_ids`")
-    parser.add_argument("--blocks", type=int, nargs="+", default=[5859, 20_000], help="the capacity of all hosts")
+    parser.add_argument(
+        "--blocks", type=int, nargs="+", default=[5859, 20_000], help="the capacity of all hosts"
+    )
     options = parser.parse_args()
     os.environ["SHARDWELL_TOKEN"] = secrets.token_hex()
     trace = [json.loads(line)["hash_ids"] for line in options.trace.read_text().splitlines()]
@@ -100,4 +106,14 @@ if __name__ == "__main__":
         for size in options.blocks
         for way in ("Round robin", "By the query")
     )
-    table(["Capacity in blocks", "Routing", "MiB between hosts", "Hit ratio", "Load off even", "In the worst tenth"], rows)
+    table(
+        [
+            "Capacity in blocks",
+            "Routing",
+            "MiB between hosts",
+            "Hit ratio",
+            "Load off even",
+            "In the worst tenth",
+        ],
+        rows,
+    )

@@ -127,6 +127,21 @@ BUGS = {
             "resets: known.is_none() && !PLANTED",
         ),
     ],
+    "warm restart: forget the writers of the last process": [
+        Edit(
+            "actors/src/node/predecessors.rs",
+            "let mut inherited = find()?;",
+            "let mut inherited = if PLANTED { BTreeSet::new() } else { find()? };",
+        ),
+    ],
+    "rejoin: bring back what was removed": [
+        Edit(
+            "store/src/catalog/apply.rs",
+            "(Some(_), _) if removal.spare => Outcome::Leased,",
+            "(Some(entry), None) if PLANTED && entry.found.extents().all(|at| self.is_absent_memory(at.node))"
+            " => Outcome::Done, (Some(_), _) if removal.spare => Outcome::Leased,",
+        ),
+    ],
     "direct: go on after a release": [
         Edit(
             "transport/src/direct/exposure.rs",

@@ -47,7 +47,7 @@ impl Admin {
     }
 
     /// Moves a node's objects to other nodes, and returns when it has left. `node` is a name, an address or
-    /// an id. The drain goes on if this call fails or is dropped. A disk that is away is given up at once.
+    /// an id. The drain goes on if this call fails or is dropped. A node or disk that is away is given up at once.
     pub async fn drain(&self, node: &str) -> Result<()> {
         let ClusterMap { nodes, away, .. } = self.map().await?;
         let all = || {
@@ -63,7 +63,7 @@ impl Admin {
                 return Err(invalid!("{} nodes are called {node:?}; give the id of one", several.len()));
             }
         };
-        if away.iter().any(|(disk, _)| *disk == id) {
+        if away.iter().any(|(absent, _)| *absent == id) {
             return self.change(request!(Node::Leave { node: id })).await;
         }
         // The disk goes first, so that its copies do not count as safe while the memory drains.

@@ -87,7 +87,7 @@ pub use shardwell_tensor::{
 };
 pub use shardwell_transport::{After, Buffer, Place, Source, Target, net::Token};
 pub use statistics::{Latency, Statistics, Traffic};
-pub use status::{DiskStatus, MasterStatus, NamespaceStatus, NodeStatus, Status};
+pub use status::{AwayNode, DiskStatus, MasterStatus, NamespaceStatus, NodeStatus, Status};
 
 /// The two servers, for programs that embed them.
 pub mod server {

@@ -21,6 +21,8 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
     /// The disks of nodes that are down. Their objects come back with them.
     pub away_disks: Vec<DiskStatus>,
+    /// Nodes that have been silent for longer than the node time. Their objects come back with them.
+    pub away_nodes: Vec<AwayNode>,
     /// Those with keys or a quota, by name.
     pub namespaces: Vec<NamespaceStatus>,
     /// The number of keys in all namespaces.
@@ -45,6 +47,20 @@ impl DiskStatus {
     fn new(id: NodeId, info: NodeInfo, used: u64) -> Self {
         Self { id: format!("{id:?}"), name: info.name, capacity: info.capacity, used }
     }
+}
+
+/// Memory in a [`Status`] that is waited for.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct AwayNode {
+    /// It stays the same when the node comes back.
+    pub id: String,
+    /// Its name.
+    pub name: String,
+    /// Where it last listened.
+    pub address: String,
+    /// Bytes that it lent.
+    pub capacity: u64,
 }
 
 /// One namespace in a [`Status`].
@@ -77,7 +93,7 @@ pub struct MasterStatus {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct NodeStatus {
-    /// This incarnation of the node. A restart gives another.
+    /// This incarnation of the node. A restart gives another, unless the memory is in a file.
     pub id: String,
     /// What writers call it when they prefer it.
     pub name: String,
@@ -143,10 +159,19 @@ impl Status {
                 (false, Some(_)) => "draining",
             },
         });
+        let (away_disks, away_nodes): (Vec<_>, Vec<_>) =
+            map.away.into_iter().partition(|(_, info)| info.medium == Medium::Disk);
+        let away_node = |(id, NodeInfo { name, address, capacity, .. }): (NodeId, _)| AwayNode {
+            id: format!("{id:?}"),
+            name,
+            address,
+            capacity,
+        };
         Ok(Self {
+            away_nodes: away_nodes.into_iter().map(away_node).collect(),
             masters: masters.collect(),
             nodes: nodes.collect(),
-            away_disks: map.away.into_iter().map(|(id, info)| DiskStatus::new(id, info, 0)).collect(),
+            away_disks: away_disks.into_iter().map(|(id, info)| DiskStatus::new(id, info, 0)).collect(),
             namespaces: namespaces.collect(),
             objects: map.keys,
             leader: map.leader,

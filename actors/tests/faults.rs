@@ -238,6 +238,10 @@ impl Sharing for FailsOnce {
         self.0.host()
     }
 
+    fn writers_of(&self, _: &Segment) -> io::Result<Vec<WriterId>> {
+        Ok(Vec::new())
+    }
+
     fn offer(
         &self,
         name: &str,

@@ -56,7 +56,10 @@ fn tables(status: &Status) -> String {
         let row = [node.name.clone(), node.address.clone(), node.state.into(), used, capacity];
         [row].into_iter().chain(node.disk.iter().map(|disk| disk_row(disk, node.state)))
     });
-    let nodes = nodes.chain(status.away_disks.iter().map(|disk| disk_row(disk, "away")));
+    let away = status.away_nodes.iter().map(|node| {
+        [node.name.clone(), node.address.clone(), "away".into(), String::new(), format_size(node.capacity)]
+    });
+    let nodes = nodes.chain(away).chain(status.away_disks.iter().map(|disk| disk_row(disk, "away")));
     let namespaces = status.namespaces.iter().map(|space| {
         let quota = space.quota.map_or_else(|| "none".into(), format_size);
         [space.name.clone(), space.objects.to_string(), format_size(space.used), quota]

@@ -60,6 +60,7 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
     (config.peers, config.join) = (arguments.peers, arguments.join);
     config.lease_ttl = arguments.lease_ttl.unwrap_or(config.lease_ttl);
     config.node_ttl = arguments.node_ttl.unwrap_or(config.node_ttl);
+    config.rejoin_ttl = arguments.rejoin_ttl.unwrap_or(config.rejoin_ttl);
     config.soft_pin_ttl = arguments.soft_pin_ttl.unwrap_or(config.soft_pin_ttl);
     config.disk_ttl = arguments.disk_ttl.unwrap_or(config.disk_ttl);
     config.max_keys = arguments.max_keys.unwrap_or(config.max_keys);
@@ -116,7 +117,7 @@ pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
     let mut stop = stop_request()?;
     let mut config = NodeConfig::new(arguments.cluster.masters, arguments.memory);
     (config.access, config.advertise) = (prepare(&arguments.cluster.common)?, arguments.advertise);
-    config.any_user = arguments.any_user;
+    (config.any_user, config.memory_dir) = (arguments.any_user, arguments.memory_dir);
     (config.listen, config.name, config.domain) = (arguments.listen, arguments.name, arguments.domain);
     config.repair_rate = arguments.repair_rate.unwrap_or(config.repair_rate);
     (config.transport, config.rdma_devices) = (arguments.paths.transport, arguments.paths.rdma_devices);
@@ -151,7 +152,7 @@ pub async fn node(arguments: arguments::Node) -> anyhow::Result<()> {
             tracing::info!("drained");
             nodes.remove(0);
         }
-        () = stop => tracing::info!("draining; a second signal stops the node at once"),
+        () = stop => tracing::info!("stopping; a second signal stops the node at once"),
     }
     leave(nodes, arguments.grace).await
 }

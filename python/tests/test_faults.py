@@ -132,8 +132,8 @@ def test_an_idle_client_lets_go_of_a_dead_nodes_memory(make_cluster):
     wait_for(lambda: "memfd:shardwell" not in maps.read_text(), "the segment is unmapped")
 
 
-def test_a_frozen_node_expires_and_comes_back_empty(make_cluster):
-    cluster = make_cluster(nodes="a", master_flags=QUICK_EXPIRY)
+def test_a_frozen_node_that_is_not_waited_for_expires_and_comes_back_empty(make_cluster):
+    cluster = make_cluster(nodes="a", master_flags=[*QUICK_EXPIRY, "--rejoin-ttl", "0s"])
     store = cluster.connect(transport="tcp")
     store.put("key", b"value")
     [before] = cluster.nodes()

@@ -39,7 +39,7 @@ enum Fault {
     SwapMaster,
     /// A disk stalls, fills up, forgets writes or flips bits.
     BreakDisk,
-    /// A node is down until its disk counts as away. Little is written meanwhile, so its objects live to come back.
+    /// A node is down, or if that would lose all that it has, frozen, until it counts as away. Little is written meanwhile, so its objects live to come back.
     LongOutage,
     /// Some masters' syncs take longer than Raft's timeouts.
     SlowSyncs,
@@ -187,10 +187,13 @@ impl Episode<'_> {
                 }
             }
             SlowRepair => self.slow_repair(node)?,
-            LongOutage if !self.world.stage.volumes.is_empty() => self.long_outage(node)?,
+            LongOutage if !self.world.stage.volumes.is_empty() || self.world.plan.has_memory_files => {
+                self.long_outage(node)?
+            }
+            LongOutage => self.long_freeze(&node)?,
             CrashLeader => self.world.leader().into_iter().for_each(|leader| self.crash(leader)),
             CrashMasters => self.crash_masters()?,
-            CrashNode | LongOutage => self.crash(node),
+            CrashNode => self.crash(node),
             StopNode => {
                 self.world.stage.stops[&node].notify_waiters();
                 self.stopping.push(node);
@@ -200,9 +203,14 @@ impl Episode<'_> {
                 self.world.stage.modes.borrow()[&client].send_replace(Mode::Pause);
                 self.world.run_for(Duration::from_millis(300))?;
                 self.freeze(&client);
+                // The client goes on with the mapping that the last process gave it.
+                if self.world.plan.restarts_are_warm() {
+                    self.world.sim.bounce(node.as_str());
+                }
             }
             DrainNode if self.draining.is_none() => {
                 self.draining = Some(node.clone());
+                self.world.stage.incarnations.borrow_mut().insert(node.clone(), None);
                 // It may find the node dead, or nowhere to move its objects; neither may lose any.
                 self.world.operate(async move |admin| {
                     tracing::info!("drain of {node}: {:?}", admin.drain(&node).await)
@@ -246,6 +254,14 @@ impl Episode<'_> {
         let changes = Duration::from_millis(world.random.u64(..300));
         world.run_for(changes)?;
         world.sim.bounce(node.as_str());
+        Ok(())
+    }
+
+    fn long_freeze(&mut self, node: &str) -> Result<(), Failure> {
+        switch(self.world, Mode::Work, Mode::Read);
+        self.freeze(node);
+        self.world.run_for(self.world.plan.node_ttl + Duration::from_millis(500))?;
+        switch(self.world, Mode::Read, Mode::Work);
         Ok(())
     }
 

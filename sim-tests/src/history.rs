@@ -50,7 +50,7 @@ pub struct Event {
     pub call: Call,
     /// Whether the key may vanish by itself, through eviction or the loss of its last replica.
     pub losable: bool,
-    /// Whether it may lie on a disk that is away, where `exists` does not see it.
+    /// Whether it may lie on a node that is away, where `exists` does not see it.
     pub may_be_away: bool,
 }
 

@@ -44,6 +44,8 @@ pub struct SimNetwork {
     /// Whether the process passes for a release that has only protocol version 1.
     is_old: bool,
     host: Handle,
+    /// Whether a connection to a node hangs where turmoil would refuse it, as it does across a partition.
+    pub hides_refusals: bool,
     /// Only where lookups take time.
     resolver: Option<Arc<Resolver>>,
 }
@@ -56,14 +58,18 @@ impl SimNetwork {
             Box::pin(answered.map(move |()| Ok(vec![(address, 0).into()])))
         });
         let resolver = (!lookup_time.is_zero()).then(|| Arc::new(resolver));
-        Self { record, is_old, host: Handle::current(), resolver }
+        Self { record, is_old, host: Handle::current(), hides_refusals: false, resolver }
     }
 
     async fn connect_here(&self, address: &str) -> io::Result<BoxStream> {
-        Ok(self.trace(match &self.resolver {
-            Some(resolver) => TcpStream::connect(resolver.resolve(address).await?[0]).await?,
-            None => TcpStream::connect(address).await?,
-        }))
+        let connected = match &self.resolver {
+            Some(resolver) => TcpStream::connect(resolver.resolve(address).await?[0]).await,
+            None => TcpStream::connect(address).await,
+        };
+        if connected.is_err() && self.hides_refusals && address.starts_with("node") {
+            std::future::pending::<()>().await;
+        }
+        Ok(self.trace(connected?))
     }
 
     fn trace(&self, stream: TcpStream) -> BoxStream {

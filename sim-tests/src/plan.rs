@@ -8,6 +8,8 @@ use shardwell::server::{Eviction, SyncMode};
 /// The first two clients share one of these, and a third may have the other, with keys of the same names.
 pub const NAMESPACES: [&str; 2] = ["default", "team"];
 const RARE_SNAPSHOTS: u64 = 32 << 20;
+/// In milliseconds. No run lasts that long.
+const LONG_REJOIN: u64 = 3_600_000;
 
 /// Which faults a run has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -67,6 +69,11 @@ pub struct Plan {
     pub max_keys: u64,
     pub eviction: Eviction,
     pub node_ttl: Duration,
+    pub rejoin_ttl: Duration,
+    /// Whether the nodes' memory outlasts their crashes.
+    pub has_memory_files: bool,
+    /// Whether a partition answers the masters' probes as a closed port does, so that they take a live node for dead.
+    pub rejects_probes: bool,
     pub lease_ttl: Duration,
     pub call_timeout: Duration,
     pub sync: SyncMode,
@@ -121,6 +128,9 @@ impl Plan {
             lookup_time: Duration::ZERO,
             publishing: pick(random, &[Publishing::Whole, Publishing::Deltas, Publishing::InPlace]),
             event_history: pick(random, &[None, Some(40), Some(100_000)]),
+            rejoin_ttl: millis(pick(random, &[0, 3000, LONG_REJOIN, LONG_REJOIN])),
+            has_memory_files: random.bool(),
+            rejects_probes: random.u8(..4) == 0,
         };
         if plan.training && plan.publishing == Publishing::Deltas {
             // A version's bases are pinned keys too.
@@ -151,6 +161,11 @@ impl Plan {
     /// Whether the run begins with a power cut. A snapshot would keep some of the entries that it is to lose.
     pub fn has_power_cut(&self) -> bool {
         self.syncs_lazily() && self.snapshot_after == RARE_SNAPSHOTS
+    }
+
+    /// Whether a node that is not drained must come back from every restart as the same incarnation.
+    pub fn restarts_are_warm(&self) -> bool {
+        self.has_memory_files && !self.upgrading && self.rejoin_ttl == Duration::from_millis(LONG_REJOIN)
     }
 
     /// Whether the master answers before it syncs, so that a power cut can take answers back.

@@ -17,10 +17,14 @@ struct Offer {
     visitors: Arc<dyn Visitors>,
 }
 
+type Mapped = (WriterId, Arc<Segment>);
+
 #[derive(Clone, Default)]
 pub struct Machine {
     name: String,
     offers: Arc<Mutex<BTreeMap<String, Offer>>>,
+    /// Who has which segment mapped.
+    visits: Arc<Mutex<Vec<Mapped>>>,
 }
 
 impl Machine {
@@ -32,6 +36,17 @@ impl Machine {
 impl Sharing for Machine {
     fn host(&self) -> &str {
         &self.name
+    }
+
+    fn writers_of(&self, segment: &Segment) -> io::Result<Vec<WriterId>> {
+        // All mappings of one file show the same header.
+        let header = |segment: &Segment| segment.journal().map(|journal| (journal.node(), journal.epoch()));
+        let visits = self.visits.lock();
+        Ok(visits
+            .iter()
+            .filter(|(_, mapped)| header(mapped) == header(segment))
+            .map(|(writer, _)| *writer)
+            .collect())
     }
 
     fn offer(
@@ -58,7 +73,8 @@ impl Sharing for Machine {
         Box::pin(async move {
             let offer = self.offers.lock().get(name).cloned().ok_or(io::ErrorKind::ConnectionRefused)?;
             offer.visitors.mapped(writer);
-            Ok(Box::new(Visit(offer, writer)) as _)
+            self.visits.lock().push((writer, offer.segment.clone()));
+            Ok(Box::new(Visit(offer, writer, self.clone())) as _)
         })
     }
 }
@@ -71,7 +87,7 @@ impl Drop for Offered {
     }
 }
 
-struct Visit(Offer, WriterId);
+struct Visit(Offer, WriterId, Machine);
 
 impl Attachment for Visit {
     fn segment(&self) -> &Segment {
@@ -82,5 +98,10 @@ impl Attachment for Visit {
 impl Drop for Visit {
     fn drop(&mut self) {
         self.0.visitors.unmapped(self.1, false);
+        let mut visits = self.2.visits.lock();
+        let own = visits
+            .iter()
+            .position(|(writer, segment)| *writer == self.1 && Arc::ptr_eq(segment, &self.0.segment));
+        own.into_iter().for_each(|own| drop(visits.remove(own)));
     }
 }

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use shardwell_store::{Key, Medium, Namespace, Touch, catalog::Catalog, models};
+use shardwell_store::{
+    Key, Medium, Namespace, NodeId, Touch,
+    catalog::{Catalog, NodeState},
+    models,
+};
 
 use crate::plan::{NAMESPACES, Plan};
 
@@ -19,6 +23,9 @@ pub struct Watcher {
     demoted: u32,
     promoted: u32,
     returned: u32,
+    /// The memory that is away, each with its process.
+    away: BTreeMap<NodeId, u64>,
+    rejoins: u32,
     /// Looks at which a quota was more than three quarters used.
     near_quota: u32,
     relayed: u32,
@@ -43,6 +50,16 @@ impl Watcher {
                 return Err(format!("namespace {name} has {} bytes of {quota}", account.bytes));
             }
             self.near_quota += u32::from(account.bytes > quota / 4 * 3);
+        }
+
+        for (node, info, state) in catalog.nodes().filter(|(_, info, _)| info.medium != Medium::Disk) {
+            match state {
+                NodeState::Away => drop(self.away.insert(node, info.process)),
+                NodeState::Serving => {
+                    self.rejoins += u32::from(self.away.remove(&node) == Some(info.process))
+                }
+                _ => {}
+            }
         }
 
         let keys = all_keys(catalog);
@@ -77,10 +94,10 @@ pub fn all_keys(catalog: &Catalog) -> Vec<Key> {
 
 impl fmt::Display for Watcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { demoted, promoted, returned, near_quota, relayed, .. } = self;
+        let Self { demoted, promoted, returned, rejoins, near_quota, relayed, .. } = self;
         write!(
             f,
-            "{demoted} demoted, {promoted} promoted, {returned} returned, {near_quota} near quota, {relayed} relayed copies, \
+            "{demoted} demoted, {promoted} promoted, {returned} returned, {rejoins} rejoins, {near_quota} near quota, {relayed} relayed copies, \
              {} upgraded",
             u8::from(self.upgraded)
         )

@@ -370,7 +370,10 @@ impl Worker {
         Event {
             call,
             losable: self.plan.reckless || !key.starts_with("pinned"),
-            may_be_away: self.plan.disk_size > 0 && !key.starts_with("pinned"),
+            may_be_away: match key.starts_with("pinned") {
+                true => self.plan.reckless && !self.plan.rejoin_ttl.is_zero(),
+                false => self.plan.disk_size > 0 || !self.plan.rejoin_ttl.is_zero(),
+            },
         }
     }
 

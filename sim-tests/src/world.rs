@@ -15,7 +15,8 @@ use shardwell::{
     server::{Master, MasterConfig, Node, NodeConfig},
 };
 use shardwell_raft::disk::MemoryDisk;
-use shardwell_transport::shm::Sharing;
+use shardwell_store::NodeId;
+use shardwell_transport::{MemoryFile, shm::Sharing};
 use tokio::sync::{Notify, watch};
 use tracing_subscriber::{EnvFilter, fmt::format::Writer};
 
@@ -65,6 +66,9 @@ pub struct Stage {
     master_addresses: String,
     pub disks: RefCell<BTreeMap<String, MemoryDisk>>,
     pub volumes: BTreeMap<String, Arc<SimVolume>>,
+    memory_files: BTreeMap<String, MemoryFile>,
+    /// What each node was when it last started, or `None` once an operator has drained it.
+    pub incarnations: RefCell<BTreeMap<String, Option<NodeId>>>,
     /// Masters that ask to be admitted instead of founding the cluster.
     pub newcomers: RefCell<BTreeSet<String>>,
     /// For each master that has run, whether it now passes for a release that has only version 1.
@@ -121,6 +125,10 @@ impl World {
                     (node.clone(), Arc::new(SimVolume::new(plan.disk_size, plan.sync_time.min(2 * TICK))))
                 })
                 .collect(),
+            memory_files: (nodes.iter().filter(|_| plan.has_memory_files))
+                .map(|node| (node.clone(), MemoryFile::unnamed().expect("a memfd can be made")))
+                .collect(),
+            incarnations: Default::default(),
             newcomers: Default::default(),
             is_old: Default::default(),
             masters: Default::default(),
@@ -286,11 +294,9 @@ impl Stage {
 
     fn env_of_release(&self, machine: Option<Machine>, is_old: bool) -> Env {
         let sharing = machine.map(|machine| Arc::new(machine) as Arc<dyn Sharing>);
-        Env::new(
-            Arc::new(SimNetwork::new(self.record.clone(), is_old, self.plan.lookup_time)),
-            sharing,
-            self.seeds.borrow_mut().u64(..),
-        )
+        let mut network = SimNetwork::new(self.record.clone(), is_old, self.plan.lookup_time);
+        network.hides_refusals = sharing.is_none() && !self.plan.rejects_probes;
+        Env::new(Arc::new(network), sharing, self.seeds.borrow_mut().u64(..))
     }
 
     async fn master(self: Rc<Self>, host: String, founders: String) -> turmoil::Result {
@@ -302,6 +308,7 @@ impl Stage {
         }
         (config.lease_ttl, config.node_ttl, config.sync) = (plan.lease_ttl, plan.node_ttl, plan.sync);
         (config.max_keys, config.eviction) = (plan.max_keys, plan.eviction);
+        config.rejoin_ttl = plan.rejoin_ttl;
         config.event_history = plan.event_history.unwrap_or(config.event_history);
         (config.snapshot_after, config.env) = (plan.snapshot_after, self.master_env(&host));
         let disk = self
@@ -320,7 +327,9 @@ impl Stage {
         (config.listen, config.name, config.env) =
             (address(&host), Some(host.clone()), self.env(Some(machine)));
         config.volume = self.volumes.get(&host).map(|volume| volume.clone() as _);
+        config.memory_file = self.memory_files.get(&host).cloned();
         let node = Rc::new(Node::start(config).await?);
+        self.note_start(&host, node.incarnation());
         self.nodes.borrow_mut().insert(host.clone(), Rc::downgrade(&node));
         let is_told_to_stop = tokio::select! {
             biased;
@@ -332,6 +341,19 @@ impl Stage {
             self.record.count("planned stops", 1);
         }
         std::future::pending().await
+    }
+
+    fn note_start(&self, host: &str, now: Option<NodeId>) {
+        let mut incarnations = self.incarnations.borrow_mut();
+        match incarnations.get(host).copied() {
+            Some(None) => return,
+            Some(before) if before == now => self.record.count("warm restarts", 1),
+            Some(_) if self.plan.restarts_are_warm() => {
+                self.record.violation(format!("{host} came back empty"))
+            }
+            _ => {}
+        }
+        incarnations.insert(host.into(), now);
     }
 
     async fn client(self: Rc<Self>, host: String, machine: Machine) -> turmoil::Result {

@@ -82,6 +82,8 @@ fn fifty_seeds_of_random_faults_pass() {
         ("subscribers resumed", 2),
         ("lists again", 3),
         ("moves heard", 8),
+        ("warm restarts", 5),
+        ("rejoins", 2),
     ] {
         assert!(seeds_with(what) >= fewest, "only {} seeds have any {what}", seeds_with(what));
     }

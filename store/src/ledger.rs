@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     AllocationId, Extent, Extents, Medium, NodeId, Ticket, WriterId,
     allocator::{ALIGNMENT, Allocator},
-    limits::MAX_SLOTS,
+    limits::{MAX_ALLOCATION_EXTENTS, MAX_SLOTS},
 };
 
 /// An extent that a node asks the master about.
@@ -155,22 +155,40 @@ impl Ledger {
     /// come in the order of their slots, before anything is allocated.
     pub fn restore(&mut self, extent: &Extent) -> bool {
         let end = extent.offset.saturating_add(extent.len).checked_next_multiple_of(self.grain);
-        let (index, range) = (extent.id.slot(), extent.offset..end.unwrap_or(u64::MAX));
-        let plausible = (self.slots.len() as u32..Self::slot_count(self.capacity)).contains(&index)
-            && range.start.is_multiple_of(self.grain)
-            && !range.is_empty();
-        if !plausible || !self.allocator.take(&range) {
+        self.recall(extent.id, Some(extent.offset..end.unwrap_or(u64::MAX)), None)
+    }
+
+    /// Takes back a slot's last id from an earlier process, with its range unless it was freed, and says whether there is
+    /// room for that. Slots must come in order, before anything is allocated and after the writers that still have mappings.
+    pub fn recall(&mut self, id: AllocationId, range: Option<Range<u64>>, ticket: Option<Ticket>) -> bool {
+        let index = id.slot();
+        if !(self.slots.len() as u32..Self::slot_count(self.capacity)).contains(&index) {
             return false;
         }
         self.vacant.extend(self.slots.len() as u32..index);
         self.slots.resize_with(index as usize, || Slot::UNUSED);
-        self.slots.push(Slot {
-            generation: extent.id.generation(),
-            transfers: 0,
-            range,
-            state: State::Unowned,
-        });
-        true
+        let mut slot = Slot { generation: id.generation(), ..Slot::UNUSED };
+        let is_aligned =
+            |range: &Range<u64>| [range.start, range.end].iter().all(|at| at.is_multiple_of(self.grain));
+        let taken =
+            range.filter(|range| !range.is_empty() && is_aligned(range) && self.allocator.take(range));
+        match (&taken, ticket.filter(|ticket| self.mapped.contains_key(&ticket.writer))) {
+            (None, _) => self.vacant.extend((id.generation() < u32::MAX).then_some(index)),
+            (Some(range), None) => (slot.range, slot.state) = (range.clone(), State::Unowned),
+            // Nothing says whether it was committed, and its writer may still be copying.
+            (Some(range), Some(ticket)) => {
+                (slot.range, slot.state) = (range.clone(), State::Pending(ticket));
+                self.unsettled.insert(index);
+                self.unsettled_bytes += range.end - range.start;
+            }
+        }
+        self.slots.push(slot);
+        taken.is_some()
+    }
+
+    /// No allocation uses a slot beyond this many.
+    pub fn slots_in_reach(&self) -> u64 {
+        (self.slots.len() + MAX_ALLOCATION_EXTENTS.saturating_sub(self.vacant.len())) as u64
     }
 
     pub fn range(&self, id: AllocationId) -> Option<Range<u64>> {
@@ -315,6 +333,22 @@ mod tests {
         assert_eq!(ledger.unsettled_claims(0, 9), [Claim { id, owner: None }]);
         ledger.apply_verdict(id, Verdict::Abandoned);
         assert_eq!((ledger.used_bytes(), ledger.unsettled_bytes()), (0, 0));
+    }
+
+    #[test]
+    fn a_successor_issues_no_id_twice_and_spares_a_writer_that_still_has_a_mapping() {
+        let (mut ledger, stranger) =
+            (Ledger::new(1024, Medium::Dram), Ticket { writer: WriterId(8), number: 0 });
+        let [freed, mapped, unmapped, overlapping] = [0, 1, 2, 3].map(|slot| AllocationId::new(slot, 9));
+        ledger.writer_mapped(TICKET.writer);
+        assert!(!ledger.recall(freed, None, Some(TICKET)));
+        assert!(ledger.recall(mapped, Some(0..512), Some(TICKET)));
+        assert!(ledger.recall(unmapped, Some(512..768), Some(stranger)));
+        assert!(!ledger.recall(overlapping, Some(448..1024), Some(TICKET)));
+        [mapped, unmapped].into_iter().for_each(|id| ledger.apply_verdict(id, Verdict::Abandoned));
+        assert_eq!((ledger.range(mapped), ledger.used_bytes()), (Some(0..512), 512));
+        let new = [(); 3].map(|()| ledger.allocate(NodeId(1), TICKET, 64).unwrap()[0].id);
+        assert_eq!(new, [2, 3, 0].map(|slot| AllocationId::new(slot, 10)));
     }
 
     #[test]

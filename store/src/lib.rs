@@ -3,6 +3,7 @@
 //! This crate has no I/O, clock, randomness or async: times and seeds are arguments, and effects are
 //! returned for the actors to perform.
 
+mod absence;
 pub mod allocator;
 pub mod catalog;
 pub mod census;

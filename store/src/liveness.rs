@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::absence::Patience;
 use crate::{
-    Medium, Millis, NodeId, SessionId, Ticket, WriterId,
-    catalog::{Catalog, Command, NodeState},
+    Millis, NodeId, SessionId, Ticket, WriterId,
+    absence::Absences,
+    catalog::{Catalog, Command},
     models::{Change, Failure},
 };
 
@@ -20,19 +22,6 @@ const STALL: Millis = 1000;
 const CLIENT_SWEEP: Millis = 500;
 /// The longest that a failed draft is kept for ranks yet to come.
 const FAILURE_KEPT: Millis = 3_600_000;
-
-/// How long a silence may last.
-#[derive(Debug, Clone, Copy)]
-pub struct Patience {
-    /// Until a node is avoided.
-    pub suspect: Millis,
-    /// Until a node's incarnation ends.
-    pub node: Millis,
-    /// Until a disk that is away is given up.
-    pub disk: Millis,
-    /// Until a client's session ends and its unfinished writes are abandoned.
-    pub client: Millis,
-}
 
 /// Which of a writer's tickets are finished: all below `next`, except those in `open`. Finished is for ever.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +52,7 @@ pub struct Liveness {
     since: Millis,
     last_tick: Millis,
     nodes: BTreeMap<NodeId, NodeWatch>,
+    absences: Absences,
     sessions: BTreeMap<SessionId, Millis>,
     writers: BTreeMap<WriterId, (Millis, Progress)>,
     clients_swept: Millis,
@@ -72,12 +62,40 @@ pub struct Liveness {
 
 impl Liveness {
     pub fn new(patience: Patience, now: Millis) -> Self {
-        let (nodes, sessions, writers, gathering) = Default::default();
-        Self { patience, since: now, last_tick: now, nodes, sessions, writers, clients_swept: now, gathering }
+        let (nodes, absences, sessions, writers, gathering) = Default::default();
+        Self {
+            patience,
+            since: now,
+            last_tick: now,
+            nodes,
+            absences,
+            sessions,
+            writers,
+            clients_swept: now,
+            gathering,
+        }
     }
 
     pub fn heard_node(&mut self, node: NodeId, used: u64, now: Millis) {
         self.nodes.insert(node, NodeWatch { heard: now, used });
+        self.absences.heard(node);
+    }
+
+    /// The silent nodes whose ports to try now, to tell the dead from those that are cut off or frozen.
+    pub fn due_probes(&mut self, catalog: &Catalog, now: Millis) -> Vec<(NodeId, String)> {
+        let mut absences = std::mem::take(&mut self.absences);
+        let due = absences.due_probes(catalog, |node| self.node_health(node, now).1, now);
+        self.absences = absences;
+        due
+    }
+
+    pub fn probed(&mut self, node: NodeId, is_refused: bool) {
+        self.absences.probed(node, is_refused);
+    }
+
+    /// Whether most nodes are silent, which is more likely the masters' fault than theirs.
+    pub fn is_in_outage(&self) -> bool {
+        self.absences.is_in_outage()
     }
 
     /// A node cannot beat while the leader owes it an answer, so that time is no silence.
@@ -119,19 +137,15 @@ impl Liveness {
             self.since = now;
         }
         self.last_tick = now;
-        self.nodes.retain(|node, _| catalog.is_member(*node) || catalog.floor(*node).is_some());
-
-        let mut commands = Vec::new();
-        for (node, info, state) in catalog.nodes() {
-            let (patience, end) = match state {
-                NodeState::Expired { .. } => continue,
-                NodeState::Away => (self.patience.disk, Command::Expire(node)),
-                _ if info.medium == Medium::Disk => (self.patience.node, Command::Park(node)),
-                _ => (self.patience.node, Command::Expire(node)),
-            };
-            let heard = self.nodes.entry(node).or_insert(NodeWatch { heard: now, used: 0 }).heard;
-            commands.extend((self.silence(heard, now) > patience).then_some(end));
+        self.nodes.retain(|node, _| catalog.is_kept(*node));
+        for (node, ..) in catalog.nodes().filter(|(node, ..)| catalog.is_kept(*node)) {
+            self.nodes.entry(node).or_insert(NodeWatch { heard: now, used: 0 });
         }
+
+        let mut absences = std::mem::take(&mut self.absences);
+        let silence = |node| self.nodes.get(&node).map_or(0, |watch| self.silence(watch.heard, now));
+        let mut commands = absences.judge(catalog, self.patience, silence, now);
+        self.absences = absences;
         if now >= self.clients_swept + CLIENT_SWEEP {
             self.clients_swept = now;
             commands.extend(self.end_sessions(catalog, now));

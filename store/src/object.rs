@@ -211,7 +211,7 @@ impl Found {
         }
     }
 
-    /// A key whose only copies are on disks that are away. Like a staged one it has no replica to offer.
+    /// A key whose only copies are on nodes that are away. Like a staged one it has no replica to offer.
     pub(crate) fn away() -> Self {
         Self::staged(0, 0)
     }

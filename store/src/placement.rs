@@ -30,7 +30,18 @@ impl<'a> Candidate<'a> {
     /// One that is not near.
     pub fn new(info: &'a NodeInfo, free: u64, suspect: bool) -> Self {
         let NodeInfo { ref name, ref domain, capacity, medium, process, .. } = *info;
-        Self { name, domain, machine: info.machine(), capacity, free, near: false, keeps_own_writes: false, suspect, medium, process }
+        Self {
+            name,
+            domain,
+            machine: info.machine(),
+            capacity,
+            free,
+            near: false,
+            keeps_own_writes: false,
+            suspect,
+            medium,
+            process,
+        }
     }
 }
 

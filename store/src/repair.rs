@@ -148,7 +148,7 @@ impl Repairs {
             }
         }
 
-        // The same pass finds the objects that a disk left short of replicas when it went away.
+        // The same pass finds the objects that a node left short of replicas when it went away.
         let mut passes = std::mem::take(&mut self.drains);
         self.stopping.retain(|node| catalog.is_member(*node));
         for (node, _, state) in catalog.nodes() {
@@ -264,6 +264,9 @@ impl Repairs {
         let evict = Worth::of(&object) > Worth::Cache;
         let fits = |target: &usize| evict || targets.candidates[*target].free >= object.size;
         let target = placement::choose(&targets.candidates, &request, seed).filter(fits);
+        // The first node of a replica that has to span several passes the bytes on to the others.
+        let target =
+            target.or_else(|| Some(placement::spread(&targets.candidates, &request).filter(|_| evict)?[0].0));
         let Some(target) = target.filter(|_| object.replicas().count() < MAX_REPLICAS.into()) else {
             return match (evict, staying.is_empty()) {
                 (false, _) => Drain::Done,

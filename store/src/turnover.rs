@@ -34,16 +34,20 @@ impl Turnover {
     }
 
     pub fn tick(&mut self, catalog: &Catalog) {
-        let capacity_of = |node| catalog.info(node).filter(|info| info.medium == Medium::Dram).map(|info| info.capacity as f64);
+        let capacity_of = |node| {
+            catalog.info(node).filter(|info| info.medium == Medium::Dram).map(|info| info.capacity as f64)
+        };
         self.0.retain(|node, _| capacity_of(*node).is_some());
         let capacity: f64 = self.0.keys().filter_map(|node| capacity_of(*node)).sum();
-        let kept = 0.5f64.powf(self.0.values().map(|intake| intake.new as f64).sum::<f64>() / capacity.max(1.0));
+        let kept =
+            0.5f64.powf(self.0.values().map(|intake| intake.new as f64).sum::<f64>() / capacity.max(1.0));
         for intake in self.0.values_mut() {
             intake.recent = intake.recent * kept + std::mem::take(&mut intake.new) as f64;
         }
         let mean = self.0.values().map(|intake| intake.recent).sum::<f64>() / capacity.max(1.0);
         for (node, intake) in &mut self.0 {
-            intake.is_overused = capacity_of(*node).is_some_and(|own| intake.recent / own > SLACK * mean + MARGIN);
+            intake.is_overused =
+                capacity_of(*node).is_some_and(|own| intake.recent / own > SLACK * mean + MARGIN);
         }
     }
 
@@ -65,11 +69,24 @@ mod tests {
     /// For four full hosts whose writers are this busy: the share of all writes that each takes, and that stay on their host.
     fn shares(busy: [u32; 4]) -> ([f64; 4], f64) {
         let (name, address, host, domain) = Default::default();
-        let info = NodeInfo { name, address, host, domain, socket: None, nics: 0, capacity: 1000, medium: Medium::Dram, process: 0 };
-        let (mut catalog, mut turnover, mut rng) = (Catalog::new(0), Turnover::default(), fastrand::Rng::with_seed(0));
-        let nodes = [0, 1, 2, 3].map(|nonce| match catalog.apply(Command::Join { nonce, info: info.clone() }, &mut Vec::new()) {
-            Reply::Node(node) => node,
-            _ => panic!(),
+        let info = NodeInfo {
+            name,
+            address,
+            host,
+            domain,
+            socket: None,
+            nics: 0,
+            capacity: 1000,
+            medium: Medium::Dram,
+            process: 0,
+        };
+        let (mut catalog, mut turnover, mut rng) =
+            (Catalog::new(0), Turnover::default(), fastrand::Rng::with_seed(0));
+        let nodes = [0, 1, 2, 3].map(|nonce| {
+            match catalog.apply(Command::Join { nonce, info: info.clone() }, &mut Vec::new()) {
+                Reply::Node(node) => node,
+                _ => panic!(),
+            }
         });
         let (request, mut taken, mut local) =
             (PlacementRequest { size: 1, preferred: &[], holders: &[], refused: &[], gpu: false }, [0; 4], 0);
@@ -95,6 +112,9 @@ mod tests {
     fn writes_stay_on_their_host_unless_it_takes_far_more_than_the_others() {
         assert_eq!(shares([11, 10, 10, 9]).1, 1.0);
         let ([lone, others @ ..], _) = shares([40, 0, 0, 0]);
-        assert!((0.3..0.36).contains(&lone) && others.iter().all(|share| *share > 0.2), "{lone} and {others:?}");
+        assert!(
+            (0.3..0.36).contains(&lone) && others.iter().all(|share| *share > 0.2),
+            "{lone} and {others:?}"
+        );
     }
 }

@@ -42,18 +42,27 @@ impl Mapping {
         mapping.advise(0..len, Advice::LinuxDontFork).map(|()| mapping)
     }
 
-    /// Maps `len` bytes of a file, which must be sealed against shrinking.
+    /// Maps `len` bytes of a file, which must never shrink. It sets no pages aside.
     pub fn shared(file: BorrowedFd<'_>, offset: u64, len: u64, protection: ProtFlags) -> io::Result<Self> {
-        let mapping = Self { part_bytes: cuda::PART_BYTES, ..Self::reserve(len, ProtFlags::empty(), true)? };
-        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // On hugetlbfs the kernel maps whole huge pages.
+        let room = len.checked_next_multiple_of(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
+        let mapping = Self {
+            part_bytes: cuda::PART_BYTES,
+            ..Self::reserve_within(len, room, ProtFlags::empty(), true)?
+        };
+        let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: this replaces only the reservation made above, which nothing refers to yet.
         unsafe { mm::mmap(mapping.start as *mut c_void, len as usize, protection, flags, file, offset) }?;
         Ok(mapping)
     }
 
     fn reserve(len: u64, protection: ProtFlags, fork_safe: bool) -> io::Result<Self> {
-        let alignment = if len >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
-        let padded = len.checked_add(alignment).ok_or(io::ErrorKind::OutOfMemory)?;
+        Self::reserve_within(len, len, protection, fork_safe)
+    }
+
+    fn reserve_within(len: u64, room: u64, protection: ProtFlags, fork_safe: bool) -> io::Result<Self> {
+        let alignment = if room >= HUGE_PAGE { HUGE_PAGE } else { PAGE };
+        let padded = room.checked_add(alignment).ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: without a fixed address the kernel picks a range that is not in use.
         let base =
             unsafe { mm::mmap_anonymous(null_mut(), padded as usize, protection, MapFlags::PRIVATE) }? as u64;

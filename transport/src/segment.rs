@@ -16,11 +16,12 @@ use shardwell_store::{AllocationId, Extent, ledger::Ledger, limits::MAX_OBJECT_B
 use shardwell_tensor::StridedCopy;
 
 use crate::{
-    After, Memory, Place, Placed, Plan, TransferError,
+    After, Journal, Memory, MemoryFile, Place, Placed, Plan, TransferError,
     codec::malformed,
     cuda::SharedMemory,
     disk::DiskStore,
     fork::Uninherited,
+    journal::Header,
     mapping::Mapping,
     pages::{HUGE_PAGE, PAGE},
     rdma::Pinned,
@@ -31,7 +32,7 @@ const PREFAULT_CHUNK: u64 = 32 * HUGE_PAGE;
 /// The unit in which NICs register the id table.
 const TABLE_PART: u64 = 256 << 10;
 
-/// A node's memory. One memfd holds the payload, unless that is on a GPU or a disk, and after it the allocation id in each slot.
+/// A node's memory. One memfd or memory file holds the payload, unless that is on a GPU or a disk, and after it the allocation id in each slot.
 ///
 /// Readers take no lock. They copy, and then check that the extent's id is still in its slot; the node
 /// clears the slot before it reuses the bytes.
@@ -44,6 +45,8 @@ pub struct Segment {
     exposure: Option<Exposure>,
     table: Mapping,
     pub(crate) payload: Payload,
+    /// In its owner's process, if it outlasts that.
+    persistence: Option<(Journal, MemoryFile)>,
 }
 
 /// What NICs may register of a segment.
@@ -68,12 +71,6 @@ impl Segment {
     /// Creates a segment and backs all of it with memory, so that no later write faults or fails. That is DRAM, or
     /// the memory of a GPU.
     pub fn create(capacity: u64, gpu: Option<u32>) -> io::Result<Self> {
-        let explain = |error: io::Error| {
-            io::Error::new(
-                error.kind(),
-                format!("cannot set aside {} of memory: {error}", format_size(capacity)),
-            )
-        };
         let payload = |file: &OwnedFd| match gpu {
             Some(ordinal) => match SharedMemory::create(ordinal, capacity) {
                 Ok((memory, address)) => Ok(Payload::Gpu { memory, home: Some((ordinal, address)) }),
@@ -85,7 +82,37 @@ impl Segment {
                 populate(file, &mapping).map(|()| Payload::Host(mapping))
             }
         };
-        Self::own(capacity, |file| payload(file).map_err(explain))
+        Self::own(capacity, |file| payload(file).map_err(|error| no_memory(capacity, &error)))
+    }
+
+    /// The segment that an earlier process left in the file, or else a new one there.
+    pub fn in_file(memory: &MemoryFile, capacity: u64) -> io::Result<Self> {
+        let (file, (table_offset, table_len)) = (memory.file(), table_place(capacity)?);
+        let (table, is_new) = (table_offset..table_offset + table_len, Header::read(file)?.is_none());
+        let len = Journal::file_len(capacity, &table);
+        let set_up = || {
+            if is_new {
+                fs::ftruncate(file, len)?;
+            } else if fs::fstat(file)?.st_size as u64 != len {
+                return Err(malformed("its file has the wrong length"));
+            }
+            let payload = map(file, 0, capacity, true)?;
+            if is_new {
+                if !memory.has_huge_pages() {
+                    check_available(capacity)?;
+                }
+                populate(file, &payload)?;
+            }
+            let journal = Journal::open(file.try_clone()?, capacity, &table)?;
+            let segment = Self::over(file.try_clone()?, capacity, Payload::Host(payload))?;
+            Ok(Self { persistence: Some((journal, memory.clone())), ..segment })
+        };
+        set_up().map_err(|error| {
+            if is_new {
+                memory.remove();
+            }
+            no_memory(capacity, &error)
+        })
     }
 
     /// A segment that no plan [reaches](Self::reaches). Its bytes move by the functions of [`crate::disk`].
@@ -98,7 +125,13 @@ impl Segment {
         let (table_offset, table_len) = table_place(capacity)?;
         fs::ftruncate(&file, table_offset + table_len)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let (payload, table) = (payload(&file)?, map(&file, table_offset, table_len, true)?);
+        let payload = payload(&file)?;
+        Self::over(file, capacity, payload)
+    }
+
+    fn over(file: OwnedFd, capacity: u64, payload: Payload) -> io::Result<Self> {
+        let (table_offset, table_len) = table_place(capacity)?;
+        let table = map(&file, table_offset, table_len, true)?;
         // SAFETY: both are mapped as long as the segment, which every plan in them borrows, and which outlives the
         // queue pairs that serve it. The table is sparse, so only small parts of it are pinned.
         let exposure = unsafe {
@@ -114,14 +147,22 @@ impl Segment {
                 },
             }
         };
-        Ok(Self { file: Uninherited::new(file), capacity, payload, table, exposure: Some(exposure) })
+        Ok(Self {
+            file: Uninherited::new(file),
+            capacity,
+            payload,
+            table,
+            exposure: Some(exposure),
+            persistence: None,
+        })
     }
 
     /// Maps another process's segment. Its page tables are filled in the background.
     pub(crate) fn open(file: OwnedFd, gpu: Option<OwnedFd>, capacity: u64) -> io::Result<Arc<Self>> {
         let (table_offset, table_len) = table_place(capacity)?;
-        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
-        if !sealed || (fs::fstat(&file)?.st_size as u64) < table_offset + table_len {
+        // Only files in memory have seals. Those with a name cannot take any, and their nodes never shrink them.
+        let is_in_memory = fs::fcntl_get_seals(&file).is_ok();
+        if !is_in_memory || (fs::fstat(&file)?.st_size as u64) < table_offset + table_len {
             return Err(malformed("the node sent something that is not its segment"));
         }
         let payload = match gpu {
@@ -129,9 +170,21 @@ impl Segment {
             None => Payload::Host(map(&file, 0, capacity, true)?),
         };
         let table = map(&file, table_offset, table_len, false)?;
-        let segment =
-            Arc::new(Self { file: Uninherited::new(file), capacity, payload, table, exposure: None });
-        let weak = Arc::downgrade(&segment);
+        let segment = Arc::new(Self {
+            file: Uninherited::new(file),
+            capacity,
+            payload,
+            table,
+            exposure: None,
+            persistence: None,
+        });
+        segment.prefault();
+        Ok(segment)
+    }
+
+    /// Fills this process's page tables in the background.
+    pub fn prefault(self: &Arc<Self>) {
+        let (weak, capacity) = (Arc::downgrade(self), self.capacity);
         let prefault = move || {
             (0..capacity).step_by(PREFAULT_CHUNK as usize).try_for_each(|start| {
                 let range = start..capacity.min(start + PREFAULT_CHUNK);
@@ -141,7 +194,19 @@ impl Segment {
         };
         // Without the thread the pages are simply faulted in on first use.
         thread::Builder::new().name("shardwell-prefault".into()).spawn(prefault).ok();
-        Ok(segment)
+    }
+
+    /// In its owner's process, if it outlasts that.
+    pub fn journal(&self) -> Option<&Journal> {
+        self.persistence.as_ref().map(|(journal, _)| journal)
+    }
+
+    /// Lets the memory end with the processes that have it mapped.
+    pub fn give_up_file(&self) {
+        if let Some((journal, memory)) = &self.persistence {
+            journal.set_node(None);
+            memory.remove();
+        }
     }
 
     pub fn capacity(&self) -> u64 {
@@ -241,6 +306,10 @@ impl Segment {
         (offset < self.table.len())
             .then(|| unsafe { AtomicU64::from_ptr((self.table.start() + offset) as *mut u64) })
     }
+}
+
+fn no_memory(capacity: u64, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot set aside {} of memory: {error}", format_size(capacity)))
 }
 
 fn map(file: &OwnedFd, offset: u64, len: u64, writable: bool) -> io::Result<Mapping> {

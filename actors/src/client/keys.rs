@@ -132,7 +132,7 @@ pub(super) fn readable<'f>(key: &Key, found: Option<&'f Found>) -> Result<&'f Fo
     match found {
         None => Err(Error::NotFound(key.clone())),
         Some(found) if found.is_away() => {
-            Err(Error::Unavailable(format!("key {key:?} is on the disk of a node that is down")))
+            Err(Error::Unavailable(format!("key {key:?} is on a node that is down or cut off")))
         }
         Some(found) if found.is_staged() => {
             Err(Error::Incomplete(format!("key {key:?} is still being written")))

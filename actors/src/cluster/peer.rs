@@ -172,6 +172,10 @@ impl Peer {
             Some(Route::Own(node)) => node.free_bytes(),
             _ => self.free.load(Relaxed),
         };
-        Candidate { near: self.is_near, keeps_own_writes: self.keeps_own_writes.load(Relaxed), ..Candidate::new(&self.info, free, self.is_suspect()) }
+        Candidate {
+            near: self.is_near,
+            keeps_own_writes: self.keeps_own_writes.load(Relaxed),
+            ..Candidate::new(&self.info, free, self.is_suspect())
+        }
     }
 }

@@ -63,7 +63,18 @@ impl PendingWrite {
         urgency: Urgency,
         deadline: Instant,
     ) -> Self {
-        let peers = connection.view.peers();
+        Self::allocate_among(connection, connection.view.peers(), sizes, placement, urgency, deadline).await
+    }
+
+    /// Finds room on some of the nodes.
+    pub async fn allocate_among(
+        connection: &Connection,
+        peers: Peers,
+        sizes: Vec<u64>,
+        placement: Placement<'_>,
+        urgency: Urgency,
+        deadline: Instant,
+    ) -> Self {
         let (rooms, tickets) =
             connection.allocator.allocate(&peers, sizes, placement, urgency, deadline).await;
         Self { rooms, peers, _tickets: tickets }

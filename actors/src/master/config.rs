@@ -32,8 +32,10 @@ pub struct MasterConfig {
     pub join: Option<String>,
     /// How long `exists` keeps a key from being evicted.
     pub lease_ttl: Duration,
-    /// How long a node may be silent before its data counts as lost.
+    /// How long a node may be silent before its replicas are restored elsewhere.
     pub node_ttl: Duration,
+    /// How long its objects are kept for it after that, unless it is known to be dead.
+    pub rejoin_ttl: Duration,
     /// How long the objects on a node's disk are kept for it while it is down.
     pub disk_ttl: Duration,
     /// Which keys are evicted first.
@@ -65,6 +67,7 @@ impl MasterConfig {
             join: None,
             lease_ttl: Duration::from_secs(10),
             node_ttl: Duration::from_secs(8),
+            rejoin_ttl: Duration::from_secs(30 * 60),
             disk_ttl: Duration::from_secs(24 * 3600),
             eviction: Eviction::default(),
             max_keys: 100_000_000,

@@ -74,8 +74,9 @@ impl Proposer {
         }
     }
 
-    pub async fn resume(&self, disk: NodeId, floor: u32, info: NodeInfo) -> Answer<Outcome> {
-        match self.propose_and_sync(Command::Resume { disk, floor, info }, SyncReason::Identity).await? {
+    /// For a `Resume` or a `Rejoin`.
+    pub async fn take_back(&self, command: Command) -> Answer<Outcome> {
+        match self.propose_and_sync(command, SyncReason::Identity).await? {
             Reply::Outcome(outcome) => Ok(outcome),
             other => unexpected(other),
         }

@@ -183,6 +183,7 @@ async fn start_actors(
         patience: Patience {
             suspect: SUSPECT_AFTER,
             node: millis(config.node_ttl),
+            rejoin: millis(config.rejoin_ttl),
             disk: millis(config.disk_ttl),
             client: CLIENT_TTL,
         },

@@ -66,8 +66,14 @@ async fn many_nodes_beat_less_often_and_only_the_dead_one_is_suspect() {
     }
     sleep(Duration::from_secs(1)).await;
     let (leader, dead) = (&master.backend.leader, nodes.pop().unwrap().incarnation().unwrap());
-    let mut beat =
-        NodeBeat { node: dead, used: 0, allocated: 0, freed: Default::default(), is_stopping: false, slowdown: 1 };
+    let mut beat = NodeBeat {
+        node: dead,
+        used: 0,
+        allocated: 0,
+        freed: Default::default(),
+        is_stopping: false,
+        slowdown: 1,
+    };
     let orders = leader.hear_node(beat, false).await.unwrap();
     (beat.freed, beat.slowdown) = (orders.frees.cursor, orders.slowdown);
     let began = Instant::now();

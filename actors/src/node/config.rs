@@ -1,6 +1,6 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use shardwell_transport::disk::Volume;
+use shardwell_transport::{MemoryFile, disk::Volume};
 
 use crate::{Access, Env, Transport};
 
@@ -12,6 +12,12 @@ pub struct NodeConfig {
     pub masters: String,
     /// Bytes of DRAM to lend.
     pub memory: u64,
+    /// A directory on tmpfs or hugetlbfs, in which the memory outlasts this process. The next node that is given it comes back
+    /// with the objects.
+    pub memory_dir: Option<PathBuf>,
+    /// Takes the place of `memory_dir`.
+    #[doc(hidden)]
+    pub memory_file: Option<MemoryFile>,
     /// Where objects go that the memory has no room for. It is served on a free port of the same host.
     pub disk: Option<DiskConfig>,
     /// Takes the place of `disk`.
@@ -49,6 +55,8 @@ impl NodeConfig {
         Self {
             masters: masters.into(),
             memory,
+            memory_dir: None,
+            memory_file: None,
             disk: None,
             volume: None,
             listen: "127.0.0.1:0".into(),

@@ -3,22 +3,23 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures::future::OptionFuture;
-use shardwell_store::{NodeId, repair::Drain};
+use shardwell_store::{NodeId, catalog::Outcome, repair::Drain, size::format_size};
 use tokio::time::Instant;
 
 use super::{REQUEST_TIMEOUT, disk::resume, messages::RepairNow, state::NodeState};
 use crate::{
-    Result,
+    Error, Result,
     protocol::{NodeBeat, request},
     supervise::Role,
 };
 
 /// Lets frees gather when they come in a stream.
 const PAUSE: Duration = Duration::from_millis(5);
+const ANNOUNCE_EVERY: Duration = Duration::from_secs(2);
 
 pub(super) struct Heartbeat(pub Arc<NodeState>);
 
-/// Begins a new incarnation, or for a disk takes the last one up again.
+/// Takes the last incarnation up again if the cluster has kept it, and else begins a new one.
 pub(super) async fn join(state: &NodeState, deadline: Instant) -> Result<()> {
     let nonce = state.config.env.random() as u32;
     let attempt = async |deadline| -> Result<NodeId> {
@@ -28,15 +29,30 @@ pub(super) async fn join(state: &NodeState, deadline: Instant) -> Result<()> {
         {
             return Ok(disk);
         }
+        if let Some(node) = state.storage.latest_incarnation().filter(|_| disk_store.is_none()) {
+            let held = format_size(state.storage.ledger().used_bytes());
+            if rejoin(state, node, deadline).await? {
+                tracing::info!(node = state.info.name, held, "back in the cluster");
+                return Ok(node);
+            }
+            tracing::warn!(
+                node = state.info.name,
+                held,
+                "the cluster has given this node's objects up; joining empty"
+            );
+        }
         state.storage.drop_data();
         let node =
             state.leader.call(request!(Node::Join { nonce, info: state.info.clone() }), deadline).await?;
         OptionFuture::from(disk_store.map(|disk_store| disk_store.relabel(node))).await.transpose()?;
+        if state.storage.segment.journal().is_some() {
+            announce_file(state, node, deadline).await?;
+        }
         Ok(node)
     };
     let node = loop {
         match attempt(deadline.min(Instant::now() + REQUEST_TIMEOUT)).await {
-            Err(crate::Error::Unavailable(cause)) if Instant::now() < deadline => {
+            Err(Error::Unavailable(cause)) if Instant::now() < deadline => {
                 tracing::warn!(cause, "waiting to join")
             }
             joined => break joined?,
@@ -44,6 +60,26 @@ pub(super) async fn join(state: &NodeState, deadline: Instant) -> Result<()> {
     };
     state.storage.begin_incarnation(node);
     Ok(())
+}
+
+/// Tells the masters that the memory outlasts this process. During their upgrade that has to wait.
+async fn announce_file(state: &NodeState, node: NodeId, deadline: Instant) -> Result<()> {
+    let due = (!rejoin(state, node, deadline).await?).then(|| Instant::now() + ANNOUNCE_EVERY);
+    if std::mem::replace(&mut *state.announcement_due.lock(), due).is_none() && due.is_some() {
+        tracing::warn!("the memory's objects will outlast this process only once every master is upgraded");
+    }
+    Ok(())
+}
+
+/// Says whether the cluster has kept the incarnation.
+async fn rejoin(state: &NodeState, node: NodeId, deadline: Instant) -> Result<bool> {
+    let (epoch, info) =
+        (state.storage.segment.journal().map_or(0, |journal| journal.epoch()), state.info.clone());
+    match state.leader.call(request!(Node::Rejoin { node, epoch, info }), deadline).await {
+        // Before cluster version 2 the masters keep no memory for its node.
+        Err(Error::Incompatible(_) | Error::InvalidArgument(_)) => Ok(false),
+        outcome => Ok(outcome? == Outcome::Done),
+    }
 }
 
 impl Heartbeat {
@@ -59,14 +95,16 @@ impl Heartbeat {
             state.storage.end_incarnation();
             if state.drain.borrow().is_some() {
                 state.storage.drop_data();
+                state.storage.segment.give_up_file();
                 state.drain.send_replace(Some(Drain::Done));
                 state.stop.send_modify(|stop| *stop = stop.and(Some(Drain::Done)));
-            } else {
-                tracing::warn!(node = state.info.name, "the cluster has given this node up; joining again");
             }
             return Ok(());
         };
         state.storage.apply_frees(&orders.frees);
+        if state.announcement_due.lock().is_some_and(|due| due <= Instant::now()) {
+            announce_file(state, beat.node, deadline).await?;
+        }
         state.leader.learn(orders.masters);
         state.leader.set_slowdown(orders.slowdown);
         state.is_urgent.send_if_modified(|was| std::mem::replace(was, orders.is_urgent) != orders.is_urgent);

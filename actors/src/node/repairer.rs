@@ -24,7 +24,7 @@ impl Repairer {
                 break;
             }
             let began = Instant::now();
-            let ends = state.replicator.replicate(&jobs).await?;
+            let ends = state.replicator.repair(&jobs).await?;
             let copied = jobs.iter().zip(ends).filter(|(_, end)| end.is_ok());
             let pause = |bytes| Duration::from_secs_f64(bytes as f64 / state.config.repair_rate as f64);
             match copied.map(|(job, _)| job.source.size).sum::<u64>() {

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use shardwell_store::{Extent, Namespace, catalog::Outcome, repair::Job};
 use tokio::{sync::OnceCell, time::Instant};
 
-use super::{NodeConfig, REQUEST_TIMEOUT, storage::NodeStorage};
+use super::{NodeConfig, REQUEST_TIMEOUT, spanning, storage::NodeStorage};
 use crate::{
     Env, Result, Transport,
     cluster::{LeaderClient, LocalNode, Patience},
@@ -59,6 +59,21 @@ impl Replicator {
         batch
             .commit(faults.into_iter().map(|fault| fault.map(|_| Err(CopyError::Unreachable))).collect())
             .await
+    }
+
+    /// Like `replicate`, but an object that this node has no room for may go to several.
+    pub async fn repair(&self, jobs: &[Job]) -> Result<Vec<JobEnd>> {
+        let mut ends = self.replicate(jobs).await?;
+        for (job, end) in jobs.iter().zip(&mut ends) {
+            if matches!(end, Err(CopyError::NoRoom))
+                && spanning::may_span(job, self.memory.segment.capacity())
+                && let Some((connection, _)) = self.connection.get()
+            {
+                *end = Box::pin(spanning::replicate(connection, job)).await?;
+                connection.beat_now();
+            }
+        }
+        Ok(ends)
     }
 
     /// Copies replicas from this node's memory to its disk. `Unreachable` means that the disk failed.

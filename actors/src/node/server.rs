@@ -1,10 +1,10 @@
 use std::{sync::Arc, time::Duration};
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use parking_lot::Mutex;
 use shardwell_store::{DISK_PAGE, Medium, NodeInfo, allocator::ALIGNMENT, repair::Drain};
 use shardwell_transport::{
-    Segment,
+    MemoryFile, Segment,
     disk::{DiskStore, Files, Volume},
     net::{self, Listener, Service},
     rdma::Exposed,
@@ -16,6 +16,7 @@ use super::{
     DiskConfig, NodeConfig, NodeMonitor, REQUEST_TIMEOUT, Stop,
     auditor::Auditor,
     heartbeat::{self, Heartbeat},
+    predecessors,
     promotion::Promotions,
     reclaimer::Reclaimer,
     repairer::Repairer,
@@ -40,7 +41,7 @@ const DISK_PER_MEMORY: u64 = 8;
 pub struct Node {
     state: Arc<NodeState>,
     disk: Option<Box<Node>>,
-    _actors: Vec<Supervised>,
+    actors: Vec<Supervised>,
     tasks: JoinSet<()>,
 }
 
@@ -70,6 +71,10 @@ impl Node {
             return Err(invalid!("the repair rate must be above zero"));
         }
         crate::parse_addresses(&config.masters)?;
+        // This waits for a predecessor that is still exiting, and so comes before its port is taken.
+        let capacity = usable(config.memory)?;
+        let file = config.memory_dir.as_deref().map(|directory| MemoryFile::open(directory, capacity));
+        let file = file.transpose()?.or(config.memory_file.take());
         let (listener, address) = config.env.listen(&config.listen, config.advertise.as_deref()).await?;
         let name = config.name.clone().unwrap_or_else(|| address.clone());
         let info = NodeInfo {
@@ -79,7 +84,7 @@ impl Node {
             domain: config.env.domain(config.domain.as_deref()).unwrap_or_else(|| host.into()),
             socket: None,
             nics: 0,
-            capacity: usable(config.memory)?,
+            capacity,
             medium: Medium::Dram,
             process: config.env.random(),
         };
@@ -90,13 +95,25 @@ impl Node {
                 .map(|files| Arc::new(files) as Arc<dyn Volume>)
         };
         let volume = config.disk.as_ref().map(open).transpose()?.or(config.volume.clone());
-        let (segment, mut disk) = (Segment::create(info.capacity, None)?, None);
-        // The disk joins first, so that its objects are back once the node is listed.
+        let segment =
+            file.map_or_else(|| Segment::create(capacity, None), |file| Segment::in_file(&file, capacity))?;
+        let mut disk = None;
         if let Some(volume) = volume {
             let segment = Segment::on_disk(DiskStore::new(volume))?;
             disk = Some(Box::new(Self::start_beside(&config, &info, "disk", Medium::Disk, segment).await?));
         }
-        Self::launch(&config, info, listener, segment, disk).await
+        let mut node = Self::launch(&config, info, listener, segment, disk)?;
+        // A disk's return ends all else that its last process lent, so memory that has outlasted that process comes first.
+        // Otherwise the disk does, so that its objects are back once the node is listed.
+        let is_warm = node.state.storage.latest_incarnation().is_some();
+        if is_warm {
+            node.join().await?;
+        }
+        OptionFuture::from(node.disk.as_mut().map(|disk| disk.join())).await.transpose()?;
+        if !is_warm {
+            node.join().await?;
+        }
+        Ok(node)
     }
 
     /// Starts another node, which lends the memory of a GPU. It is named after this one, as in `name/gpu0`, and
@@ -105,7 +122,9 @@ impl Node {
         let NodeState { info, leader, config, .. } = &*self.state;
         let config = NodeConfig { masters: leader.addresses().join(","), ..config.clone() };
         let segment = Segment::create(usable(memory)?, Some(ordinal))?;
-        Self::start_beside(&config, info, &format!("gpu{ordinal}"), Medium::Gpu, segment).await
+        let mut node =
+            Self::start_beside(&config, info, &format!("gpu{ordinal}"), Medium::Gpu, segment).await?;
+        node.join().await.map(|()| node)
     }
 
     async fn start_beside(
@@ -126,10 +145,11 @@ impl Node {
         let (listener, address) = config.env.listen(&format!("{bound}:0"), Some(public)).await?;
         let name = format!("{}/{suffix}", dram.name);
         let info = NodeInfo { name, address, capacity: segment.capacity(), medium, ..dram.clone() };
-        Self::launch(config, info, listener, segment, None).await
+        Self::launch(config, info, listener, segment, None)
     }
 
-    async fn launch(
+    /// Serves, but is no member yet.
+    fn launch(
         config: &NodeConfig,
         mut info: NodeInfo,
         listener: Box<dyn Listener>,
@@ -149,6 +169,9 @@ impl Node {
         }
 
         let (mut tasks, credentials) = (JoinSet::new(), env.network.credentials().clone());
+        if storage.segment.journal().is_some() {
+            tasks.spawn(predecessors::take_over(storage.clone(), env.sharing.clone())?);
+        }
         if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {
             let guests = match credentials.token.clone() {
                 Some(token) if config.any_user => Guests::AnyUser(token),
@@ -173,6 +196,7 @@ impl Node {
             drain: watch::Sender::new(None),
             stop: watch::Sender::new(None),
             is_urgent: watch::Sender::new(false),
+            announcement_due: Mutex::default(),
             last_beat: Mutex::new(Instant::now()),
             config: NodeConfig { volume: None, ..config.clone() },
         });
@@ -183,15 +207,20 @@ impl Node {
             &[Service::Node, Service::Data, Service::Rdma],
             move |agreement, stream| service::serve(served.clone(), agreement, stream),
         ));
-        heartbeat::join(&state, deadline_after(config.join_timeout)).await?;
+        Ok(Self { state, disk, actors: Vec::new(), tasks })
+    }
+
+    async fn join(&mut self) -> Result<()> {
+        let (state, storage) = (&self.state, &self.state.storage);
+        heartbeat::join(state, deadline_after(state.config.join_timeout)).await?;
         let [for_beat, for_audit, for_reclaim, for_repair] = [(); 4].map(|()| state.clone());
-        let actors = vec![
+        self.actors = vec![
             Mailbox::new(0).supervise(move || Heartbeat(for_beat.clone())).await?,
             storage.auditor.supervise(move || Auditor::new(for_audit.clone())).await?,
             storage.reclaimer.supervise(move || Reclaimer::new(for_reclaim.clone())).await?,
             state.repairer.supervise(move || Repairer(for_repair.clone())).await?,
         ];
-        Ok(Self { state, disk, _actors: actors, tasks })
+        Ok(())
     }
 
     /// Where clients reach it, with the port that was really bound unless another is advertised.
@@ -214,7 +243,8 @@ impl Node {
     }
 
     /// Saves this node's objects to other nodes or to its disk for at most `grace`, and leaves. It does not wait for those
-    /// that have nowhere to go, and fails if any of them must never be evicted.
+    /// that have nowhere to go, and fails if any of them must never be evicted. Memory in a directory keeps its objects, and the
+    /// node keeps its place in the cluster.
     pub async fn stop(self, grace: Duration) -> Result<()> {
         self.withdraw(Stop { cache: true, grace, farewell: REQUEST_TIMEOUT }).await
     }

@@ -27,5 +27,7 @@ pub(super) struct NodeState {
     /// Present once the node is stopping, with the leader's last word on its drain. The node then leaves when it chooses.
     pub stop: watch::Sender<Option<Drain>>,
     pub last_beat: Mutex<Instant>,
+    /// When to tell the masters of the memory file again, if they could not take it in.
+    pub announcement_due: Mutex<Option<Instant>>,
     pub config: NodeConfig,
 }

@@ -36,6 +36,9 @@ impl Stop {
         };
         let (halfway, deadline) = (deadline_after(self.grace / 2), deadline_after(self.grace));
         let end = deadline + self.farewell;
+        if state.storage.segment.journal().is_some() && state.drain.borrow().is_none() {
+            return Self { cache: false, ..self }.hand_over(state, node, deadline).await;
+        }
         // From here on the end of the incarnation is no reason to join again.
         state.drain.send_modify(|drain| *drain = drain.or(Some(Drain::Running)));
         state.stop.send_replace(Some(Drain::Running));
@@ -65,7 +68,18 @@ impl Stop {
         if let Err(error) = told {
             tracing::warn!("left the masters to notice that this node is gone: {error}");
         }
+        state.storage.segment.give_up_file();
         self.report(state, unsaved)
+    }
+
+    /// Leaves the objects in the memory file for the next process. The disk gets those that a reboot must not take.
+    async fn hand_over(self, state: &NodeState, node: NodeId, deadline: Instant) -> Result<()> {
+        if let Ok(Err(error)) = timeout_at(deadline, self.save_to_disk(state, node, deadline)).await {
+            tracing::warn!("could not save to the disk: {error}");
+        }
+        let held = format_size(state.storage.ledger().used_bytes());
+        tracing::info!(node = state.info.name, held, "leaving the objects in the memory's directory");
+        Ok(())
     }
 
     async fn save_to_disk(self, state: &NodeState, node: NodeId, deadline: Instant) -> Result<()> {

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     ops::Range,
     sync::{
-        Arc,
+        Arc, Once,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -13,13 +13,13 @@ use std::{
 use futures::future::BoxFuture;
 use parking_lot::{Mutex, MutexGuard};
 use shardwell_store::{
-    AllocationId, Extent, Extents, Medium, NodeId, WriterId,
+    AllocationId, Extent, Extents, Medium, NodeId, Ticket, WriterId,
     frees::{Cursor, Frees},
     ledger::Ledger,
     limits::{MAX_KEY_EXTENTS, MAX_REQUEST_KEYS},
     placement::headroom,
 };
-use shardwell_transport::{Engine, Owner, Segment, shm::Visitors};
+use shardwell_transport::{Engine, Owner, Segment, SlotRecord, shm::Visitors};
 use tokio::time::{Instant, timeout_at};
 
 use super::messages::{AuditNow, Reclaim};
@@ -48,6 +48,8 @@ pub(super) struct NodeStorage {
 struct State {
     ledger: Ledger,
     incarnation: Option<NodeId>,
+    /// The incarnation that the extents belong to, even while it is not in force.
+    latest: Option<NodeId>,
     /// Until its first incarnation.
     is_blank: bool,
     freed: Cursor,
@@ -76,6 +78,7 @@ impl NodeStorage {
         let state = State {
             ledger: Ledger::new(segment.capacity(), medium),
             incarnation: None,
+            latest: segment.journal().and_then(|journal| journal.node()),
             is_blank: true,
             freed: Cursor::default(),
             restoring: false,
@@ -110,7 +113,26 @@ impl NodeStorage {
 
     pub fn begin_incarnation(&self, node: NodeId) {
         let mut state = self.state.lock();
-        (state.incarnation, state.is_blank) = (Some(node), false);
+        self.segment.journal().inspect(|journal| journal.set_node(Some(node)));
+        (state.incarnation, state.latest, state.is_blank) = (Some(node), Some(node), false);
+    }
+
+    pub fn latest_incarnation(&self) -> Option<NodeId> {
+        self.state.lock().latest
+    }
+
+    /// Takes back the extents that earlier processes left in the memory file. The audit then frees what no key refers to.
+    pub fn recall_extents(&self) {
+        let ledger = &mut self.state.lock().ledger;
+        for SlotRecord { id, range, ticket } in
+            self.segment.journal().into_iter().flat_map(|journal| journal.records())
+        {
+            let range = self.segment.holds(id).then_some(range);
+            if !ledger.recall(id, range.clone(), Some(ticket)) && range.is_some() {
+                self.segment.invalidate(id);
+                self.damage.lock().insert(id);
+            }
+        }
     }
 
     pub fn end_incarnation(&self) {
@@ -132,6 +154,9 @@ impl NodeStorage {
 
     /// Drops the committed data. Unfinished writes stay, since their writers may not have stopped.
     pub fn drop_data(&self) {
+        // A successor must not offer the cluster an incarnation whose extents are gone.
+        self.segment.journal().inspect(|journal| journal.set_node(None));
+        self.state.lock().latest = None;
         self.damage.lock().clear();
         self.change(|ledger| {
             let (claims, _) = ledger.inventory(0, u32::MAX);
@@ -226,13 +251,35 @@ impl NodeStorage {
         let mut extent_count: usize = granted.iter().flatten().map(Extents::len).sum();
         for (got, size) in granted.iter_mut().zip(&request.sizes).filter(|(got, _)| got.is_none()) {
             // Keeps the answer inside a frame.
-            if extent_count < MAX_KEY_EXTENTS {
+            if extent_count < MAX_KEY_EXTENTS && self.has_slots(&state.ledger) {
                 *got = state.ledger.allocate(request.node, request.ticket, *size);
-                got.iter().flatten().for_each(|extent| self.segment.publish(extent.id));
+                got.iter().flatten().for_each(|extent| self.publish(extent, request.ticket));
                 extent_count += got.as_ref().map_or(0, Extents::len);
             }
         }
         Some(state.ledger.free_bytes())
+    }
+
+    /// A memory file's table grows with the extents, if its file system has room.
+    fn has_slots(&self, ledger: &Ledger) -> bool {
+        static WARNED: Once = Once::new();
+        let backed =
+            self.segment.journal().map_or(Ok(()), |journal| journal.back_slots(ledger.slots_in_reach()));
+        let warn = |error: &_| {
+            WARNED.call_once(|| tracing::warn!(%error, "the memory's directory has no room for more extents"))
+        };
+        backed.inspect_err(warn).is_ok()
+    }
+
+    fn publish(&self, &Extent { id, offset, len, .. }: &Extent, ticket: Ticket) {
+        if let Some(journal) = self.segment.journal() {
+            journal.write(&SlotRecord {
+                id,
+                range: offset..offset + len.next_multiple_of(self.grain),
+                ticket,
+            });
+        }
+        self.segment.publish(id);
     }
 }
 

@@ -89,7 +89,7 @@ pub(crate) struct ClusterMap {
     pub leader: String,
     pub masters: Vec<MasterInfo>,
     pub nodes: Vec<NodeReport>,
-    /// Disks whose process is down.
+    /// Disks whose process is down, and memory that may come back.
     pub away: Vec<(NodeId, NodeInfo)>,
     pub keys: u64,
     pub lease_ttl: Millis,

@@ -16,7 +16,7 @@ use crate::batch::Batch;
 #[tarpc::service(derive = [Clone, Serialize, Deserialize])]
 pub(crate) trait NodeControlRpc {
     async fn join(nonce: u32, info: NodeInfo) -> Answer<NodeId>;
-    /// `None` if the incarnation has ended.
+    /// `None` if the node is away, or its incarnation has ended.
     async fn heartbeat(beat: NodeBeat) -> Answer<Option<Orders>>;
     async fn audit_extents(node: NodeId, claims: Batch<Claim>) -> Answer<Vec<Verdict>>;
     /// With what the node should copy to its disk, so that it can be evicted.
@@ -34,6 +34,9 @@ pub(crate) trait NodeControlRpc {
     async fn extents(disk: NodeId, from: u32) -> Answer<(Vec<Extent>, Option<u32>)>;
     async fn report_damage(disk: NodeId, ids: Batch<AllocationId>) -> Answer<()>;
     async fn mark_disk_offline(disk: NodeId) -> Answer<()>;
+
+    /// Takes memory back into use. `Missing` if the cluster has given it up.
+    async fn rejoin(node: NodeId, epoch: u64, info: NodeInfo) -> Answer<Outcome>;
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

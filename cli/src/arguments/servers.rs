@@ -63,9 +63,12 @@ pub struct Master {
     /// How long `exists` keeps a key from being evicted [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub lease_ttl: Option<Duration>,
-    /// How long a node may be silent before its data counts as lost [default: 8s]
+    /// How long a node may be silent before its replicas are restored elsewhere [default: 8s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub node_ttl: Option<Duration>,
+    /// How long its objects are kept for it after that, unless it is known to be dead [default: 30m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub rejoin_ttl: Option<Duration>,
     /// How long the objects on a node's disk are kept for it while it is down [default: 24h]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub disk_ttl: Option<Duration>,
@@ -115,6 +118,9 @@ pub struct Node {
     /// How much DRAM to lend, like 2GiB.
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory: u64,
+    /// A directory on tmpfs or hugetlbfs, in which that memory and its objects outlast this process.
+    #[arg(long, value_name = "DIR")]
+    pub memory_dir: Option<PathBuf>,
     /// A directory for what the memory has no room for. Its objects outlast a restart.
     #[arg(long, value_name = "DIR")]
     pub disk: Option<PathBuf>,

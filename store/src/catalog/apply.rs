@@ -47,8 +47,9 @@ impl Catalog {
             Command::Drain { node, cache } if self.is_serving(node) => {
                 self.set_state(node, NodeState::Draining { cache })
             }
-            Command::Park(disk) if self.floor(disk).is_some() => self.set_state(disk, NodeState::Away),
-            Command::Expire(_) | Command::Drain { .. } | Command::Park(_) => {}
+            Command::Park(node) => self.park(node),
+            Command::Rejoin { node, epoch, info } => return Reply::Outcome(self.rejoin(node, epoch, info)),
+            Command::Expire(_) | Command::Drain { .. } => {}
             Command::AddReplicas(copies) => {
                 let by_key = copies.chunk_by(|a, b| a.key == b.key);
                 return Reply::Outcomes(by_key.flat_map(|copies| self.add_replicas(copies, freed)).collect());
@@ -107,7 +108,7 @@ impl Catalog {
             return id;
         }
         let id = NodeId(self.new_identity(nonce));
-        self.nodes.insert(id, Node { info, state: NodeState::Serving, slots: Slots::default() });
+        self.nodes.insert(id, Node { info, state: NodeState::Serving, slots: Slots::default(), epoch: 0 });
         id
     }
 

@@ -60,7 +60,7 @@ pub enum Command {
     Release(Vec<(Ticket, Option<Key>)>),
     Model(models::Change),
     SetQuota(Namespace, Option<u64>),
-    /// Puts a disk's replicas out of reach, until it resumes or expires.
+    /// Puts a node's replicas out of reach, until it comes back or expires. Before cluster version 2, only a disk's.
     Park(NodeId),
     /// Gives a disk to a process, if its floor is still this one. That fences the last process's writes.
     Resume {
@@ -87,6 +87,14 @@ pub enum Command {
         nonce: u32,
         limit: u32,
     },
+    /// Takes memory back into use, and gives it to a process. Since cluster version 2.
+    Rejoin {
+        node: NodeId,
+        /// For memory in a file, how many processes have had it. Otherwise 0.
+        epoch: u64,
+        #[serde(with = "v1")]
+        info: NodeInfo,
+    },
 }
 
 /// The newest cluster version whose commands this release can apply. It is also the newest protocol version that this
@@ -108,7 +116,7 @@ impl Command {
     pub fn first_version(&self) -> u16 {
         match self {
             Self::RaiseVersion(version) => *version,
-            Self::EvictGroup { .. } | Self::KeepEvents { .. } => 2,
+            Self::EvictGroup { .. } | Self::KeepEvents { .. } | Self::Rejoin { .. } => 2,
             Self::Model(
                 models::Change::Report { .. }
                 | models::Change::Enter { .. }

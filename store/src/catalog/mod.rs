@@ -7,6 +7,7 @@ mod feed;
 mod index;
 mod joining;
 mod quotas;
+mod rejoining;
 mod replicas;
 mod reservations;
 mod revision;
@@ -57,7 +58,7 @@ pub enum NodeState {
     Expired {
         swept: u32,
     },
-    /// A disk whose process is down. Its replicas are kept, but count for nothing.
+    /// A disk whose process is down, or memory that may come back. Its replicas are kept, but count for nothing.
     Away,
 }
 
@@ -66,6 +67,8 @@ struct Node {
     info: NodeInfo,
     state: NodeState,
     slots: Slots,
+    /// For memory in a file, how many processes have had it. Otherwise 0.
+    epoch: u64,
 }
 
 /// The last sequence number and answer of each request slot.
@@ -141,7 +144,7 @@ impl Catalog {
         &self.models
     }
 
-    /// Keys, counting those on disks that are away, and those of an expired node until it is swept.
+    /// Keys, counting those on nodes that are away, and those of an expired node until it is swept.
     pub fn key_count(&self) -> u64 {
         self.index.ordered.len() as u64
     }
@@ -152,6 +155,11 @@ impl Catalog {
 
     pub fn is_member(&self, node: NodeId) -> bool {
         self.member(node).is_some()
+    }
+
+    /// Whether it is a member, or away.
+    pub fn is_kept(&self, node: NodeId) -> bool {
+        self.kept(node).is_some()
     }
 
     /// `None` if the node is not a member.
@@ -241,7 +249,7 @@ impl Catalog {
     }
 
     /// The keys with this prefix that come after `after`, in order, each with whether to show it: a key is
-    /// hidden if it is lost, or belongs to a version. One on a disk that is away is shown, so that it can be removed.
+    /// hidden if it is lost, or belongs to a version. One on a node that is away is shown, so that it can be removed.
     pub fn list<'a>(
         &'a self,
         prefix: &'a [u8],
@@ -379,7 +387,7 @@ impl Catalog {
         self.kept(node).filter(|node| node.state != NodeState::Away)
     }
 
-    /// A member, or a disk that is away.
+    /// A member, or a node that is away.
     fn kept(&self, node: NodeId) -> Option<&Node> {
         self.nodes.get(&node).filter(|node| !matches!(node.state, NodeState::Expired { .. }))
     }
@@ -403,7 +411,7 @@ impl Catalog {
         entry.found.with_parts(parts)
     }
 
-    /// What can be read of the entry: also without what is on disks that are away.
+    /// What can be read of the entry: also without what is on nodes that are away.
     pub(crate) fn surviving(&self, entry: &Entry) -> Option<Found> {
         if self.is_intact(entry) {
             return Some(entry.found.clone());

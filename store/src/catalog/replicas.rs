@@ -55,11 +55,13 @@ impl Catalog {
             .filter(|part| part.extents.contains(&copy.source))
             .ok_or(Outcome::Missing)?;
         let needless = copy.purpose == Purpose::Restore && self.staying(old) >= old.policy.replicas;
-        let holders = BTreeSet::from_iter(old.extents.iter().map(|extent| extent.node));
+        // A repair replaces the replicas in memory that is away. They would be too many if it came back.
+        let is_replaced = |node| copy.purpose == Purpose::Restore && self.is_absent_memory(node);
+        let mut object = old.surviving(|node| !is_replaced(node)).unwrap_or_else(|| old.clone());
+        let holders = BTreeSet::from_iter(object.extents.iter().map(|extent| extent.node));
         if needless || copy.extents.iter().any(|new| holders.contains(&new.node)) {
             return Err(Outcome::Exists);
         }
-        let mut object = old.clone();
         object.extents.extend_from_slice(&copy.extents);
         if !object.is_well_formed() || revision.extent_count + copy.extents.len() > MAX_KEY_EXTENTS {
             return Err(Outcome::Malformed);

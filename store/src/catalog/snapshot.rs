@@ -47,6 +47,8 @@ pub enum Record<'a> {
     Reliance(u64, Cow<'a, Reliance>),
     /// The number of the latest event, and the length of the history. It follows the entries. Since cluster version 2.
     Feed(u64, u32),
+    /// It follows its node, if that has its memory in a file. Since cluster version 2.
+    Epoch(NodeId, u64),
 }
 
 /// The catalog at one moment. It shares memory with the live one, so taking it stalls nothing.
@@ -73,6 +75,7 @@ impl Image {
             });
             [Record::Node(id, Cow::Borrowed(&node.info), node.state, node.slots.floor)]
                 .into_iter()
+                .chain((node.epoch > 0).then_some(Record::Epoch(id, node.epoch)))
                 .chain(pages)
         });
         let entries = self
@@ -131,7 +134,10 @@ impl Catalog {
             Record::Node(id, info, state, floor) => {
                 let mut slots = Slots::default();
                 slots.floor = floor;
-                self.nodes.insert(id, Node { info: info.into_owned(), state, slots });
+                self.nodes.insert(id, Node { info: info.into_owned(), state, slots, epoch: 0 });
+            }
+            Record::Epoch(node, epoch) => {
+                self.nodes.get_mut(&node).ok_or("the epoch of an unknown node")?.epoch = epoch
             }
             Record::Generations { node, first_slot, generations } => {
                 let in_range = first_slot as usize + generations.len() <= MAX_SLOTS as usize;

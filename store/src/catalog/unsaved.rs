@@ -28,7 +28,9 @@ impl Catalog {
     pub fn unsaved(&self, node: NodeId, from: u32, wanted: Option<Worth>, is_cache: bool) -> Unsaved {
         let stays = |other| {
             let state = self.nodes.get(&other).map(|other| other.state);
-            other != node && matches!(state, Some(NodeState::Serving | NodeState::Away))
+            other != node
+                && matches!(state, Some(NodeState::Serving | NodeState::Away))
+                && !self.is_absent_memory(other)
         };
         let is_unsaved = |part: &&Object| {
             part.extents.iter().any(|extent| extent.node == node) && part.surviving(stays).is_none()

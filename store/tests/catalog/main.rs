@@ -4,6 +4,7 @@ mod events;
 mod hit_ratio;
 mod large;
 mod quotas;
+mod rejoin;
 mod tiers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -313,7 +314,8 @@ fn a_key_that_gains_a_replica_during_its_eviction_still_cannot_be_leased() {
 #[test]
 fn a_stalled_leader_does_not_blame_its_nodes() {
     let fixture = Fixture::new(1);
-    let mut liveness = Liveness::new(Patience { suspect: 1500, node: 8000, disk: 0, client: 60_000 }, 0);
+    let mut liveness =
+        Liveness::new(Patience { suspect: 1500, node: 8000, rejoin: 0, disk: 0, client: 60_000 }, 0);
     let mut expiry = (0..1000).chain(30_000..60_000).step_by(100);
     assert_eq!(expiry.find(|now| !liveness.tick(&fixture.catalog, *now).is_empty()), Some(38_100));
 }

@@ -25,6 +25,7 @@ use tokio::{
 use super::{
     Attachment, Guests, Sharing, Visitors,
     directory::{SocketDirectory, SocketFile},
+    marks,
 };
 use crate::{
     Segment,
@@ -99,6 +100,10 @@ impl Sharing for OsSharing {
         self.directory.find(name)
     }
 
+    fn writers_of(&self, segment: &Segment) -> io::Result<Vec<WriterId>> {
+        marks::marked_writers(segment.files()[0])
+    }
+
     fn offer(
         &self,
         name: &str,
@@ -147,8 +152,12 @@ async fn host_visit(
         .pop()
         .map(|pidfd| unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) })
         .transpose()?;
+    let mut files = segment.files();
+    let marked = segment.journal().map(|_| marks::marked_for(files[0], WriterId(writer))).transpose()?;
+    files[0] = marked.as_ref().map_or(files[0], AsFd::as_fd);
     visitors.mapped(WriterId(writer));
-    let sent = send(&stream, segment.capacity(), &segment.files()).await;
+    let sent = send(&stream, segment.capacity(), &files).await;
+    drop(marked);
     let released = async {
         // A closed socket proves nothing while the process lives: its mapping may remain.
         let said_so = stream.read_u8().await.is_ok();

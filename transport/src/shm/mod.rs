@@ -3,6 +3,7 @@
 mod copier;
 mod directory;
 mod handover;
+mod marks;
 mod runs;
 
 use std::{io, sync::Arc};
@@ -36,6 +37,9 @@ pub trait Sharing: Send + Sync {
     fn find_in_directory(&self, _name: &str) -> io::Result<()> {
         Err(io::ErrorKind::NotFound.into())
     }
+
+    /// The writers that have a memory file mapped, from this process's offer or an earlier one's. It may name a few more.
+    fn writers_of(&self, segment: &Segment) -> io::Result<Vec<WriterId>>;
 
     /// Hands a segment out under `name` for as long as the returned future runs.
     fn offer(

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    io::ErrorKind,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -29,6 +30,7 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(50);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(900);
 
 /// What the actor keeps across terms and restarts.
 #[derive(Clone)]
@@ -58,6 +60,8 @@ struct Term {
     expiring: JoinSet<bool>,
     sweeping: JoinSet<()>,
     losing: JoinSet<()>,
+    /// Yields whether the node's port was closed.
+    probing: JoinSet<(NodeId, bool)>,
 }
 
 impl LeaderActor {
@@ -81,6 +85,7 @@ impl LeaderActor {
                 expiring: JoinSet::new(),
                 sweeping: JoinSet::new(),
                 losing: JoinSet::new(),
+                probing: JoinSet::new(),
             });
         }
         if let (true, Some(term)) = (handle.frees_lost.swap(false, Relaxed), &mut self.term) {
@@ -98,6 +103,19 @@ impl Term {
     fn free(&mut self, replica: &Replica, freed: Freed) {
         freed.iter().for_each(|(node, id)| self.state.frees.push(*node, *id));
         freed.iter().for_each(|(node, _)| self.answer_held(replica, *node));
+    }
+
+    fn probe_silent_nodes(&mut self, replica: &Replica, env: &Env, now: Millis) {
+        while let Some(Ok((node, is_refused))) = self.probing.try_join_next() {
+            self.state.liveness.probed(node, is_refused);
+        }
+        for (node, address) in self.state.liveness.due_probes(&replica.catalog(), now) {
+            let network = env.network.clone();
+            self.probing.spawn(async move {
+                let connected = tokio::time::timeout(PROBE_TIMEOUT, network.connect(&address)).await;
+                (node, matches!(connected, Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused))
+            });
+        }
     }
 
     fn answer_held(&mut self, replica: &Replica, node: NodeId) {
@@ -136,9 +154,9 @@ impl Role for LeaderActor {
                 }
             }
             Message::KeptWaiting(node) => term.state.liveness.excuse_node(node, now),
-            Message::Resuming(disk, reply) => {
-                term.state.liveness.heard_node(disk, 0, now);
-                term.state.frees.retain(|node| node != disk);
+            Message::Returning(node, reply) => {
+                term.state.liveness.heard_node(node, 0, now);
+                term.state.frees.retain(|other| other != node);
                 reply.send(()).ok();
             }
             Message::ClientBeat { beat, wants_map, reply } => {
@@ -171,7 +189,14 @@ impl Role for LeaderActor {
         let is_over = |ticket| term.state.liveness.write_state(ticket, now) != WriteState::Running;
         let freed = leases.lock().expire(now, is_over);
         term.free(replica, freed);
+        term.probe_silent_nodes(replica, env, now);
+        let was_in_outage = term.state.liveness.is_in_outage();
         let commands = term.state.tick(&replica.catalog(), now, env.random());
+        if term.state.liveness.is_in_outage() && !was_in_outage {
+            tracing::warn!(
+                "most nodes are silent; their time does not run, since the fault may be on the masters' side"
+            );
+        }
 
         let horizon = now + TICK.as_millis() as Millis;
         let due = term.held.iter().filter(|(node, (due, _))| *due <= horizon || term.state.has_news(**node));
@@ -211,8 +236,8 @@ async fn expire(replica: Replica, proposer: Arc<Proposer>, commands: Vec<Command
             Command::Expire(node) => {
                 tracing::warn!(?node, "a node has been silent for too long; its replicas are lost")
             }
-            Command::Park(disk) => {
-                tracing::warn!(?disk, "a disk is silent; its replicas are kept until it is back")
+            Command::Park(node) => {
+                tracing::warn!(?node, "a node is silent; its replicas are kept until it is back")
             }
             _ => {}
         }

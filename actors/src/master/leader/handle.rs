@@ -22,7 +22,7 @@ pub(in crate::master) enum Message {
     Release(Vec<(Ticket, u64)>, Sender<()>),
     NodeBeat { beat: NodeBeat, hold: bool, reply: Sender<Orders> },
     KeptWaiting(NodeId),
-    Resuming(NodeId, Sender<()>),
+    Returning(NodeId, Sender<()>),
     ClientBeat { beat: ClientBeat, wants_map: bool, reply: Sender<(Pulse, bool)> },
     TakeRepairs(NodeId, Sender<Vec<Job>>),
     Nodes(Sender<Vec<NodeReport>>),
@@ -74,9 +74,9 @@ impl LeaderHandle {
         }
     }
 
-    /// Restarts the timer of a disk that is back, and makes the disk compare its inventory.
-    pub async fn hear_disk(&self, disk: NodeId) -> Answer<()> {
-        self.ask(|reply| Message::Resuming(disk, reply)).await
+    /// Restarts the timer of a node that is back, and makes the node compare its inventory.
+    pub async fn hear_return(&self, node: NodeId) -> Answer<()> {
+        self.ask(|reply| Message::Returning(node, reply)).await
     }
 
     /// With whether the client may have the map that it wants.

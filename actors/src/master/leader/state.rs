@@ -91,7 +91,14 @@ impl LeaderState {
         let members = catalog.nodes().filter(|(id, ..)| catalog.is_member(*id)).map(|(id, info, _)| {
             let (used, suspect) = self.liveness.node_health(id, now);
             let keeps_own_writes = self.turnover.keeps_own_writes(id);
-            NodeReport { id, info: info.clone(), used, suspect, keeps_own_writes, drain: self.drain(catalog, id) }
+            NodeReport {
+                id,
+                info: info.clone(),
+                used,
+                suspect,
+                keeps_own_writes,
+                drain: self.drain(catalog, id),
+            }
         });
         members.collect()
     }
@@ -99,7 +106,7 @@ impl LeaderState {
     /// Plans repairs, and returns the commands that end whoever has been silent for too long.
     pub fn tick(&mut self, catalog: &Catalog, now: Millis, seed: u64) -> Vec<Command> {
         self.repairs.plan(catalog, |node| self.liveness.node_health(node, now), seed);
-        self.frees.retain(|node| catalog.is_member(node) || catalog.floor(node).is_some());
+        self.frees.retain(|node| catalog.is_kept(node));
         self.turnover.tick(catalog);
         let commands = self.liveness.tick(catalog, now);
         let members: Vec<_> =

@@ -31,6 +31,15 @@ impl NodeService {
         Ok(orders)
     }
 
+    async fn take_back(&self, node: NodeId, command: Command) -> Answer<Outcome> {
+        // The node's timer is reset first, so that it does not expire.
+        self.0.leader.hear_return(node).await?;
+        let outcome = self.0.proposer.take_back(command).await?;
+        // An audit is forced afterwards, since frees were not queued meanwhile.
+        self.0.leader.hear_return(node).await.map_err(|_| MasterError::OutcomeUnknown)?;
+        Ok(outcome)
+    }
+
     fn standings(&self, node: NodeId, claims: &[Claim]) -> Vec<Option<Standing>> {
         let catalog = self.0.replica.catalog();
         claims.iter().map(|claim| catalog.standing(node, claim.id)).collect()
@@ -44,7 +53,7 @@ impl NodeControlRpc for NodeService {
     }
 
     async fn heartbeat(self, _: Context, beat: NodeBeat) -> Answer<Option<Orders>> {
-        // The node discards its data on this answer, so it must not come from a stale catalog.
+        // The node may discard its data on this answer, so it must not come from a stale catalog.
         if !self.0.replica.catalog().is_member(beat.node)
             && !self.0.read(|catalog| Ok(catalog.is_member(beat.node))).await?
         {
@@ -124,12 +133,12 @@ impl NodeControlRpc for NodeService {
 
     async fn resume(self, _: Context, disk: NodeId, floor: u32, info: NodeInfo) -> Answer<Outcome> {
         info.check().map_err(MasterError::Invalid)?;
-        // Reset the disk's timer before resuming, so that it does not expire.
-        self.0.leader.hear_disk(disk).await?;
-        let outcome = self.0.proposer.resume(disk, floor, info).await?;
-        // Force an audit afterwards, since frees were not queued meanwhile.
-        self.0.leader.hear_disk(disk).await.map_err(|_| MasterError::OutcomeUnknown)?;
-        Ok(outcome)
+        self.take_back(disk, Command::Resume { disk, floor, info }).await
+    }
+
+    async fn rejoin(self, _: Context, node: NodeId, epoch: u64, info: NodeInfo) -> Answer<Outcome> {
+        info.check().map_err(MasterError::Invalid)?;
+        self.take_back(node, Command::Rejoin { node, epoch, info }).await
     }
 
     async fn extents(self, _: Context, disk: NodeId, from: u32) -> Answer<(Vec<Extent>, Option<u32>)> {
