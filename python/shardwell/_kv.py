@@ -8,6 +8,8 @@ from typing import Any, Self, Unpack
 
 from . import _native
 from ._options import PutOptions, to_options
+from ._prompts import listed, to_prompt
+from ._routing import Route, to_route
 from ._store import Store
 from ._views import is_torch, view_of
 from .errors import InvalidArgumentError, ShardwellError
@@ -30,20 +32,6 @@ def nested(tensors: Any) -> list[list[Any]]:
     """One tensor, a list of them or a list of lists, as the last."""
     items = tensors if isinstance(tensors, list | tuple) else [tensors]
     return [list(item) if isinstance(item, list | tuple) else [item] for item in items]
-
-
-def _listed(numbers: Any) -> Any:
-    if isinstance(numbers, list):
-        return numbers
-    return numbers.tolist() if hasattr(numbers, "tolist") else list(numbers)
-
-
-def _prompt(tokens: Any, salt: str | bytes) -> tuple[bytes, bytes]:
-    try:
-        packed = _native.pack_tokens(_listed(tokens))
-    except (OverflowError, TypeError) as error:
-        raise InvalidArgumentError(f"tokens are one row of numbers from 0 to 2**32 - 1: {error}") from None
-    return packed, salt.encode() if isinstance(salt, str) else salt
 
 
 class KVLoad:
@@ -138,7 +126,11 @@ class KVCache:
 
     def lookup(self, tokens: Any, *, salt: str | bytes = "") -> int:
         """How many of the first tokens are cached, with the heads of all ranks. It takes one trip."""
-        return self._cache.lookup(self._client, _prompt(tokens, salt))
+        return self._cache.lookup(self._client, to_prompt(tokens, salt))
+
+    def route(self, tokens: Any, *, salt: str | bytes = "") -> Route:
+        """How many of those tokens each host holds. It makes no chunk recent."""
+        return to_route(_native.route_kv(self._client, self._cache, to_prompt(tokens, salt)))
 
     def save(self, tokens: Any, blocks: Any, *, salt: str | bytes = "", **options: Unpack[PutOptions]) -> int:
         """Stores the whole chunks that are not stored yet, and returns how many tokens they have."""
@@ -159,7 +151,7 @@ class KVCache:
 
     def load(self, tokens: Any, blocks: Any, *, salt: str | bytes = "") -> int:
         """Fills the blocks of the longest cached prefix, and returns its length."""
-        prompt, tables = _prompt(tokens, salt), self._tables(blocks)
+        prompt, tables = to_prompt(tokens, salt), self._tables(blocks)
         return self._cache.restore(self._client, prompt, tables, self._current_stream())
 
     def start_load(
@@ -168,7 +160,7 @@ class KVCache:
         """Finds the prefix now, and loads it in the background, first layer first."""
         if layers_at_once < 1:
             raise InvalidArgumentError(f"layers_at_once cannot be {layers_at_once}")
-        prompt, tables = _prompt(tokens, salt), self._tables(blocks)
+        prompt, tables = to_prompt(tokens, salt), self._tables(blocks)
         length, job = self._cache.start_load(self._client, prompt, tables, layers_at_once, self._fence())
         load = KVLoad(length, self.layers)
         load._job = job
@@ -179,7 +171,7 @@ class KVCache:
     ) -> Callable[[int | None], int]:
         if "group" in options:
             raise InvalidArgumentError("KV chunks are grouped by their layout, and take no group")
-        arguments = _prompt(tokens, salt), self._tables(blocks), to_options(False, **options)
+        arguments = to_prompt(tokens, salt), self._tables(blocks), to_options(False, **options)
         return lambda stream: self._cache.save(self._client, *arguments, stream)
 
     def _check_memory(self) -> None:
@@ -189,7 +181,7 @@ class KVCache:
     def _tables(self, blocks: Any) -> list[list[int]]:
         self._check_memory()
         # Copies, since the engine goes on changing its own.
-        return [list(_listed(table)) for table in (blocks if self._grouped else [blocks])]
+        return [list(listed(table)) for table in (blocks if self._grouped else [blocks])]
 
     def _current_stream(self) -> int | None:
         gpu, stream = self._sample.device, self._sample.stream

@@ -17,6 +17,7 @@ from ._events import Events
 from ._lease import Lease
 from ._options import PutOptions, to_options
 from ._parallel import Shard
+from ._prompts import to_prompt
 from ._publish import Background, next_items, rooms_within, to_items
 from ._reader import Reader
 from ._reports import Stat, Statistics, Traffic, VersionInfo, to_stat, to_statistics
@@ -383,6 +384,10 @@ class Store(Reader):
         It takes one trip, and neither leases a key nor makes it recent.
         """
         return to_route(_native.route(self._client, key_list(keys)))
+
+    def route_prompt(self, model: str, tokens: Any, *, salt: str | bytes = "") -> Route:
+        """`route` in tokens, for a request to the running engines that serve a model under this name."""
+        return to_route(_native.route_prompt(self._client, model, to_prompt(tokens, salt)))
 
     def status(self) -> dict[str, Any]:
         """The cluster as its leader sees it, in the form that `shardwell status --json` prints."""

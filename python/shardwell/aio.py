@@ -271,6 +271,7 @@ class AsyncStore(_Async[Store], _AsyncReader):
     stat = _threaded(Store.stat)
     batch_stat = _threaded(Store.batch_stat)
     route = _threaded(Store.route)
+    route_prompt = _threaded(Store.route_prompt)
     status = _threaded(Store.status)
 
 

@@ -73,6 +73,38 @@ struct Offload(offload::Offload);
 #[pyclass(frozen, module = "shardwell._native")]
 struct Lookup(Mutex<offload::Lookup>);
 
+#[pyclass(frozen, module = "shardwell._native")]
+struct ChunkWatch(offload::ChunkWatch);
+
+#[pymethods]
+impl ChunkWatch {
+    fn add(
+        &self,
+        py: Python<'_>,
+        stages: Vec<PyBackedBytes>,
+        prompt: PyPrompt,
+    ) -> PyResult<Vec<Option<u64>>> {
+        self.0.add(&to_stages(&stages)?, &to_prompt(prompt)).map_err(|error| exception(py, &error))
+    }
+
+    /// `(id, where it was, where it is)`
+    fn take(&self) -> Vec<(u64, Option<&'static str>, Option<&'static str>)> {
+        let name = |residence| match residence {
+            offload::Residence::Memory => "memory",
+            offload::Residence::Disk => "disk",
+        };
+        self.0
+            .take()
+            .into_iter()
+            .map(|change| (change.id, change.before.map(name), change.now.map(name)))
+            .collect()
+    }
+
+    fn clear(&self) {
+        self.0.clear();
+    }
+}
+
 #[pymethods]
 impl Offload {
     /// With a `token` the store is an embedded one, to which the environment's TLS settings do not apply.
@@ -131,6 +163,10 @@ impl Offload {
         let save =
             Save { prompt: to_prompt(prompt), tables, overwrite, after: after.map(|fence| fence.0.clone()) };
         KvJob(self.0.save(cache.shared.clone(), save))
+    }
+
+    fn watch(&self, py: Python<'_>) -> PyResult<ChunkWatch> {
+        self.0.watch().map(ChunkWatch).map_err(|error| exception(py, &error))
     }
 
     fn reset(&self) {
@@ -199,5 +235,6 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(available_memory, module)?)?;
     crate::classes::add_class::<EmbeddedStore>(module)?;
     crate::classes::add_class::<Offload>(module)?;
+    crate::classes::add_class::<ChunkWatch>(module)?;
     crate::classes::add_class::<Lookup>(module)
 }

@@ -7,12 +7,15 @@ use crate::{
     arguments::{PyKey, bounded, duration, key_text},
     classes::add_class,
     client::Client,
+    kv::{KvCache, with_prompt},
     reports,
 };
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     add_class::<Events>(module)?;
-    module.add_function(wrap_pyfunction!(route, module)?)
+    module.add_function(wrap_pyfunction!(route, module)?)?;
+    module.add_function(wrap_pyfunction!(route_prompt, module)?)?;
+    module.add_function(wrap_pyfunction!(route_kv, module)?)
 }
 
 /// `(node, host, tier)`
@@ -83,8 +86,23 @@ impl Events {
     }
 }
 
-/// As JSON.
+/// As JSON, like the next two.
 #[pyfunction]
 fn route(py: Python<'_>, client: &Client, keys: Vec<PyKey>) -> PyResult<String> {
     Ok(reports::json(&client.run(py, async |client| client.route(keys).await)?))
+}
+
+#[pyfunction]
+fn route_prompt(py: Python<'_>, client: &Client, model: &str, prompt: (&[u8], &[u8])) -> PyResult<String> {
+    let route =
+        with_prompt(prompt, |prompt| client.run(py, async |client| client.route_prompt(model, prompt).await));
+    Ok(reports::json(&route?))
+}
+
+#[pyfunction]
+fn route_kv(py: Python<'_>, client: &Client, cache: &KvCache, prompt: (&[u8], &[u8])) -> PyResult<String> {
+    let cache = cache.shared.cache();
+    let route =
+        with_prompt(prompt, |prompt| client.run(py, async |client| client.route_kv(cache, prompt).await));
+    Ok(reports::json(&route?))
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use shardwell_store::{Key, limits::MAX_BATCH};
 use tokio::time::Instant;
 
-use super::{Config, opened::OpenedSteps, weights::state::WeightsState};
+use super::{Config, kv::route::KnownModels, opened::OpenedSteps, weights::state::WeightsState};
 use crate::{
     Error, Result, Transport,
     cluster::{LeaderClient, masters_of_node},
@@ -38,6 +38,7 @@ struct Lifetime {
     /// Whether the last write found one of its keys stored already.
     last_write_repeated: AtomicBool,
     opened_steps: OpenedSteps,
+    known_models: KnownModels,
     weights: WeightsState,
     background: Mutex<Option<(Heartbeat, Embedded)>>,
 }
@@ -100,6 +101,7 @@ impl ClientCore {
             is_closed: false.into(),
             last_write_repeated: false.into(),
             opened_steps: OpenedSteps::default(),
+            known_models: KnownModels::default(),
             weights,
             background: Mutex::new(Some((heartbeat, embedded))),
         };
@@ -117,6 +119,10 @@ impl ClientCore {
 
     pub fn opened_steps(&self) -> &OpenedSteps {
         &self.lifetime.opened_steps
+    }
+
+    pub fn known_models(&self) -> &KnownModels {
+        &self.lifetime.known_models
     }
 
     pub fn weights(&self) -> &WeightsState {

@@ -85,8 +85,26 @@ impl CatalogClient {
         self.leader.call(request!(Client::CloseSession { beat: self.session.beat(report) }), deadline).await
     }
 
-    pub async fn report_engine(&self, activity: ModelActivity, deadline: Instant) -> Result<()> {
-        self.leader.call(request!(Client::ReportEngine { reporter: self.writer(), activity }), deadline).await
+    /// `kind` says how the engine names its chunks.
+    pub async fn report_engine(
+        &self,
+        activity: ModelActivity,
+        kind: Option<Vec<u8>>,
+        deadline: Instant,
+    ) -> Result<()> {
+        let kind = kind.map(|kind| (self.namespace().clone(), kind));
+        self.leader
+            .call(request!(Client::ReportEngine { reporter: self.writer(), activity, kind }), deadline)
+            .await
+    }
+
+    pub async fn engine_kinds(&self, model: &str, deadline: Instant) -> Result<Vec<Vec<u8>>> {
+        self.leader
+            .call(
+                request!(Client::EngineKinds { namespace: self.namespace().clone(), model: model.into() }),
+                deadline,
+            )
+            .await
     }
 
     pub async fn lookup(

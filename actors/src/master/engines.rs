@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwell_store::{Millis, WriterId, limits::MAX_NAME_BYTES};
+use shardwell_store::{Millis, Namespace, WriterId, limits::MAX_NAME_BYTES};
 
 use crate::{
     monitor::ModelActivity,
@@ -14,6 +14,9 @@ use crate::{
 const FORGET_AFTER: Millis = 30_000;
 const MAX_REPORTERS: usize = 1 << 16;
 const MAX_MODELS_SHOWN: usize = 1024;
+const MAX_KIND_BYTES: usize = 16 << 10;
+/// A routing query looks a prompt up for each.
+const MAX_KINDS_SHOWN: usize = 4;
 const MAX_COUNTS: usize = 64;
 const MAX_COUNT_NAME_BYTES: usize = 64;
 
@@ -21,11 +24,19 @@ const MAX_COUNT_NAME_BYTES: usize = 64;
 pub(super) struct Engines {
     /// Each process's latest report, and when it came.
     reports: BTreeMap<WriterId, (ModelActivity, Millis)>,
+    /// How each of those names its chunks, if it has said.
+    kinds: BTreeMap<WriterId, (Namespace, Vec<u8>)>,
     next_sweep: Millis,
 }
 
 impl Engines {
-    pub fn hear(&mut self, reporter: WriterId, activity: ModelActivity, now: Millis) -> Answer<()> {
+    pub fn hear(
+        &mut self,
+        reporter: WriterId,
+        activity: ModelActivity,
+        kind: Option<(Namespace, Vec<u8>)>,
+        now: Millis,
+    ) -> Answer<()> {
         let ModelActivity { model, counts } = &activity;
         let has_long_name = counts.keys().any(|name| name.len() > MAX_COUNT_NAME_BYTES);
         if model.len() > MAX_NAME_BYTES || counts.len() > MAX_COUNTS || has_long_name {
@@ -34,8 +45,14 @@ impl Engines {
                  to {MAX_COUNT_NAME_BYTES}"
             )));
         }
+        if kind.as_ref().is_some_and(|(_, kind)| kind.len() > MAX_KIND_BYTES) {
+            return Err(MasterError::Invalid(format!(
+                "an engine's description is limited to {MAX_KIND_BYTES} bytes"
+            )));
+        }
         if now >= self.next_sweep {
             self.reports.retain(|_, (_, heard)| now < *heard + FORGET_AFTER);
+            self.kinds.retain(|reporter, _| self.reports.contains_key(reporter));
             self.next_sweep = now + FORGET_AFTER;
         }
         if self.reports.len() == MAX_REPORTERS && !self.reports.contains_key(&reporter) {
@@ -44,7 +61,23 @@ impl Engines {
             )));
         }
         self.reports.insert(reporter, (activity, now));
+        self.kinds.remove(&reporter);
+        self.kinds.extend(kind.map(|kind| (reporter, kind)));
         Ok(())
+    }
+
+    /// The commonest first.
+    pub fn kinds(&self, namespace: &Namespace, model: &str, now: Millis) -> Vec<Vec<u8>> {
+        let mut counts = BTreeMap::<_, usize>::new();
+        for (reporter, (space, kind)) in &self.kinds {
+            let (activity, heard) = &self.reports[reporter];
+            if space == namespace && activity.model == model && now < heard + FORGET_AFTER {
+                *counts.entry(kind).or_default() += 1;
+            }
+        }
+        let mut counts = Vec::from_iter(counts);
+        counts.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
+        counts.into_iter().take(MAX_KINDS_SHOWN).map(|(kind, _)| kind.clone()).collect()
     }
 
     pub fn by_model(&self, now: Millis) -> Vec<ModelActivity> {
@@ -76,9 +109,9 @@ mod tests {
         let mut engines = Engines::default();
         for (reporter, model, loads, now) in [(1, "a", 2, 0), (1, "a", 5, 9), (2, "a", 10, 0), (3, "b", 1, 9)]
         {
-            engines.hear(WriterId(reporter), activity(model, loads), now).unwrap();
+            engines.hear(WriterId(reporter), activity(model, loads), None, now).unwrap();
         }
-        assert!(engines.hear(WriterId(4), activity(&"x".repeat(2000), 1), 9).is_err());
+        assert!(engines.hear(WriterId(4), activity(&"x".repeat(2000), 1), None, 9).is_err());
         assert_eq!(engines.by_model(9), [activity("a", 15), activity("b", 1)]);
         assert_eq!(engines.by_model(FORGET_AFTER), [activity("a", 5), activity("b", 1)]);
     }

@@ -8,6 +8,7 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 use shardwell_store::Touch;
+use shardwell_transport::codec;
 
 use super::{
     OffloadConfig,
@@ -209,8 +210,9 @@ impl Connection {
     fn report(&self, store: &Blocking) {
         let activity =
             ModelActivity { model: self.config.model.clone(), counts: self.counts.lock().totals() };
+        let kind = self.model.lock().as_ref().and_then(|model| codec::encode(model).ok());
         let reported =
-            self.call(store, async |call| call.catalog.report_engine(activity, call.deadline).await);
+            self.call(store, async |call| call.catalog.report_engine(activity, kind, call.deadline).await);
         if let Err(Error::Unavailable(_)) = reported {
             // The probe spares the next request a timeout.
             self.probe(store);

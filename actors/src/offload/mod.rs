@@ -14,6 +14,7 @@ mod load;
 mod parts;
 mod save;
 mod tensors;
+mod watch;
 
 use std::{
     collections::BTreeMap,
@@ -29,6 +30,7 @@ use rayon_core::ThreadPool;
 pub use save::Save;
 use shardwell_store::limits::MAX_NAME_BYTES;
 pub use tensors::KvTensors;
+pub use watch::{ChunkChange, ChunkWatch, Residence};
 
 use self::{
     connection::Connection,
@@ -180,6 +182,11 @@ impl Offload {
             finish(connection, Operation::Save, is_admitted, began, running);
         });
         job
+    }
+
+    /// Starts to follow the catalog's events, for chunks that the engine then names.
+    pub fn watch(&self) -> Result<ChunkWatch> {
+        ChunkWatch::start(self.connection.clone())
     }
 
     /// Hides all that is stored now from this engine's lookups. Other engines still find it.

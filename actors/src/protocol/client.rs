@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shardwell_raft::MasterInfo;
 use shardwell_store::{
-    Found, Key, Millis, NodeId, NodeInfo, Object, SessionId, Ticket, Touch, WriterId,
+    Found, Key, Millis, Namespace, NodeId, NodeInfo, Object, SessionId, Ticket, Touch, WriterId,
     catalog::{Copied, Cursor, EventPage, Interest, Mode, Outcome, Put, RequestId, Reserved},
     liveness::Progress,
     models,
@@ -24,8 +24,14 @@ pub(crate) trait ClientRpc {
     async fn open_session(nonce: u32) -> Answer<SessionId>;
     async fn heartbeat(beat: ClientBeat, wants_map: bool) -> Answer<Pulse>;
     async fn close_session(beat: ClientBeat) -> Answer<()>;
-    /// An engine's process reports its totals so far.
-    async fn report_engine(reporter: WriterId, activity: ModelActivity) -> Answer<()>;
+    /// An engine's process reports its totals so far, and how it names its chunks. Only clients read that description.
+    async fn report_engine(
+        reporter: WriterId,
+        activity: ModelActivity,
+        kind: Option<(Namespace, Vec<u8>)>,
+    ) -> Answer<()>;
+    /// The descriptions that a model's engines have reported, the commonest first.
+    async fn engine_kinds(namespace: Namespace, model: String) -> Answer<Vec<Vec<u8>>>;
 
     /// Answers for as many of the first keys as fit in one reply.
     async fn lookup(keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>>;

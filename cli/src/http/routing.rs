@@ -9,7 +9,7 @@ use axum::{
     routing::post,
 };
 use serde::Deserialize;
-use shardwell::{Error, Route};
+use shardwell::{Error, Prompt, Route};
 
 use super::context::{Answer, Context, Shared};
 
@@ -21,7 +21,10 @@ const MAX_BODY_BYTES: usize = 16 << 20;
 struct Question {
     #[serde(default)]
     namespace: String,
-    keys: Vec<String>,
+    keys: Option<Vec<String>>,
+    model: Option<String>,
+    token_ids: Option<Vec<u32>>,
+    cache_salt: Option<String>,
 }
 
 pub fn routes() -> Router<Arc<Context>> {
@@ -33,5 +36,15 @@ async fn route(State(context): Shared, body: Bytes) -> Answer<Json<Route>> {
     let question: Question = serde_json::from_slice(&body)
         .map_err(|error| Error::InvalidArgument(format!("the question: {error}")))?;
     let client = context.client().await?.in_namespace(&question.namespace)?;
-    Ok(Json(client.route(question.keys).await?))
+    Ok(Json(match question {
+        Question { keys: Some(keys), model: None, token_ids: None, cache_salt: None, .. } => {
+            client.route(keys).await?
+        }
+        Question { keys: None, model: Some(model), token_ids: Some(tokens), cache_salt, .. } => {
+            let mut prompt = Prompt::new(&tokens);
+            prompt.salt = cache_salt.as_deref().unwrap_or_default().as_bytes();
+            client.route_prompt(&model, prompt).await?
+        }
+        _ => Err(Error::InvalidArgument("the question needs either keys, or a model and token_ids".into()))?,
+    }))
 }

@@ -100,6 +100,9 @@ class ShardwellConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.hear(connector_output.finished_recving, connector_output.kv_connector_worker_meta)
 
+    def take_events(self) -> list[Any]:
+        return self._scheduler.take_events()
+
     def has_pending_push_work(self) -> bool:
         return self._scheduler.needs_steps()
 

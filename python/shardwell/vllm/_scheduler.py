@@ -14,6 +14,7 @@ from . import _worker
 from ._adapters import Adapters
 from ._embedded import start_embedded
 from ._engine import ask_workers, find_core
+from ._events import Events
 from ._holds import Holds
 from ._idle import IdleSteps
 from ._messages import Load, Orders, Prompt, Report, Save, Take
@@ -55,6 +56,7 @@ class _Attempt:
     is_admitted: bool = False
     may_save: bool = False
     saved_chunks: int | None = None
+    watched_chunks: int = 0
 
     def poll(self, patience: float) -> bool:
         if self.lookup and (answer := self.lookup.poll(patience)):
@@ -91,14 +93,15 @@ class Scheduler:
             ask_workers(core, _worker.join_embedded, place)
         self.store = settings.connect(config.model_config.served_model_name, None, place)
         self.store.count_engine()
+        self._announced = b""
+        wants_events = config.kv_events_config and config.kv_events_config.enable_kv_cache_events
+        self._events = Events(core, self.store, self._stages, groups, chunk) if wants_events else None
         self._scope = Scope(
             config,
             settings.weights_version,
             next(filter(None, (worker.obstacle for worker in workers)), None),
             lambda: ask_workers(core, _worker.digest_weights),
-            lambda scope: self.store.describe(
-                self._stages, scope if self._hashes.follow_from_tokens else None, chunk
-            ),
+            self._on_scope,
         )
 
         self._follows_steps = getattr(config.weight_transfer_config, "backend", None) == "shardwell"
@@ -128,6 +131,9 @@ class Scheduler:
 
     def take_counts(self) -> dict[str, int]:
         return self.store.take_counts()
+
+    def take_events(self) -> list[Any]:
+        return self._events.take() if self._events else []
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many more tokens can be loaded, or None if that is not known yet."""
@@ -219,9 +225,12 @@ class Scheduler:
     def reset(self) -> None:
         self._release_blocks()
         self.store.reset()
+        self._retract_events()
         self._scope.generation += 1
 
     def close(self) -> None:
+        if self._events:
+            self._events.close()
         self._adapters.close()
         self.store.close()
         if self._embedded:
@@ -285,6 +294,9 @@ class Scheduler:
         wanted = request.num_tokens if self._settings.save_decoded else request.num_prompt_tokens
         computed = min(wanted, request.num_computed_tokens + step.num_scheduled_tokens[name])
         chunks = min(computed // self._chunk, self._hashes.count(request))
+        if self._events and chunks > attempt.watched_chunks:
+            self._events.watch(request, Prompt(attempt.prompt.scope, self._hashes.of(request, chunks)))
+            attempt.watched_chunks = chunks
         states = step.kv_connector_block_state.boundary_state_offloads.get(name, ())
         if (chunks > attempt.saved_chunks or states) and self._saves.share() < _MOST_HELD:
             # A recurrent group's table changes as the request goes on, so vLLM names the states to keep.
@@ -315,6 +327,16 @@ class Scheduler:
         if self._offers is not None and self._offers.holds:
             ask_workers(self._core, _worker.withdraw_parts, self._offers.holds.next_number)
             self._offers.forget_all()
+
+    def _retract_events(self) -> None:
+        if self._events:
+            self._events.clear()
+
+    def _on_scope(self, scope: bytes) -> None:
+        self.store.describe(self._stages, scope if self._hashes.follow_from_tokens else None, self._chunk)
+        if scope != self._announced:
+            self._announced = scope
+            self._retract_events()
 
     def _meet_adapter(self, lora: Any) -> None:
         if self._adapters.meet(lora):
@@ -356,6 +378,8 @@ class Scheduler:
         is_reset = reset(*args, **kwargs)
         if is_reset:
             self._scope.note_local_reset()
+            # vLLM has told routers to forget all of this engine's tiers.
+            self._retract_events()
         # This caller waits for the digest, so that no request does. A sleeping engine has no weights.
         if not self._core.is_sleeping():
             self._scope.settle()

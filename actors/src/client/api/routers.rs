@@ -8,7 +8,8 @@ use super::Client;
 use crate::{
     Result,
     client::{
-        Event, EventOptions, Events, Route,
+        Event, EventOptions, Events, KvCache, Prompt, Route,
+        kv::route::{route_cache, route_model},
         routing::{self, PlainChain},
     },
 };
@@ -30,5 +31,15 @@ impl Client {
     pub async fn route(&self, keys: impl IntoIterator<Item = impl Into<Key>>) -> Result<Route> {
         let (call, keys) = self.core.begin_with_keys(keys)?;
         routing::route(call, keys, &PlainChain).await
+    }
+
+    /// Likewise in tokens, for a prompt to the running engines that serve a model under this name.
+    pub async fn route_prompt(&self, model: &str, prompt: Prompt<'_>) -> Result<Route> {
+        route_model(self.core.begin(0)?, self.core.known_models(), model, prompt).await
+    }
+
+    /// Likewise in tokens, for what [`save_kv`](Self::save_kv) has stored.
+    pub async fn route_kv(&self, cache: &KvCache, prompt: Prompt<'_>) -> Result<Route> {
+        route_cache(self.core.begin(0)?, cache, prompt).await
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod lookup;
 mod model;
 mod names;
 mod pages;
+pub(super) mod route;
 pub(crate) mod save;
 
 pub use cache::{KvCache, KvOptions};

@@ -32,8 +32,19 @@ impl KvNames {
         Self { identity: identity.into(), windows }
     }
 
-    pub(super) fn stacks(&self) -> usize {
+    /// Several stages as one, for counting prefixes. Its keys are of no use.
+    pub(super) fn of_all(stages: &[Self]) -> Self {
+        Self { identity: [0; 32], windows: stages.iter().flat_map(|stage| stage.windows.clone()).collect() }
+    }
+
+    pub(crate) fn stacks(&self) -> usize {
         self.windows.len()
+    }
+
+    /// The stacks that every longer prefix needs too, or all if there are none.
+    pub(crate) fn lasting_stacks(&self) -> Vec<usize> {
+        let has_any = self.windows.contains(&None);
+        (0..self.stacks()).filter(|stack| !has_any || self.windows[*stack].is_none()).collect()
     }
 
     pub(super) fn check_len(&self, chunks: usize) -> Result<()> {

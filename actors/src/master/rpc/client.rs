@@ -1,7 +1,7 @@
 use std::{sync::Arc, time::Duration};
 
 use shardwell_store::{
-    Found, Key, Millis, Object, SessionId, Ticket, Touch, WriterId,
+    Found, Key, Millis, Namespace, Object, SessionId, Ticket, Touch, WriterId,
     catalog::{
         Command, Copied, Cursor, EventPage, Interest, Mode, NodeState, Outcome, Put, Removal, RequestId,
         Reserved,
@@ -85,9 +85,20 @@ impl ClientRpc for ClientService {
         self.0.proposer.commit(command).await
     }
 
-    async fn report_engine(self, _: Context, reporter: WriterId, activity: ModelActivity) -> Answer<()> {
+    async fn report_engine(
+        self,
+        _: Context,
+        reporter: WriterId,
+        activity: ModelActivity,
+        kind: Option<(Namespace, Vec<u8>)>,
+    ) -> Answer<()> {
         self.0.replica.leading_term().ok_or(MasterError::NotLeader)?;
-        self.0.engines.lock().hear(reporter, activity, self.0.clock.now())
+        self.0.engines.lock().hear(reporter, activity, kind, self.0.clock.now())
+    }
+
+    async fn engine_kinds(self, _: Context, namespace: Namespace, model: String) -> Answer<Vec<Vec<u8>>> {
+        self.0.replica.leading_term().ok_or(MasterError::NotLeader)?;
+        Ok(self.0.engines.lock().kinds(&namespace, &model, self.0.clock.now()))
     }
 
     async fn lookup(self, _: Context, keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>> {
