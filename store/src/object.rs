@@ -154,6 +154,13 @@ impl Object {
         })
     }
 
+    /// Takes the replicas of an object with the same bytes as further ones, while there is room for them.
+    pub fn add_replicas_of(&mut self, same: &Object) {
+        if same.size == self.size && self.replicas().count() < MAX_REPLICAS.into() {
+            self.extents.extend_from_slice(&same.extents);
+        }
+    }
+
     /// What it counts for against a quota.
     pub(crate) fn charge(&self) -> u64 {
         self.size * u64::from(self.policy.replicas)

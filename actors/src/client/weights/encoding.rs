@@ -94,6 +94,11 @@ impl Encoding {
     }
 }
 
+/// The numbers of the chunks that a copy touches.
+pub(super) fn chunks_under(copy: &shardwell_tensor::StridedCopy) -> Range<u64> {
+    copy.object / CHUNK_BYTES..copy.object_end().div_ceil(CHUNK_BYTES)
+}
+
 /// The bytes of one chunk of so many.
 pub(super) fn chunk(number: u64, len: u64) -> Range<u64> {
     number * CHUNK_BYTES..len.min((number + 1) * CHUNK_BYTES)

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use shardwell_store::{Found, Key, Object, limits::MAX_REPLICAS, models};
+use shardwell_store::{Found, Key, Object, models};
 use shardwell_tensor::{DType, GeometryError, Origin, Region, TensorMeta, check_tiling};
 
 use super::encoding::{Edition, Encoding, Header};
@@ -174,11 +174,8 @@ fn merge(same: &[Arc<Shard>]) -> Arc<Shard> {
     let mut merged = same[0].clone();
     for other in same[1..].iter().filter(|other| other.encoding.is_none()).filter_map(|other| other.object())
     {
-        if let Some(object) = Arc::make_mut(&mut merged).found[0].as_mut().map(|found| &mut found.parts[0])
-            && other.size == object.size
-            && object.replicas().count() < MAX_REPLICAS.into()
-        {
-            object.extents.extend_from_slice(&other.extents);
+        if let Some(found) = &mut Arc::make_mut(&mut merged).found[0] {
+            found.parts[0].add_replicas_of(other);
         }
     }
     merged

@@ -18,7 +18,7 @@ use crate::{
         call::ClientCore,
         weights::{
             CHUNK_BYTES, PART_BYTES, SCRATCH_WAVE_BYTES, VersionInfo,
-            encoding::{Encoding, chunk},
+            encoding::{Encoding, chunk, chunks_under},
             manifest::Shard,
             padded, waves,
         },
@@ -101,7 +101,7 @@ async fn check(endpoint: &Endpoint, reads: &[Read<'_>]) -> Result<()> {
     let mut touched = BTreeMap::<_, BTreeMap<_, (&Arc<Shard>, Descriptor, Range<u64>, u64)>>::new();
     for Read { shard, copy, .. } in reads {
         let (descriptor, digests) = loan_of(shard)?;
-        for number in copy.object / CHUNK_BYTES..copy.object_end().div_ceil(CHUNK_BYTES) {
+        for number in chunks_under(copy) {
             let digest = *digests.get(number as usize).ok_or_else(Error::mismatched_answer)?;
             let entry = (shard, descriptor.clone(), chunk(number, shard.len()), digest);
             touched.entry(descriptor.endpoint()).or_default().insert((&shard.key, number), entry);

@@ -15,7 +15,6 @@ use futures::future::OptionFuture;
 use shardwell_store::{
     Found, Key, Medium, Object, Touch,
     catalog::{Mode, Outcome},
-    limits::MAX_REPLICAS,
     models,
 };
 use shardwell_tensor::StridedCopy;
@@ -32,8 +31,8 @@ use crate::{
         call::ClientCore,
         read::read,
         weights::{
-            CHUNK_BYTES, SCRATCH_WAVE_BYTES,
-            encoding::{Encoding, chunk},
+            SCRATCH_WAVE_BYTES,
+            encoding::{Encoding, chunk, chunks_under},
             manifest::Shard,
             padded, versions,
         },
@@ -136,16 +135,18 @@ fn is_near(shard: &Shard, peers: &Peers, own_host: &str) -> bool {
 fn into_chunks<'r>(reads: Vec<Read<'r>>, direct: &mut Vec<Read<'r>>) -> VecDeque<Chunk<'r>> {
     let mut chunks = BTreeMap::<_, Chunk<'r>>::new();
     for read in reads {
-        for number in read.copy.object / CHUNK_BYTES..read.copy.object_end().div_ceil(CHUNK_BYTES) {
+        for number in chunks_under(&read.copy) {
             let (shard, range) = (read.shard.clone(), chunk(number, read.shard.len()));
-            let mut digest = [0; 16];
-            blake3::Hasher::new()
-                .update(shard.key.as_bytes())
-                .update(&number.to_le_bytes())
-                .finalize_xof()
-                .fill(&mut digest);
-            let blank = Chunk { shard, range: range.clone(), reads: Vec::new(), digest };
-            let chunk = chunks.entry((read.shard.key.clone(), number)).or_insert(blank);
+            let blank = || {
+                let mut digest = [0; 16];
+                blake3::Hasher::new()
+                    .update(shard.key.as_bytes())
+                    .update(&number.to_le_bytes())
+                    .finalize_xof()
+                    .fill(&mut digest);
+                Chunk { shard, range: range.clone(), reads: Vec::new(), digest }
+            };
+            let chunk = chunks.entry((read.shard.key.clone(), number)).or_insert_with(blank);
             read.copy.clip(range.clone(), &mut |copy| {
                 chunk.reads.push(Read {
                     copy: StridedCopy { object: copy.object - range.start, ..copy },
@@ -329,10 +330,6 @@ fn merge(found: &[Option<Found>], len: u64) -> Option<Found> {
     let mut objects =
         copies.flat_map(|found| &found.parts).filter(|object| object.size == len && object.tensor.is_none());
     let mut merged: Object = objects.next()?.clone();
-    for other in objects {
-        if merged.replicas().count() < MAX_REPLICAS.into() {
-            merged.extents.extend_from_slice(&other.extents);
-        }
-    }
+    objects.for_each(|other| merged.add_replicas_of(other));
     Some(Found { version: 1, parts: [merged].into() })
 }
