@@ -23,6 +23,7 @@ VARIANTS = [
     [],
     ["node.rdma.resource=rdma/shared", "node.diskPath=/ssd", "master.settings.max-keys=20000000"],
     ["node.rdma.privileged=true", "node.settings.grace=5m"],
+    ["node.memoryPath=/dev/hugepages/kv", "node.resources.limits.hugepages-2Mi=9Gi"],
     ["node.socketPath=", "node.hostNetwork=false"],
 ]
 
@@ -57,6 +58,7 @@ def test_the_chart_renders_settings_that_the_program_takes():
     objects = render(
         "token.existingSecret=own",
         "node.diskPath=/ssd",
+        "node.memoryPath=/mnt/kv",
         "node.settings.disk-size=1TiB",
         "master.settings.max-keys=20000000",
     )
@@ -204,6 +206,15 @@ def test_a_node_with_rdma_gets_a_device_and_keeps_only_the_right_to_lock_memory(
 
 
 @needs_helm
+def test_a_nodes_memory_is_kept_on_its_host_only_if_that_is_asked_for():
+    assert "SHARDWELL_MEMORY_DIR" not in variables_of(render()["DaemonSet"])
+    nodes = render("node.memoryPath=/mnt/kv")["DaemonSet"]
+    pod, directory = nodes["spec"]["template"]["spec"], variables_of(nodes)["SHARDWELL_MEMORY_DIR"]
+    assert host_paths(pod)[directory] == "/mnt/kv"
+    assert pod["initContainers"][0]["command"] == ["chown", "10051", directory, "/run/shardwell"]
+
+
+@needs_helm
 def test_the_chart_listens_on_every_address_family():
     for kind in "StatefulSet", "DaemonSet":
         variables = variables_of(render()[kind])
@@ -229,6 +240,13 @@ def test_the_units_and_their_config_file_are_understood(role):
         .replace("--token-file ${CREDENTIALS_DIRECTORY}/token", "")
         .split()
     )
+
+
+def test_the_config_files_optional_setting_is_understood(tmp_path):
+    text, count = re.subn(r"# (memory-dir = )", r"\1", (ROOT / "deploy/systemd/shardwell.toml").read_text())
+    (tmp_path / "shardwell.toml").write_text(text)
+    assert count == 1
+    assert_understood(["node", "--config", tmp_path / "shardwell.toml"])
 
 
 def test_the_licence_check_reads_expressions():

@@ -30,6 +30,9 @@ master:
 node:
   # What each host lends. It counts against the pod's memory.
   memory: 8GiB
+  # A directory on each host's tmpfs or hugetlbfs, in which that memory and its objects outlast the pod. It is given to
+  # user 10051, and each release needs its own. See "Warm restarts" in docs/deployment.md for what it changes.
+  memoryPath: ""
   # A directory on each host for the node's socket. Pods that mount it can map the node's memory. It is made if need
   # be, and given to user 10051. With "", only pods on the host's network can.
   socketPath: /run/shardwell

@@ -7,6 +7,7 @@
 {{- /* The directories that the node's user is given. */}}
 {{- $owned := dict }}
 {{- with $node.socketPath }}{{ $_ := set $owned "sockets" (dict "host" . "pod" "/run/shardwell") }}{{ end }}
+{{- with $node.memoryPath }}{{ $_ := set $owned "memory" (dict "host" . "pod" "/memory") }}{{ end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -77,6 +78,9 @@ spec:
             - {name: SHARDWELL_HTTP, value: "[::]:{{ $node.httpPort }}"}
             - {name: SHARDWELL_MEMORY, value: {{ quote $node.memory }}}
             - {name: SHARDWELL_ANY_USER, value: "true"}
+            {{- if $node.memoryPath }}
+            - {name: SHARDWELL_MEMORY_DIR, value: /memory}
+            {{- end }}
             {{- if $node.diskPath }}
             - {name: SHARDWELL_DISK, value: /disk}
             {{- end }}
