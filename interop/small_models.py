@@ -40,7 +40,7 @@ SHARED_MODELS = {
         "sliding_window": None,
         "rope_parameters": _SCALED | {"rope_type": "linear"},
     },
-    "qwen2": {"kind": "qwen2", "tie_word_embeddings": True},
+    "qwen2": {"kind": "qwen2", "num_hidden_layers": 11, "tie_word_embeddings": True},
     "qwen3": {"kind": "qwen3", "head_dim": 128, "rope_parameters": _SHORTER | {"rope_type": "yarn"}},
 }
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.model_executor.models.utils import extract_layer_index
 
 from .. import _native
 from .._engines import identity
@@ -30,6 +31,9 @@ def obstacle(config: Any, groups: list[Group], model: Any) -> str | None:
     )
     if len(groups) > 1 or groups[0].window or is_packed:
         return "not all of its layers have plain attention"
+    # A chunk has the layers in this order, and carries no names.
+    if [extract_layer_index(name) for name in groups[0].specs] != list(range(len(specs))):
+        return "vLLM does not list its layers in their order"
     for backend in get_current_attn_backends(config, list(groups[0].specs)):
         if not getattr(backend, "has_plain_pages", backend.get_name() in _PLAIN_BACKENDS):
             return f"{backend.get_name()} arranges pages in its own way"
