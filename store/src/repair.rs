@@ -51,6 +51,10 @@ impl Worth {
     }
 }
 
+/// Promotions from a disk take at most one part in this many of the memory at a time, so that they do not push each other
+/// out. What is beyond that is read from the disk.
+pub const PROMOTION_SHARE: u64 = 4;
+
 impl Job {
     /// Copies one of an object's replicas to the other tier of its process.
     pub fn change_tier(key: Key, object: &Object, replica: &[Extent]) -> Self {

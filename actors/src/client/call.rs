@@ -11,10 +11,10 @@ use std::{
 
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use shardwell_store::{Key, limits::MAX_BATCH};
+use shardwell_store::{Found, Key, limits::MAX_BATCH};
 use tokio::time::Instant;
 
-use super::{Config, kv::route::KnownModels, opened::OpenedSteps, weights::state::WeightsState};
+use super::{Config, kv::route::KnownModels, opened::OpenedSteps, read::Prefetcher, weights::state::WeightsState};
 use crate::{
     Error, Result, Transport,
     cluster::{LeaderClient, masters_of_node},
@@ -22,6 +22,7 @@ use crate::{
     deadline::deadline_after,
     embedded::Embedded,
     error::invalid,
+    supervise::Supervised,
 };
 
 /// What a [`Client`](crate::Client) is behind its methods. The last clone stops the background work.
@@ -40,7 +41,8 @@ struct Lifetime {
     opened_steps: OpenedSteps,
     known_models: KnownModels,
     weights: WeightsState,
-    background: Mutex<Option<(Heartbeat, Embedded)>>,
+    prefetcher: Prefetcher,
+    background: Mutex<Option<(Heartbeat, Embedded, Supervised)>>,
 }
 
 /// One public call. Everything that is done for it ends by its one deadline.
@@ -51,6 +53,14 @@ pub(crate) struct Call<'c> {
     /// What the deadline was made from.
     pub timeout: Duration,
     pub last_write_repeated: &'c AtomicBool,
+    prefetcher: &'c Prefetcher,
+}
+
+impl Call<'_> {
+    /// Starts to bring those of these values that are on disks into memory, in this order, and does not wait.
+    pub fn prefetch<'f>(&self, values: impl Iterator<Item = (&'f Key, &'f Found)>) {
+        self.prefetcher.offer(self.connection, values);
+    }
 }
 
 impl Deref for Call<'_> {
@@ -97,13 +107,15 @@ impl ClientCore {
             let own_link = connection.catalog.reconnected();
             connection.view.update(&own_link.cluster_map(deadline_after(config.timeout)).await?);
         }
+        let (prefetcher, prefetching) = Prefetcher::start(&connection).await?;
         let lifetime = Lifetime {
             is_closed: false.into(),
             last_write_repeated: false.into(),
             opened_steps: OpenedSteps::default(),
             known_models: KnownModels::default(),
             weights,
-            background: Mutex::new(Some((heartbeat, embedded))),
+            prefetcher,
+            background: Mutex::new(Some((heartbeat, embedded, prefetching))),
         };
         Ok(Self { connection: Arc::new(connection), timeout: config.timeout, lifetime: Arc::new(lifetime) })
     }
@@ -111,7 +123,8 @@ impl ClientCore {
     pub async fn close(&self, timeout: Duration) {
         self.lifetime.is_closed.store(true, Relaxed);
         let background = self.lifetime.background.lock().take();
-        let Some((heartbeat, mut embedded)) = background else { return };
+        let Some((heartbeat, mut embedded, prefetching)) = background else { return };
+        drop(prefetching);
         self.lifetime.weights.close().await;
         futures::join!(self.connection.close(heartbeat, timeout), embedded.withdraw_node(timeout));
         embedded.stop_master().await;
@@ -140,7 +153,7 @@ impl ClientCore {
     }
 
     pub fn begin_within(&self, items: usize, timeout: Duration) -> Result<Call<'_>> {
-        let Lifetime { is_closed, last_write_repeated, .. } = &*self.lifetime;
+        let Lifetime { is_closed, last_write_repeated, prefetcher, .. } = &*self.lifetime;
         if is_closed.load(Relaxed) {
             return Err(Error::Closed);
         }
@@ -152,6 +165,7 @@ impl ClientCore {
             deadline: deadline_after(timeout),
             timeout,
             last_write_repeated,
+            prefetcher,
         })
     }
 

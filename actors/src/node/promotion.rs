@@ -1,16 +1,15 @@
-//! Brings objects from a node's disk back into its memory, for readers that wait.
+//! Brings objects from a node's disk back into its memory, for readers that wait or are about to come.
 
 use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
-use shardwell_store::{AllocationId, repair::Job};
+use shardwell_store::{
+    AllocationId,
+    repair::{Job, PROMOTION_SHARE},
+};
 use tokio::sync::watch;
 
 use super::replicator::Replicator;
-
-/// Promotions take at most one part in this many of the memory at a time, so that they do not push each other
-/// out. What is beyond that is read from the disk.
-const MEMORY_SHARE: u64 = 4;
 
 /// Those in progress, by their first extent. Each has its size, and a channel that closes when it ends.
 #[derive(Default)]
@@ -36,7 +35,7 @@ impl Promotions {
         {
             let mut promotions = self.0.lock();
             let taken: u64 = promotions.values().map(|(size, _)| size).sum();
-            let mut room = (capacity / MEMORY_SHARE).saturating_sub(taken);
+            let mut room = (capacity / PROMOTION_SHARE).saturating_sub(taken);
             jobs.retain(|Job { source, .. }| {
                 let Some(first) = source.extents.first() else { return false };
                 if let Some((_, other)) = promotions.get(&first.id) {
@@ -50,7 +49,7 @@ impl Promotions {
         }
         let running = Running { promotions: self, jobs, _ended: ended };
         if !running.jobs.is_empty() {
-            replicator.replicate(&running.jobs).await.ok();
+            replicator.promote(&running.jobs).await.ok();
         }
         drop(running);
         for mut other in others {

@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use shardwell_store::{Extent, Namespace, catalog::Outcome, repair::Job};
+use shardwell_store::{Extent, Found, Namespace, Touch, catalog::Outcome, repair::Job};
 use tokio::{sync::OnceCell, time::Instant};
 
 use super::{NodeConfig, REQUEST_TIMEOUT, spanning, storage::NodeStorage};
@@ -76,6 +76,22 @@ impl Replicator {
         Ok(ends)
     }
 
+    /// Like [`replicate`](Self::replicate), from the disk. A job may have been planned well before, so those are left out
+    /// whose object has gone or is in this memory by now.
+    pub async fn promote(&self, jobs: &[Job]) -> Result<()> {
+        let (keys, memory) = (jobs.iter().map(|job| job.key.clone()).collect(), self.memory.incarnation());
+        let catalog = &self.connection().await?.catalog;
+        let found = catalog.lookup(keys, Touch::Peek, deadline_after(REQUEST_TIMEOUT)).await?;
+        let is_due = |(job, found): &(&Job, Option<Found>)| {
+            found.iter().flat_map(|found| &found.parts).any(|part| {
+                job.source.extents.iter().all(|extent| part.extents.contains(extent))
+                    && part.extents.iter().all(|extent| Some(extent.node) != memory)
+            })
+        };
+        let due: Vec<_> = jobs.iter().zip(found).filter(is_due).map(|(job, _)| job.clone()).collect();
+        if due.is_empty() { Ok(()) } else { self.replicate(&due).await.map(drop) }
+    }
+
     /// Copies replicas from this node's memory to its disk. `Unreachable` means that the disk failed.
     pub async fn demote(&self, jobs: &[Job]) -> Result<Vec<JobEnd>> {
         let Some(disk) = &self.disk else { return Ok(vec![Err(CopyError::NoRoom); jobs.len()]) };
@@ -98,7 +114,7 @@ impl Replicator {
     }
 
     async fn allocate<'a>(&'a self, node: &NodeStorage, jobs: &'a [Job]) -> Result<Batch<'a>> {
-        let (connection, _) = self.connection.get_or_try_init(|| Box::pin(self.connect())).await?;
+        let connection = self.connection().await?;
         let sources = jobs.iter().flat_map(|job| &job.source.extents).map(|extent| extent.node);
         let peers = match connection.view.peers_with(sources.chain(node.incarnation())) {
             Some(peers) => peers,
@@ -109,6 +125,10 @@ impl Replicator {
         let bytes: u64 = batch.placed().map(|(.., job)| job.source.size).sum();
         batch.deadline += Duration::from_secs(bytes / SLOWEST_COPY);
         Ok(batch)
+    }
+
+    async fn connection(&self) -> Result<&Connection> {
+        Ok(&self.connection.get_or_try_init(|| Box::pin(self.connect())).await?.0)
     }
 
     async fn connect(&self) -> Result<(Connection, Heartbeat)> {

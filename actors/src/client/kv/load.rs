@@ -6,7 +6,7 @@ use shardwell_store::{Found, Key, limits::MAX_TTL};
 
 use super::{
     HashedPrompt, KvCache, KvNames, Pages, Prompt, by_chunk,
-    lookup::{find_chunks, longest_prefix},
+    lookup::{find_chunks, longest_prefix, needed},
     pages::Planes,
 };
 use crate::{
@@ -86,8 +86,11 @@ pub(in crate::client) async fn restore(
 }
 
 pub(in crate::client) async fn open(call: Call<'_>, cache: &KvCache, prompt: Prompt<'_>) -> Result<KvPrefix> {
-    let leases = hold_chunks(call, cache.keys(prompt)?).await?;
-    let chunks = longest_prefix(call, cache, leases.iter().map(|lease| lease.as_ref().ok()?.found()));
+    let keys = cache.keys(prompt)?;
+    let leases = hold_chunks(call, keys.clone()).await?;
+    let found = || leases.iter().map(|lease| lease.as_ref().ok()?.found());
+    let chunks = longest_prefix(call, cache, found());
+    call.prefetch(needed(&cache.names, chunks, keys.iter().zip(found())));
     count_misses(call, cache, chunks, leases.len());
     Ok(KvPrefix { tokens: chunks * cache.chunk_tokens(), leases, names: cache.names.clone() })
 }

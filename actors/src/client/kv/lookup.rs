@@ -47,8 +47,10 @@ pub(super) fn longest_prefix<'f>(
 
 /// The tokens in the longest prefix that has the heads of all ranks.
 pub(in crate::client) async fn lookup(call: Call<'_>, cache: &KvCache, prompt: Prompt<'_>) -> Result<usize> {
-    let found = find_chunks(call, cache.keys(prompt)?).await?;
+    let keys = cache.keys(prompt)?;
+    let found = find_chunks(call, keys.clone()).await?;
     let chunks = longest_prefix(call, cache, found.iter().map(Option::as_ref));
+    call.prefetch(needed(&cache.names, chunks, keys.iter().zip(found.iter().map(Option::as_ref))));
     count_lookup(call, chunks * cache.stacks.len(), found.len());
     Ok(chunks * cache.chunk_tokens())
 }
@@ -61,7 +63,7 @@ pub(crate) async fn lookup_hashed(
     oldest_version: u64,
 ) -> Result<KvHit> {
     let keys = stages.iter().map(|stage| stage.keys(prompt)).collect::<Result<Vec<_>>>()?.concat();
-    let (found, peers) = call.locate(keys, Touch::Read(call.catalog.writer()), call.deadline).await?;
+    let (found, peers) = call.locate(keys.clone(), Touch::Read(call.catalog.writer()), call.deadline).await?;
     let is_usable = |found: &Found| {
         found.version >= oldest_version && found.is_complete() && has_replicas(found, &peers, Peer::answers)
     };
@@ -72,9 +74,27 @@ pub(crate) async fn lookup_hashed(
         whole.iter_mut().zip(stage.whole_prefixes(own)).for_each(|(all, this)| *all &= this);
     }
     let saw_old = found.iter().flatten().any(|found| found.version < oldest_version);
-    let chunks = longest(&whole);
+    let (chunks, mut values) = (longest(&whole), keys.iter().zip(found.iter().map(Option::as_ref)));
+    let mut wanted = Vec::new();
+    for stage in stages.iter().filter(|_| call.view.has_disks()) {
+        wanted.extend(needed(stage, chunks, values.by_ref().take(stage.stacks() * whole.len())));
+    }
+    call.prefetch(wanted.into_iter());
     count_lookup(call, chunks * stages.iter().map(KvNames::stacks).sum::<usize>(), found.len());
     Ok(KvHit { chunks, saw_old })
+}
+
+/// Those of a prompt's keys and values that a load of its first `chunks` chunks reads.
+pub(super) fn needed<'f>(
+    names: &KvNames,
+    chunks: usize,
+    values: impl Iterator<Item = (&'f Key, Option<&'f Found>)>,
+) -> impl Iterator<Item = (&'f Key, &'f Found)> {
+    let is_needed =
+        move |position: usize| names.needs(position % names.stacks(), position / names.stacks(), chunks);
+    values
+        .enumerate()
+        .filter_map(move |(position, (key, found))| Some((key, found.filter(|_| is_needed(position))?)))
 }
 
 /// A version above that of every value so far, and below that of any later one. Nothing is stored.

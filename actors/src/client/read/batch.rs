@@ -1,11 +1,11 @@
 use std::collections::{HashMap, VecDeque};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use shardwell_store::{DISK_PAGE, Found, Medium, Object, Touch};
+use shardwell_store::{Found, Medium, Object, Touch};
 
 use super::{
     Get, Got, Locations,
-    promote::{Promotion, is_on_disk, plan_promotion, promote},
+    promote::{Promotion, WAVE_BYTES, WAVES_AT_ONCE, disk_bytes, is_on_disk, plan_promotion, promote},
 };
 use crate::{
     Error, Result,
@@ -19,9 +19,6 @@ use crate::{
 
 /// Tries at replicas that the catalog keeps naming, before the read gives up on them.
 const TRIES_PER_VERSION: u32 = 3;
-/// Reads that wait for disks go on in groups of about this size.
-const WAVE_BYTES: u64 = 8 << 20;
-const WAVES_AT_ONCE: usize = 8;
 
 /// A read that has no result yet.
 struct Unfinished {
@@ -60,8 +57,7 @@ pub(in crate::client) async fn read(call: Call<'_>, gets: &[Get<'_>]) -> Vec<Res
         }
         unfinished.retain(|read| results[read.position].is_none());
         let on_disks = unfinished.extract_if(.., |read| !read.promotions.is_empty());
-        let size =
-            |read: &Unfinished| read.promotions.iter().map(|(_, job)| job.source.size.max(DISK_PAGE)).sum();
+        let size = |read: &Unfinished| read.promotions.iter().map(disk_bytes).sum();
         waves.extend(cut(on_disks, WAVE_BYTES, usize::MAX, size));
         if unfinished.is_empty() && (!waves.is_empty() || promoting.is_some()) {
             // The disks go on with later waves while one is copied.
@@ -94,7 +90,7 @@ async fn promote_wave(call: Call<'_>, mut wave: Vec<Unfinished>) -> Vec<Unfinish
         read.may_promote = false;
         promotions.append(&mut read.promotions);
     }
-    promote(call, promotions).await;
+    promote(&call, promotions, call.deadline).await;
     wave
 }
 
@@ -193,7 +189,7 @@ fn promotion_for(
 ) -> Option<Promotion> {
     let holds = |found: &Found| found.parts.iter().any(|part| std::ptr::eq(part, object));
     let (key, _) = get.keys.iter().zip(found).find(|(_, found)| found.as_ref().is_some_and(holds))?;
-    plan_promotion(call, key, object, peers)
+    plan_promotion(&call, key, object, peers)
 }
 
 impl Unfinished {

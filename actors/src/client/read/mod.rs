@@ -4,9 +4,11 @@
 //! extent still has the id that the lookup named. A read that fails or is dropped leaves its target's contents undefined.
 
 mod batch;
+mod prefetch;
 mod promote;
 mod request;
 
 pub(super) use batch::read;
+pub(super) use prefetch::Prefetcher;
 pub(super) use request::Locations;
 pub use request::{Get, Got};

@@ -3,21 +3,28 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::future::join_all;
-use shardwell_store::{Key, Medium, NodeId, Object, repair::Job};
+use shardwell_store::{DISK_PAGE, Key, Medium, NodeId, Object, repair::Job};
 use tokio::time::Instant;
 
 use crate::{
     batch::requests,
-    client::Call,
     cluster::{Peer, Peers},
-    data::{SLOWEST_COPY, rank_replicas},
+    data::{Connection, SLOWEST_COPY, rank_replicas},
 };
 
 /// Longer than a node waits for room.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// Promotions are asked for in groups of about this size.
+pub(super) const WAVE_BYTES: u64 = 8 << 20;
+pub(super) const WAVES_AT_ONCE: usize = 8;
 
 /// A job, and the node whose memory it fills.
 pub(super) type Promotion = (NodeId, Job);
+
+/// What a promotion reads from the disk.
+pub(super) fn disk_bytes((_, job): &Promotion) -> u64 {
+    job.source.size.max(DISK_PAGE)
+}
 
 /// Whether no replica lies in memory.
 pub(super) fn is_on_disk(object: &Object, peers: &Peers) -> bool {
@@ -26,25 +33,33 @@ pub(super) fn is_on_disk(object: &Object, peers: &Peers) -> bool {
 }
 
 /// `None` unless the object needs one and can have one.
-pub(super) fn plan_promotion(call: Call<'_>, key: &Key, object: &Object, peers: &Peers) -> Option<Promotion> {
-    let replica = is_on_disk(object, peers).then(|| rank_replicas(object, peers, &call.env))?.pop()?;
+pub(super) fn plan_promotion(
+    connection: &Connection,
+    key: &Key,
+    object: &Object,
+    peers: &Peers,
+) -> Option<Promotion> {
+    let replica = is_on_disk(object, peers).then(|| rank_replicas(object, peers, &connection.env))?.pop()?;
     let process = peers.get(&replica[0].node)?.info.process;
     let backed = |peer: &Peer| (peer.info.process, peer.info.medium) == (process, Medium::Dram);
     let memory = peers.values().find(|peer| backed(peer) && peer.takes_writes() && !peer.is_suspect())?;
-    Some((memory.id, Job::change_tier(call.catalog.namespace().add_namespace(key.clone()), object, replica)))
+    Some((
+        memory.id,
+        Job::change_tier(connection.catalog.namespace().add_namespace(key.clone()), object, replica),
+    ))
 }
 
 /// Whatever stays on a disk is read from there.
-pub(super) async fn promote(call: Call<'_>, promotions: Vec<Promotion>) {
-    let (peers, mut by_node) = (call.view.peers(), BTreeMap::<_, Vec<_>>::new());
+pub(super) async fn promote(connection: &Connection, promotions: Vec<Promotion>, deadline: Instant) {
+    let (peers, mut by_node) = (connection.view.peers(), BTreeMap::<_, Vec<_>>::new());
     promotions.into_iter().for_each(|(node, job)| by_node.entry(node).or_default().push(job));
     let ask = async |(node, jobs): (NodeId, Vec<Job>)| {
         let jobs =
             requests(jobs, |job| job.key.as_bytes().len() + job.source.encoded_len()).into_iter().next()?;
         let bytes: u64 = jobs.iter().map(|job| job.source.size).sum();
         let limit = (PATIENCE + Duration::from_secs(bytes / SLOWEST_COPY))
-            .min(call.deadline.saturating_duration_since(Instant::now()) / 2);
-        call.nodes.promote(peers.get(&node)?, jobs, limit).await.ok()
+            .min(deadline.saturating_duration_since(Instant::now()) / 2);
+        connection.nodes.promote(peers.get(&node)?, jobs, limit).await.ok()
     };
     join_all(by_node.into_iter().map(ask)).await;
 }
