@@ -1,9 +1,12 @@
 import contextlib
+import os
 import sys
 from pathlib import Path
 
 import pytest
 
+# LMCache and vLLM would report their use.
+os.environ["DO_NOT_TRACK"] = "1"
 sys.path.insert(0, str(Path(__file__).parents[1] / "python/tests"))
 pytest.register_assert_rewrite("vllm_engine", "scenarios")
 

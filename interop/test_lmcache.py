@@ -5,12 +5,12 @@ import threading
 
 import pytest
 import torch
-from lmcache.v1.config import LMCacheEngineConfig
+from lmcache.inprocess.v1.config import LMCacheEngineConfig
+from lmcache.inprocess.v1.metadata import LMCacheMetadata
+from lmcache.inprocess.v1.storage_backend.local_cpu_backend import LocalCPUBackend
+from lmcache.inprocess.v1.storage_backend.remote_backend import RemoteBackend
+from lmcache.inprocess.v1.token_database import ChunkedTokenDatabase
 from lmcache.v1.memory_management import MemoryFormat
-from lmcache.v1.metadata import LMCacheMetadata
-from lmcache.v1.storage_backend.local_cpu_backend import LocalCPUBackend
-from lmcache.v1.storage_backend.remote_backend import RemoteBackend
-from lmcache.v1.token_database import ChunkedTokenDatabase
 
 from cluster import wait_for
 from scenarios import *  # noqa: F403

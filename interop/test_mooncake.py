@@ -6,6 +6,7 @@ Every call that differs must be explained by an entry of `INTENDED`, and every e
 import collections
 import contextlib
 import ctypes
+import importlib.metadata
 import os
 import random
 import socket
@@ -14,6 +15,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 os.environ |= {"MC_STORE_MEMCPY": "1", "MC_TCP_BIND_ADDRESS": "127.0.0.1", "GLOG_minloglevel": "3"}
+
+import cuda_stub
+
+# Releases after 0.3.13 come only in a build for CUDA.
+if "mooncake-transfer-engine" in importlib.metadata.packages_distributions()["mooncake"]:
+    cuda_stub.load_for("mooncake-transfer-engine")
 
 import mooncake.store
 import pytest
@@ -24,6 +31,8 @@ from cluster import Cluster, free_addresses, wait_for
 
 SEEDS, CALLS = int(os.environ.get("SEEDS", 300)), 120
 ROOM = 4096
+# Later releases have other calls: more for lookups, and none that ends in `with_parallelism`.
+IS_0_3_13 = not hasattr(mooncake.store, "ExistOptions")
 SOURCE = ctypes.create_string_buffer(random.Random(0).randbytes(ROOM), ROOM)
 AT = ctypes.addressof(SOURCE)
 
@@ -91,6 +100,10 @@ def to(offset):
     return lambda side: side.to + offset
 
 
+def snapshot_of(keys):
+    return lambda side: side.clients[0].prepare_get_into_ranges_snapshot(keys)
+
+
 def byte_calls(rng):
     """Every call for bytes, with fresh arguments. Sizes come from a few, so that they often match."""
     keys = rng.sample("abcdef", rng.randint(1, 3))
@@ -103,7 +116,16 @@ def byte_calls(rng):
         [[to(100 * n), to(100 * n + 50)] for n in range(len(keys))],
     )
     config = new("ReplicateConfig", replica_num=rng.choice([1, 1, 1, 2, 3, 0]), with_hard_pin=force)
+    ranges = [to(0)], [keys], [[[100 * n, 100 * n + 50] for n in range(len(keys))]], [offsets], [cuts]
+    newer = [
+        ("probe_key", key),
+        ("batch_probe_key", keys, "LastHitOnly" if force else "none", len(value) // 8 % 3),
+        ("is_exist", key, new("ExistOptions", prefetch_to_memory=force)),
+        ("batch_is_exist", keys, new("ExistOptions", prefetch_to_memory=force)),
+        ("get_into_ranges_from_snapshot", snapshot_of(keys), *ranges),
+    ]
     return [
+        *([] if IS_0_3_13 else newer),
         *((f"{verb}", key, value, config) for verb in ("put", "upsert")),
         *((f"{verb}_parts", key, value, value[:3]) for verb in ("put", "upsert")),
         *((f"{verb}_batch", keys, [rng.randbytes(n) for n in sizes]) for verb in ("put", "upsert")),
@@ -120,14 +142,7 @@ def byte_calls(rng):
         ("batch_get_into", keys, targets, sizes),
         ("batch_get_into", keys, targets[1:], sizes),
         ("batch_get_into_multi_buffers", keys, to_pieces, cuts),
-        (
-            "get_into_ranges",
-            [to(0)],
-            [keys],
-            [[[100 * n, 100 * n + 50] for n in range(len(keys))]],
-            [offsets],
-            [cuts],
-        ),
+        ("get_into_ranges", *ranges),
         ("remove", key, force),
         ("batch_remove", keys, force),
         ("remove_by_regex", rng.choice(["^[ab]$", "c", "("]), force),
@@ -255,12 +270,16 @@ INTENDED = {
         and differ_only(c, lambda a: a and a[1] == (1,), lambda b: b and b[1] == ())
     ),
 }
+# After this difference the two hold other keys.
+LEASES = "an upsert keeps or ends a lease as in 0.3.13"
+if not IS_0_3_13:
+    INTENDED[LEASES] = lambda c: "remove" in c.name and not c.arguments[-1] and c.follows_upsert
 
 
 @pytest.fixture
 def sides(tmp_path):
     address, http = free_addresses(2)
-    program = Path(mooncake.store.__file__).with_name("mooncake_master")
+    program = Path(mooncake.__file__).with_name("mooncake_master")
     program.chmod(0o755)
     flags = ["--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1", f"--metrics_port={http.split(':')[1]}"]
     # No lease ends during a run, so timing cannot make a difference.
@@ -294,13 +313,17 @@ def test_only_intended_differences(sides):
             side.clients[0].remove_all(True)
         upserted = set()
         for step in range(CALLS):
-            client, (name, *arguments) = int(rng.random() < 0.3), rng.choice(menu(rng))
+            client = int(rng.random() < 0.3)
+            name, *arguments = rng.choice(
+                [call for call in menu(rng) if hasattr(sides[0].clients[0], call[0])]
+            )
             (theirs, their_bytes), (ours, our_bytes) = (side.call(client, name, arguments) for side in sides)
             calls += 1
             upserted |= keys_of(arguments) if "upsert" in name else set()
             if (theirs, their_bytes) != (ours, our_bytes):
                 call = SimpleNamespace(name=name, arguments=arguments, theirs=theirs, ours=ours)
                 call.upserted, call.buffers = upserted & keys_of(arguments), (their_bytes, our_bytes)
+                call.follows_upsert = call.upserted if name in ("remove", "batch_remove") else upserted
                 if not (reasons := [reason for reason, covers in INTENDED.items() if covers(call)]):
                     unexplained.append(
                         f"seed {seed}, call {step}: {name}{show(arguments)}: "
@@ -308,6 +331,8 @@ def test_only_intended_differences(sides):
                     )
                     break
                 explained.update(reasons[:1])
+                if reasons[0] == LEASES:
+                    break
     print(f"{calls} calls", *(f"{count:5} x {reason}" for reason, count in explained.most_common()), sep="\n")
     assert not unexplained, "\n".join(unexplained)
     assert set(explained) == set(INTENDED)

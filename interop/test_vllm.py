@@ -56,9 +56,10 @@ class Engine:
             AttentionSpec(block_size=BLOCK, num_kv_heads=HEADS, head_size=HEAD_SIZE, dtype=torch.bfloat16),
         )
         layers = {f"layers.{n}": FullAttentionManager.layer_config(spec) for n in range(LAYERS)}
-        self.worker = MooncakeStoreWorker(
-            config, get_kv_cache_config_from_groups(config, [KVCacheGroup.from_layers(layers)], 17)
-        )
+        groups = [KVCacheGroup.from_layers(layers)]
+        cache = get_kv_cache_config_from_groups(config, groups, 17)
+        cache.global_kv_cache_groups = tuple(groups)
+        self.worker = MooncakeStoreWorker(config, cache)
         self.pages = [torch.zeros(17, BLOCK, HEADS, 2, HEAD_SIZE, dtype=torch.bfloat16) for _ in layers]
         self.worker.register_kv_caches(
             {name: p.flatten(3).transpose(1, 2) for name, p in zip(layers, self.pages, strict=True)}

@@ -315,6 +315,10 @@ impl Client {
         self.run(py, async |client| client.probe(keys, lease).await)
     }
 
+    fn exists_and_prefetch(&self, py: Python<'_>, keys: Vec<PyKey>) -> PyResult<Vec<bool>> {
+        self.run(py, async |client| client.exists_and_prefetch(keys).await)
+    }
+
     fn stat(
         &self,
         py: Python<'_>,

@@ -86,10 +86,18 @@ pub enum Presence {
     Readable,
 }
 
-pub(super) async fn presence(call: Call<'_>, keys: Vec<Key>, lease: bool) -> Result<Vec<Presence>> {
+pub(super) async fn presence(
+    call: Call<'_>,
+    keys: Vec<Key>,
+    lease: bool,
+    prefetch: bool,
+) -> Result<Vec<Presence>> {
     let _timed = call.counters.time(CallKind::Exists);
-    let answers: Vec<_> = if call.view.has_doubts() {
-        let (found, peers) = Box::pin(call.locate(keys, touch(call, lease), call.deadline)).await?;
+    let answers: Vec<_> = if call.view.has_doubts() || (prefetch && call.view.has_disks()) {
+        let (found, peers) = Box::pin(call.locate(keys.clone(), touch(call, lease), call.deadline)).await?;
+        if prefetch {
+            call.prefetch(keys.iter().zip(&found).filter_map(|(key, found)| Some((key, found.as_ref()?))));
+        }
         let presence = |found: Option<Found>| match found.filter(Found::is_complete) {
             None => Presence::Absent,
             Some(found) if has_replicas(&found, &peers, Peer::is_readable) => Presence::Readable,

@@ -163,7 +163,18 @@ impl Client {
         lease: bool,
     ) -> Result<Vec<Presence>> {
         let (call, keys) = self.core.begin_with_keys(keys)?;
-        keys::presence(call, keys, lease).await
+        keys::presence(call, keys, lease, false).await
+    }
+
+    /// Like `exists`, and what is on disks starts moving to memory.
+    #[doc(hidden)]
+    pub async fn exists_and_prefetch(
+        &self,
+        keys: impl IntoIterator<Item = impl Into<Key>>,
+    ) -> Result<Vec<bool>> {
+        let (call, keys) = self.core.begin_with_keys(keys)?;
+        let answers = keys::presence(call, keys, true, true).await?;
+        Ok(answers.into_iter().map(|presence| presence == Presence::Readable).collect())
     }
 
     /// Describes each key, without leasing it or counting as a use.

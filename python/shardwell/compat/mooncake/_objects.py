@@ -14,6 +14,7 @@ from .._results import attempt, for_keys, rows
 from ._codes import INVALID, MISSING, UNFINISHED, code_of, count, counts, lookup_answers, statuses
 from ._config import Config, put_options
 from ._connection import Connection
+from ._types import ExistOptions
 
 Keys = Sequence[Key]
 Ints = Sequence[int]
@@ -99,14 +100,29 @@ class Objects(Connection):
             attempt(len(keys), lambda: self._client.get_addresses(rows(keys, all_buffer_ptrs, all_sizes)))
         )
 
-    def is_exist(self, key: Key, /) -> int:
-        return self._exist([key], True)[0]
+    def is_exist(self, key: Key, options: ExistOptions | None = None) -> int:
+        return self._exist([key], True, options)[0]
 
-    def batch_is_exist(self, keys: Keys) -> list[int]:
-        return self._exist(keys, True)
+    def batch_is_exist(self, keys: Keys, options: ExistOptions | None = None) -> list[int]:
+        return self._exist(keys, True, options)
 
-    def batch_probe_key(self, keys: Keys) -> list[int]:
-        return self._exist(keys, False)
+    def probe_key(self, key: Key) -> int:
+        return self._exist([key], False)[0]
+
+    def batch_probe_key(self, keys: Keys, policy: str = "none", candidate_size: int = 1) -> list[int]:
+        if policy == "none":
+            return self._exist(keys, False)
+        if policy != "LastHitOnly":
+            raise ValueError(f"the policy is 'none' or 'LastHitOnly', not {policy!r}")
+        if candidate_size < 1 or len(keys) % candidate_size:
+            return lookup_answers([InvalidArgumentError("the keys are not whole candidates")] * len(keys))
+        answers = self._exist(keys, False)
+        for start in reversed(range(0, len(keys), candidate_size)):
+            if all(answers[candidate := slice(start, start + candidate_size)]):
+                answers[candidate] = self._exist(keys[candidate], True)
+                if all(answers[candidate]):
+                    break
+        return answers
 
     def get_size(self, key: Key, /) -> int:
         [stat] = self._stat([key], lease=True)
@@ -173,8 +189,11 @@ class Objects(Connection):
 
         return statuses(attempt(len(keys), put))
 
-    def _exist(self, keys: Keys, lease: bool) -> list[int]:
-        results = for_keys(keys, lambda keys: self._client.exists(keys, lease))
+    def _exist(self, keys: Keys, lease: bool, options: ExistOptions | None = None) -> list[int]:
+        if options and options.prefetch_to_memory:
+            results = for_keys(keys, lambda keys: self._client.exists_and_prefetch(keys))
+        else:
+            results = for_keys(keys, lambda keys: self._client.exists(keys, lease))
         try:
             # Bytes turn the booleans into integers without a loop in Python.
             return list(bytes(results))

@@ -11,6 +11,7 @@ from .._results import attempt, each, for_keys, key_text, rows, together
 from ._codes import EXISTS, INVALID, code_of, counts, statuses
 from ._config import Config, put_options
 from ._objects import Ints, Keys, Objects, Pieces
+from ._types import RangedReadSnapshot
 
 # Seconds after which a put session that was never ended gives its room back, as Mooncake's master does.
 _PUT_LIFETIME = 600
@@ -125,6 +126,21 @@ class Sessions(Objects):
         flat = [item for buffer in nested for key in buffer for item in key]
         results = iter(counts(together(flat, lambda items: _native.get_leased(self._client, items))))
         return [[[next(results) for _ in key] for key in buffer] for buffer in nested]
+
+    def prepare_get_into_ranges_snapshot(self, keys: Keys) -> RangedReadSnapshot:
+        self._exist(keys, True)
+        return RangedReadSnapshot()
+
+    def get_into_ranges_from_snapshot(
+        self,
+        snapshot: RangedReadSnapshot,
+        buffer_ptrs: Ints,
+        all_keys: Sequence[Keys],
+        all_dst_offsets: Sequence[Pieces],
+        all_src_offsets: Sequence[Pieces],
+        all_sizes: Sequence[Pieces],
+    ) -> list[list[list[int]]]:
+        return self.get_into_ranges(buffer_ptrs, all_keys, all_dst_offsets, all_src_offsets, all_sizes)
 
     def _move(
         self, columns: Sequence[Any], handle: Callable[[str], Any], copy: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""The classes that describe a parallel layout."""
+"""The classes that describe a parallel layout, and other arguments."""
 
 from dataclasses import dataclass, field
 
@@ -34,3 +34,12 @@ class ReadTarget:
         if str.lower(mode) not in ("as_stored", "shard", "full"):
             raise RuntimeError(f"mode is 'as_stored', 'shard' or 'full', not {mode!r}")
         self._mode = mode.lower()
+
+
+@dataclass(slots=True)
+class ExistOptions:
+    prefetch_to_memory: bool = False
+
+
+class RangedReadSnapshot:
+    """Mooncake keeps keys' locations in it. Here each read looks them up, so it is empty."""

@@ -15,19 +15,21 @@ from ._replicas import (
     TaskType,
 )
 from ._sessions import Sessions
-from ._types import ParallelAxis, ReadTarget, TensorParallelism
+from ._types import ExistOptions, ParallelAxis, RangedReadSnapshot, ReadTarget, TensorParallelism
 
 __all__ = [
     "BufferHandle",
     "BufferLease",
     "BufferPool",
     "Descriptor",
+    "ExistOptions",
     "MemoryDescriptor",
     "MooncakeDistributedStore",
     "MooncakeHostMemAllocator",
     "ObjectDataType",
     "ParallelAxis",
     "QueryTaskResponse",
+    "RangedReadSnapshot",
     "ReadTarget",
     "RegisteredBufferPool",
     "ReplicaDescriptor",
