@@ -16,6 +16,7 @@ mod kv_layout;
 mod lease;
 mod memory;
 mod offload;
+mod offload_objects;
 mod publish;
 mod reports;
 mod routers;
@@ -58,6 +59,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     kv::add_to(module)?;
     kv_layout::add_to(module)?;
     offload::add_to(module)?;
+    add_class::<offload_objects::ObjectCalls>(module)?;
     routers::add_to(module)?;
     windows::add_to(module)?;
     views::add_to(module)?;

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     path::PathBuf,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
@@ -68,7 +68,7 @@ impl EmbeddedStore {
 }
 
 #[pyclass(frozen, module = "shardwell._native")]
-struct Offload(offload::Offload);
+pub struct Offload(pub Arc<offload::Offload>);
 
 #[pyclass(frozen, module = "shardwell._native")]
 struct Lookup(Mutex<offload::Lookup>);
@@ -132,7 +132,9 @@ impl Offload {
         }
         let config =
             OffloadConfig { client, model, gpu, timeout: duration(py, "timeout", timeout)?, put: options.0 };
-        py.detach(|| offload::Offload::start(config)).map(Self).map_err(|error| exception(py, &error))
+        py.detach(|| offload::Offload::start(config).map(Arc::new))
+            .map(Self)
+            .map_err(|error| exception(py, &error))
     }
 
     /// Without a scope, the engine's chunks cannot be found from token ids.

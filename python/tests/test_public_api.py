@@ -48,7 +48,8 @@ def members(name, value):
 
 def python_names():
     modules = [module.name for module in pkgutil.walk_packages(shardwell.__path__, "shardwell.")]
-    # verl's plug-in cannot be imported without verl, and interop/test_verl.py calls it as verl does.
+    # These plug-ins cannot be imported without their hosts, and interop/ calls them as those do.
+    modules.remove("shardwell.lmcache")
     modules.remove("shardwell.verl")
     for name in ["shardwell", *(name for name in modules if "._" not in name)]:
         module = importlib.import_module(name)

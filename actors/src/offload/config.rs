@@ -4,6 +4,8 @@ use crate::{Config, PutOptions};
 
 /// A transfer has the configured timeout for each so many bytes, and a load is cut into parts of this size.
 pub(super) const BYTES_PER_TIMEOUT: u64 = 128 << 20;
+/// Eviction learns from the size of a batch, so a save is cut less finely.
+pub(super) const SAVE_PART_BYTES: u64 = 4 * BYTES_PER_TIMEOUT;
 
 #[derive(Debug, Clone)]
 pub struct OffloadConfig {

@@ -9,7 +9,7 @@ use shardwell_transport::Fence;
 
 use super::{
     HashedPrompt, KvTensors, OffloadConfig,
-    config::BYTES_PER_TIMEOUT,
+    config::SAVE_PART_BYTES,
     job::Running,
     parts::{cut, slices},
 };
@@ -17,9 +17,6 @@ use crate::{
     Blocking, Client, Error, Result,
     client::kv::{lookup::find_chunks, save::save_chunks},
 };
-
-/// Eviction learns from the size of a batch, so a save is cut less finely.
-const SAVE_PART_BYTES: u64 = 4 * BYTES_PER_TIMEOUT;
 
 /// Some chunks of a prompt to store.
 pub struct Save {

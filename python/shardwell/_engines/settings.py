@@ -56,6 +56,7 @@ class StoreSettings:
         "disk_size": _size,
         "timeout": float,
         "weights_version": text,
+        "fp8": switch,
     }
 
     masters: str = ""
@@ -67,6 +68,7 @@ class StoreSettings:
     disk_size: int | None = None
     timeout: float = 1.0
     weights_version: str = ""
+    fp8: bool = False
 
     @classmethod
     def parse(cls, extra_config: Mapping[str, Any]) -> Self:
