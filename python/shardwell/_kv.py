@@ -96,6 +96,7 @@ class KVCache:
         groups: Sequence[KVGroup] = (),
         rank: int = 0,
         ranks: int = 1,
+        fp8: bool = False,
     ) -> None:
         """
         Args:
@@ -105,6 +106,7 @@ class KVCache:
             chunk: Tokens that are saved and found together.
             block_size: Slots in a block, for the formats that do not show it.
             rank: This rank among the tensor-parallel `ranks` that hold different heads.
+            fp8: Whether to store chunks in FP8, which about halves them and rounds their values.
         """
         items = [[view_of(tensor, writable=True) for tensor in item] for item in nested(tensors)]
         views = [view for item in items for view in item]
@@ -114,7 +116,7 @@ class KVCache:
         tables = [(n, list(g.layers), g.tokens_per_block, g.window, 0, False) for n, g in enumerate(groups)]
         # An alias keeps the memory, even if the engine points its own tensor elsewhere.
         owned = [[v._replace(owner=_storage(v.owner)) for v in item] for item in items]
-        self._cache = _native.KvCache(model, owned, (formats, chunk, block_size, tables, rank, ranks))
+        self._cache = _native.KvCache(model, owned, (formats, chunk, block_size, tables, rank, ranks), fp8)
         self._cache.prepare(store._client)
         self._places: list[tuple[Any, int]] = [
             (v.owner, v.address) for item in owned for v in item if v.library == "torch"

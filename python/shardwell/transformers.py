@@ -47,9 +47,11 @@ class PrefixCache:
         name: str | None,
         *,
         chunk: int = 256,
+        fp8: bool = False,
         **options: Unpack[PutOptions],
     ) -> None:
         self._store, self._model, self._chunk, self._options = store, model, chunk, options
+        self._fp8 = fp8
         self._name = identity(model) if name is None else name
         self._stamps = _stamps(model) if name is None else None
         self._origins: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -121,7 +123,9 @@ class PrefixCache:
     def _open(self, pairs: list[list[Any]]) -> KVCache:
         # Each token is a block of its own.
         layers = [[tensor[0].transpose(0, 1).unsqueeze(1) for tensor in pair] for pair in pairs]
-        return KVCache(self._store, self._name, layers, format="NL_X_TWO_X_NB_BS_NH_HS", chunk=self._chunk)
+        return KVCache(
+            self._store, self._name, layers, format="NL_X_TWO_X_NB_BS_NH_HS", chunk=self._chunk, fp8=self._fp8
+        )
 
 
 def _check_shareable(model: Any) -> None:

@@ -58,12 +58,20 @@ impl KvCache {
 #[pymethods]
 impl KvCache {
     #[new]
-    fn new(py: Python<'_>, model: &str, items: Vec<Vec<View>>, options: Options) -> PyResult<Self> {
+    #[pyo3(signature = (model, items, options, fp8 = false))]
+    fn new(
+        py: Python<'_>,
+        model: &str,
+        items: Vec<Vec<View>>,
+        options: Options,
+        fp8: bool,
+    ) -> PyResult<Self> {
         let ((formats, chunk, slots, groups, rank, ranks), mut options) = (options, KvOptions::default());
         (options.formats, options.groups) = (to_formats(py, &formats)?, to_groups(py, groups)?);
         (options.chunk_tokens, options.block_slots) =
             (bounded(py, "chunk", chunk)?, bounded(py, "block_size", slots)?);
         (options.rank, options.ranks) = (bounded(py, "rank", rank)?, bounded(py, "ranks", ranks)?);
+        options.fp8 = fp8;
         let layouts = items.iter().map(|item| item.iter().map(|view| view.layout(py)).collect());
         let cache = shardwell::KvCache::new(model, &layouts.collect::<PyResult<Vec<_>>>()?, &options);
         let views: Arc<[View]> = items.into_iter().flatten().collect();

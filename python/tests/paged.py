@@ -51,13 +51,30 @@ def scatter(pool, kv, blocks):
     return pool
 
 
-def check_random_handover(store, rng, model, device, width=6):
+def through_fp8(kv):
+    """What comes back of values that are stored in FP8 with a scale for each row, by torch's arithmetic."""
+    wide = kv.cpu().float()
+    scales = wide.abs().amax(-1, keepdim=True) / torch.tensor([448.0])
+    scales[scales == 0] = 1
+    return ((wide / scales).to(torch.float8_e4m3fn).float() * scales).to(kv)
+
+
+def random_rows(shape, dtype, device="cpu"):
+    """Rows of very different sizes, some of them zero."""
+    sizes = 10.0 ** torch.randint(-6, 4, (*shape[:-1], 1)) * (torch.rand(*shape[:-1], 1) > 0.05)
+    return (torch.randn(shape) * sizes).to(device, dtype)
+
+
+def check_random_handover(store, rng, model, device, width=6, fp8=False):
     """Ranks of one engine save a prompt, and ranks of another load it. They share only the model."""
     mla = rng.random() < 0.2
     formats, heads, layers = MLA_FORMATS if mla else FORMATS, 1 if mla else 6, rng.randint(1, 4)
-    dtype, chunks = rng.choice([torch.bfloat16, torch.float32, torch.uint8]), rng.randint(1, 4)
+    dtypes = [torch.bfloat16, torch.float32, torch.float16 if fp8 else torch.uint8]
+    dtype, chunks = rng.choice(dtypes), rng.randint(1, 4)
     tokens = [rng.randrange(1 << 32) for _ in range(8 * chunks + rng.randrange(8))]
-    kv = random_bits((layers, 1 if mla else 2, 8 * chunks, heads, width), dtype, device)
+    kv = (random_rows if fp8 else random_bits)(
+        (layers, 1 if mla else 2, 8 * chunks, heads, width), dtype, device
+    )
 
     def ranks():
         name, slots, count = rng.choice(sorted(formats)), rng.choice([1, 2, 8]), rng.choice([1, 2, 3, 6])
@@ -68,6 +85,7 @@ def check_random_handover(store, rng, model, device, width=6):
             mine = kv if mla else kv.chunk(count, 3)[rank]
             pool = random_bits((*mine.shape[:2], len(blocks), slots, *mine.shape[3:]), dtype, device)
             options = {"format": name, "chunk": 8, "block_size": slots, "rank": rank, "ranks": count}
+            options["fp8"] = fp8
             yield formats[name], pool, mine, blocks, options
 
     for arrange, pool, mine, blocks, options in ranks():
@@ -82,4 +100,5 @@ def check_random_handover(store, rng, model, device, width=6):
             assert cache.load(tokens, blocks) == 8 * chunks
         else:
             assert cache.start_load(tokens, blocks, layers_at_once=rng.randint(1, 3)).wait() == 8 * chunks
-        assert all_same(tensors, arrange(scatter(pool, mine, blocks))), (model, options)
+        expected = through_fp8(mine) if fp8 else mine
+        assert all_same(tensors, arrange(scatter(pool, expected, blocks))), (model, options)

@@ -1,5 +1,7 @@
 //! Block-scaled FP8, as in DeepSeek's checkpoints: each 128 x 128 block of a tensor's last two dimensions has one float32
 //! scale, and an element stands for its `float8_e4m3fn` value times that. `compute.cu` has the same arithmetic.
+//!
+//! KV has a scale for each row instead, which follows the row's values.
 
 use crate::{GeometryError, Region, invalid};
 
@@ -7,6 +9,8 @@ use crate::{GeometryError, Region, invalid};
 pub const BLOCK: u64 = 128;
 /// What follows a tensor's name in that of its scales.
 pub const SCALES_SUFFIX: &str = "_scale_inv";
+/// What a row's little-endian scale adds to its values.
+pub const ROW_SCALE_BYTES: u64 = 4;
 const LARGEST: f32 = 448.0;
 const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
 /// Subnormal values are multiples of its inverse.
@@ -25,6 +29,17 @@ pub fn quantize(block: &[f32], values: &mut [u8]) -> f32 {
 
 pub fn dequantize(values: &[u8], scale: f32, block: &mut [f32]) {
     block.iter_mut().zip(values).for_each(|(wide, value)| *wide = decode(*value) * scale);
+}
+
+/// Fills `row` with the values of `wide`, and then their scale.
+pub fn quantize_row(wide: &[f32], row: &mut [u8]) {
+    let (values, scale) = row.split_at_mut(wide.len());
+    scale.copy_from_slice(&quantize(wide, values).to_le_bytes());
+}
+
+pub fn dequantize_row(row: &[u8], wide: &mut [f32]) {
+    let (values, scale) = row.split_at(wide.len());
+    dequantize(values, f32::from_le_bytes(bytemuck::pod_read_unaligned(scale)), wide);
 }
 
 /// It saturates, and rounds to the nearest even value.

@@ -34,7 +34,7 @@ pub mod window;
 
 pub use access::Access;
 pub use buffer::Buffer;
-pub use compute::{Float, Scratch, Task};
+pub use compute::{FP8_SCRATCH_BYTES, Float, Rows, Scratch, Task};
 pub use cuda::{Fence, prepare_gpu, wait_for_unpinning};
 pub use engine::Engine;
 pub use journal::{Journal, SlotRecord};

@@ -33,6 +33,7 @@ class Client:
     def __init__(self, settings: Settings, scope: Scope, pages: Pages, savers: int) -> None:
         """`savers` is how many neighbouring ranks are asked to save the same bytes."""
         self._scope, self.pages, self._savers = scope, pages, savers
+        self._fp8 = settings.fp8
         self._cache: _native.KvCache | None = None
         self._names = [_native.kv_names(self._tensors())]
         self._was_cleared = False
@@ -102,7 +103,7 @@ class Client:
                 scope.rank // scope.copies,
                 scope.ranks // scope.copies,
             )
-            cache = self._cache = _native.KvCache(scope.layout, views, options)
+            cache = self._cache = _native.KvCache(scope.layout, views, options, self._fp8)
         return cache
 
     def _on_change(self) -> None:

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple, NoReturn
 
+from .._views import FLOATS
 from ..errors import InvalidArgumentError
 from ._settings import Settings
 
@@ -52,7 +53,18 @@ def groups_of(config: Any, kv_cache_config: Any, settings: Settings) -> list[Gro
         refuse("auxiliary outputs together with sliding windows or recurrent layers")
     if settings.hands_over(config.kv_transfer_config) and any(group.is_recurrent for group in groups):
         refuse("handing recurrent layers from prefill to decode; use kv_both without listen")
+    if settings.fp8:
+        _check_fp8(groups)
     return groups
+
+
+def _check_fp8(groups: list[Group]) -> None:
+    if any(group.is_recurrent for group in groups):
+        refuse("fp8 for recurrent layers, whose state would carry its rounding errors on")
+    for name, spec in (item for group in groups for item in group.specs.items()):
+        dtype = str(getattr(spec, "dtype", None)).removeprefix("torch.")
+        if dtype not in FLOATS or getattr(spec, "kv_quant_mode", None):
+            refuse(f"fp8 for a KV cache that is quantised already, as that of {name} is")
 
 
 def chunk_tokens(groups: list[Group], settings: Settings) -> int:

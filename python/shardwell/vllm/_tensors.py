@@ -31,6 +31,7 @@ class Tensors:
         by_name: dict[str, Any],
         copies: int,
         is_shared: bool,
+        fp8: bool,
     ) -> None:
         """`copies` is how many neighbouring ranks have the same KV. Shared KV is stored for any engine."""
         tables: dict[tuple[int, int], list[int]] = {}
@@ -43,9 +44,10 @@ class Tensors:
                 spec = group.specs[name]
                 pages, split = _as_pages(name, by_name[name], spec, blocks)
                 tables.setdefault((number, split), []).append(len(views))
-                views.append([view_of(pages.view(spec.dtype) if is_shared else pages, writable=True)])
+                views.append([view_of(pages.view(spec.dtype) if is_shared or fp8 else pages, writable=True)])
                 self._pages.append(pages)
-                kinds.append((name, group.block_tokens, _kind(spec, config)))
+                # It counts for hand-overs too, or KV that builds on rounded KV would reach the plain keys.
+                kinds.append((name, group.block_tokens, _kind(spec, config) + ("fp8",) * fp8))
                 names.append(name)
                 sizes[number] += pages.numel()
         self.size = max(sizes)
@@ -63,7 +65,7 @@ class Tensors:
         self._ranks = rank // self._copies, ranks // self._copies
         options = [_SHARED_FORMAT if is_shared else _FORMAT], chunk, 1, engine_groups, *self._ranks
         layout = _native.SHARED_MODEL_PREFIX if is_shared else repr((kinds, backends, processor))
-        self.cache = _native.KvCache(layout, views, options)
+        self.cache = _native.KvCache(layout, views, options, fp8)
         self.positions = {name: position for position, name in enumerate(names)}
         self._layer_tables = {
             layer: table for table, layers in enumerate(tables.values()) for layer in layers

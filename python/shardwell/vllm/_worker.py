@@ -92,6 +92,7 @@ class Worker:
                 self._by_name,
                 self._copies,
                 not self.obstacle,
+                self._settings.fp8,
             )
             if self.handover:
                 self.handover.wake(self.tensors)

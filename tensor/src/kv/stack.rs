@@ -3,7 +3,10 @@
 use std::ops::Range;
 
 use super::{KvLayout, Plane};
-use crate::{GeometryError, Layout, StridedCopy, TensorMeta, invalid, layout::row_major_strides};
+use crate::{
+    DType, GeometryError, Layout, StridedCopy, TensorMeta, fp8::ROW_SCALE_BYTES, invalid,
+    layout::row_major_strides,
+};
 
 const HEADS: usize = 2;
 
@@ -79,6 +82,17 @@ impl KvLayout {
 }
 
 impl Stack {
+    /// The same stack in FP8, where each head of each slot is a row with a scale of its own. So it is sharded by heads
+    /// as before, and no block size shows. Its page is a gapless plane of one chunk.
+    pub fn in_fp8(&self) -> Result<Self, GeometryError> {
+        let widened = |shape: &[u64]| [shape[0], shape[1], shape[HEADS], shape[3] + ROW_SCALE_BYTES];
+        let (TensorMeta { shape, region, .. }, mut page) = (&self.shard, widened(self.page.shape()));
+        page[0] = self.kept.len() as u64;
+        let (own, whole) = (widened(&region.shape), widened(shape));
+        let shard = TensorMeta::describe(DType::U8, &own, &[], Some(&whole), Some(&region.offset))?;
+        Ok(Self { page: Layout::contiguous(DType::U8, &page)?, shard, ..self.clone() })
+    }
+
     /// The entries of a block table that `chunks` chunks take up.
     pub fn table_len(&self, chunks: usize) -> usize {
         chunks * self.kept.end

@@ -1,11 +1,13 @@
 //! Computes on tensors where they lie: on a GPU if that has all the operands, and else on the copy threads.
 
+mod rows;
 mod scratch;
 mod step;
 mod task;
 
 use std::{collections::BTreeMap, io};
 
+pub use rows::{FP8_SCRATCH_BYTES, Rows};
 pub(crate) use scratch::GpuBuffers;
 pub use scratch::Scratch;
 use scratch::Storage;

@@ -19,6 +19,11 @@ pub(crate) enum Operation {
     Digest,
     /// `count` elements of `size` bytes. Each goes to `to` plus its 64-bit offset in the list at `extra`.
     Scatter,
+    /// `rows` of `count` elements, in groups of `inner`. The groups are `pitch` bytes apart, and a group's rows `extra` bytes;
+    /// both may wrap around. In FP8 the rows follow each other, each with its scale.
+    QuantizeRows,
+    /// Likewise.
+    DequantizeRows,
 }
 
 /// A type that elements are converted from and to.
@@ -41,6 +46,7 @@ pub(crate) struct Step {
     pub pitch: u64,
     pub count: u32,
     pub rows: u32,
+    pub inner: u32,
     pub operation: Operation,
     pub from_type: Float,
     pub to_type: Float,
@@ -122,6 +128,27 @@ impl Step {
                 for row in 0..rows {
                     fp8::dequantize(source(from + row * pitch, 1), scale, wide);
                     Float::F32.convert(cast_slice(wide), to_type, target(to + row * pitch * size, size));
+                }
+            }
+            Operation::QuantizeRows | Operation::DequantizeRows => {
+                let (inner, len) = (u64::from(self.inner), count + fp8::ROW_SCALE_BYTES as usize);
+                let mut wide = vec![0f32; count];
+                for row in 0..rows {
+                    let offset =
+                        (row / inner).wrapping_mul(pitch).wrapping_add((row % inner).wrapping_mul(extra));
+                    if self.operation == Operation::QuantizeRows {
+                        let elements = source(from.wrapping_add(offset), from_type.size());
+                        from_type.convert(elements, Float::F32, cast_slice_mut(&mut wide));
+                        // SAFETY: the caller's promise.
+                        let narrow = unsafe { from_raw_parts_mut((to + row * len as u64) as *mut u8, len) };
+                        fp8::quantize_row(&wide, narrow);
+                    } else {
+                        // SAFETY: the caller's promise.
+                        let narrow = unsafe { from_raw_parts((from + row * len as u64) as *const u8, len) };
+                        fp8::dequantize_row(narrow, &mut wide);
+                        let elements = target(to.wrapping_add(offset), to_type.size());
+                        Float::F32.convert(cast_slice(&wide), to_type, elements);
+                    }
                 }
             }
             Operation::Digest => return digest(source(from, 1), extra),

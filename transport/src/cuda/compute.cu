@@ -9,13 +9,15 @@ typedef unsigned long long u64;
 // These three must match `Step`, `Operation` and `Float` in compute/step.rs.
 struct Step {
     u64 from, to, extra, pitch;
-    u32 count, rows;
+    u32 count, rows, inner;
     u8 operation, from_type, to_type, size;
 };
-enum { CONVERT, QUANTIZE, DEQUANTIZE, DIGEST, SCATTER };
+enum { CONVERT, QUANTIZE, DEQUANTIZE, DIGEST, SCATTER, QUANTIZE_ROWS, DEQUANTIZE_ROWS };
 enum { F32, BF16, F16 };
 
 #define THREADS 256
+#define WARP 32
+#define ROW_SCALE_BYTES 4
 #define LARGEST 448.0f
 #define REBIAS 120u
 
@@ -113,12 +115,16 @@ __device__ __forceinline__ void for_each_in_block(const Step& step, Load load, U
     }
 }
 
+__device__ __forceinline__ float scale_for(u32 largest) {
+    const float scale = __fdiv_rn(__uint_as_float(largest), LARGEST);
+    return scale > 0 ? scale : 1;
+}
+
 __device__ __forceinline__ void quantize(const Step& step) {
     const auto wide = [&](u64 index) { return load(step.from, index, step.from_type); };
     u32 largest = 0;
     for_each_in_block(step, wide, [&](u64, float value) { largest = max(largest, __float_as_uint(value) & 0x7fffffff); });
-    float scale = __fdiv_rn(__uint_as_float(u32(reduce<true>(largest))), LARGEST);
-    if (!(scale > 0)) scale = 1;
+    const float scale = scale_for(u32(reduce<true>(largest)));
     if (threadIdx.x == 0) *reinterpret_cast<float*>(step.extra) = scale;
     u8* values = reinterpret_cast<u8*>(step.to);
     for_each_in_block(step, wide, [&](u64 index, float value) { values[index] = encode(__fdiv_rn(value, scale)); });
@@ -130,6 +136,44 @@ __device__ __forceinline__ void dequantize(const Step& step) {
     for_each_in_block(step, narrow, [&](u64 index, float value) {
         store(step.to, index, step.to_type, __fmul_rn(value, scale));
     });
+}
+
+__device__ __forceinline__ u64 row_offset(const Step& step, u32 row) {
+    return row / step.inner * step.pitch + row % step.inner * step.extra;
+}
+
+// A warp takes a row at a time.
+__device__ __forceinline__ void quantize_rows(const Step& step) {
+    const u32 lane = threadIdx.x % WARP;
+    for (u32 row = threadIdx.x / WARP; row < step.rows; row += THREADS / WARP) {
+        const u64 wide = step.from + row_offset(step, row);
+        u8* narrow = reinterpret_cast<u8*>(step.to) + row * (u64(step.count) + ROW_SCALE_BYTES);
+        u32 largest = 0;
+#pragma unroll 4
+        for (u32 index = lane; index < step.count; index += WARP) {
+            largest = max(largest, __float_as_uint(load(wide, index, step.from_type)) & 0x7fffffff);
+        }
+        for (u32 distance = WARP / 2; distance > 0; distance /= 2) {
+            largest = max(largest, __shfl_xor_sync(0xffffffff, largest, distance));
+        }
+        const float scale = scale_for(largest);
+        for (u32 index = lane; index < step.count; index += WARP) {
+            narrow[index] = encode(__fdiv_rn(load(wide, index, step.from_type), scale));
+        }
+        if (lane < ROW_SCALE_BYTES) narrow[step.count + lane] = __float_as_uint(scale) >> 8 * lane;
+    }
+}
+
+__device__ __forceinline__ void dequantize_rows(const Step& step) {
+    for (u32 row = threadIdx.x / WARP; row < step.rows; row += THREADS / WARP) {
+        const u64 wide = step.to + row_offset(step, row);
+        const u8* narrow = reinterpret_cast<const u8*>(step.from) + row * (u64(step.count) + ROW_SCALE_BYTES);
+        u32 scale = 0;
+        for (u32 byte = 0; byte < ROW_SCALE_BYTES; ++byte) scale |= u32(narrow[step.count + byte]) << 8 * byte;
+        for (u32 index = threadIdx.x % WARP; index < step.count; index += WARP) {
+            store(wide, index, step.to_type, __fmul_rn(decode(narrow[index]), __uint_as_float(scale)));
+        }
+    }
 }
 
 __device__ __forceinline__ u64 digest(const Step& step) {
@@ -167,6 +211,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) run_steps(const Step* step
             case DEQUANTIZE: dequantize(step); break;
             case DIGEST: result = digest(step); break;
             case SCATTER: scatter(step); break;
+            case QUANTIZE_ROWS: quantize_rows(step); break;
+            case DEQUANTIZE_ROWS: dequantize_rows(step); break;
         }
         if (threadIdx.x == 0) results[index] = result;
     }

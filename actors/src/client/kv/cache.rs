@@ -5,6 +5,7 @@ use shardwell_tensor::{
     Layout,
     kv::{EngineGroup, KvFormat, KvLayout, Stack},
 };
+use shardwell_transport::Float;
 
 use super::{
     KvModel, Prompt, SHARED_MODEL_PREFIX,
@@ -14,6 +15,8 @@ use crate::{Result, TensorView, error::invalid};
 
 /// It is part of every key. A change to what a chunk stores needs another.
 const KEY_CONTEXT: &str = "shardwell kv chunk 1";
+/// Likewise, for chunks in FP8.
+const FP8_FORM: &str = "float8_e4m3fn rows, each followed by a float32 scale";
 
 /// How to read an engine's KV tensors.
 #[derive(Debug, Clone)]
@@ -31,11 +34,21 @@ pub struct KvOptions {
     pub rank: u64,
     /// How many ranks split the heads.
     pub ranks: u64,
+    /// Whether to store chunks in FP8, with a scale for each head of each token. They then have keys of their own.
+    pub fp8: bool,
 }
 
 impl Default for KvOptions {
     fn default() -> Self {
-        Self { formats: Vec::new(), chunk_tokens: 256, block_slots: 1, groups: Vec::new(), rank: 0, ranks: 1 }
+        Self {
+            formats: Vec::new(),
+            chunk_tokens: 256,
+            block_slots: 1,
+            groups: Vec::new(),
+            rank: 0,
+            ranks: 1,
+            fp8: false,
+        }
     }
 }
 
@@ -44,6 +57,8 @@ impl Default for KvOptions {
 pub struct KvCache {
     pub(super) layout: KvLayout,
     pub(in crate::client) stacks: Vec<Stack>,
+    /// The same stacks as they are stored, if that is in FP8.
+    fp8: Option<Vec<Stack>>,
     tensors: Vec<Layout>,
     /// Token ids are hashed on from this state.
     identity: blake3::Hasher,
@@ -72,6 +87,7 @@ impl KvCache {
         let layers = KvFormat::layers(&formats, items, options.block_slots)?;
         let layout = KvLayout::new(layers, &options.groups, options.chunk_tokens, true)?;
         let stacks = layout.stacks(options.rank, options.ranks)?;
+        let fp8 = options.fp8.then(|| in_fp8(&stacks, &options.groups)).transpose()?;
 
         let mut identity = blake3::Hasher::new_derive_key(KEY_CONTEXT);
         // An engine's weights change while its tensors stay, so a shared name counts as the scope of each prompt.
@@ -85,6 +101,9 @@ impl KvCache {
             add(&mut identity, stack.shard.dtype.name().as_bytes());
             add(&mut identity, &numbers.flat_map(u64::to_le_bytes).collect::<Vec<_>>());
         }
+        if options.fp8 {
+            add(&mut identity, FP8_FORM.as_bytes());
+        }
         let windows = stacks.iter().map(|stack| layout.object_groups[stack.object_group].window_chunks);
         let names = KvNames::new(identity.finalize(), windows.collect());
         let shared = is_shared.then(|| KvModel {
@@ -92,7 +111,7 @@ impl KvCache {
             scope: model.into(),
             chunk_tokens: layout.chunk_tokens,
         });
-        Ok(Self { layout, stacks, tensors: items.concat(), identity, names, shared })
+        Ok(Self { layout, stacks, fp8, tensors: items.concat(), identity, names, shared })
     }
 
     /// What it takes to find its chunks without the tensors, if the model's name is one that engines share.
@@ -110,7 +129,16 @@ impl KvCache {
         self.layout.layers.len()
     }
 
-    /// Bytes that this rank has of a chunk.
+    pub(super) fn is_fp8(&self) -> bool {
+        self.fp8.is_some()
+    }
+
+    /// Its stacks as the store has them.
+    pub(super) fn stored_stacks(&self) -> &[Stack] {
+        self.fp8.as_ref().unwrap_or(&self.stacks)
+    }
+
+    /// Bytes that this rank's tensors have of a chunk.
     pub(crate) fn chunk_bytes(&self) -> u64 {
         self.stacks.iter().map(|stack| stack.shard.data_len()).sum()
     }
@@ -184,4 +212,17 @@ impl KvCache {
         }
         Ok(())
     }
+}
+
+fn in_fp8(stacks: &[Stack], groups: &[EngineGroup]) -> Result<Vec<Stack>> {
+    if groups.iter().any(|group| group.recurrent) {
+        return Err(invalid!("recurrent state cannot be stored in FP8"));
+    }
+    let convert = |stack: &Stack| match (stack.page.dtype(), stack.planes[0].0) {
+        (dtype, _) if Float::of(dtype).is_some() => Ok(stack.in_fp8()?),
+        (dtype, layer) => Err(invalid!(
+            "layer {layer} is {dtype}, and only float32, bfloat16 and float16 can be stored in FP8"
+        )),
+    };
+    stacks.iter().map(convert).collect()
 }

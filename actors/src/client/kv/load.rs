@@ -6,16 +6,13 @@ use shardwell_store::{Found, Key, limits::MAX_TTL};
 
 use super::{
     HashedPrompt, KvCache, KvNames, Pages, Prompt, by_chunk,
+    fill::{Wanted, fill, fill_from_fp8},
     lookup::{find_chunks, longest_prefix, needed},
     pages::Planes,
 };
 use crate::{
-    Error, Get, Lease, Result, TensorTarget,
-    client::{
-        Call, lease,
-        read::{Locations, read},
-        targets::TargetClaim,
-    },
+    Error, Lease, Result, TensorTarget,
+    client::{Call, lease, read::Locations, targets::TargetClaim},
     error::invalid,
     statistics::Counter,
 };
@@ -155,30 +152,35 @@ async fn fill_blocks(
     };
     let planes = cache.stacks.iter().map(|stack| Planes::new(stack, tensors, layers));
     let planes = planes.collect::<Result<Vec<_>>>()?;
-    let (mut gets, mut sizes, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut wanted, mut missing) = (Vec::new(), Vec::new());
     for (number, (stack, planes)) in cache.stacks.iter().zip(&planes).enumerate() {
+        let is_counted = stack.planes.iter().all(|(layer, _)| *layer >= layers.start);
         for chunk in chunks.clone().filter(|chunk| cache.names.needs(number, *chunk, prefix_chunks)) {
             let pages = Pages { planes, blocks: stack.blocks(tables[stack.table], chunk) };
-            let (size, position) = (pages.bytes(), chunk * cache.stacks.len() + number);
-            let get = match source {
-                _ if size == 0 => continue,
-                Chunks::Found { keys, found, .. } => Get::pages(keys[position].clone(), pages)
-                    .at(Locations::FirstAttempt(&found[position..=position])),
+            let position = chunk * cache.stacks.len() + number;
+            let (key, locations) = match source {
+                _ if pages.bytes() == 0 => continue,
+                Chunks::Found { keys, found, .. } => {
+                    (&keys[position], Locations::FirstAttempt(&found[position..=position]))
+                }
                 Chunks::Held(prefix) => match &prefix.leases[position] {
-                    Ok(lease) => Get::pages(lease.key().clone(), pages).under(lease),
+                    Ok(lease) => (lease.key(), Locations::Leased(lease)),
                     Err(error) => {
                         missing.push((chunk, Err(error.clone())));
                         continue;
                     }
                 },
             };
-            gets.push(get.counted(stack.planes.iter().all(|(layer, _)| *layer >= layers.start)));
-            sizes.push((chunk, size));
+            let stored = &cache.stored_stacks()[number];
+            wanted.push(Wanted { chunk, key, locations, is_counted, stored, pages });
         }
     }
     let _claim = TargetClaim::on(tensors).wait(call.deadline).await?;
-    let read = read(call, &gets).await.into_iter().zip(sizes);
-    Ok(by_chunk(chunks, read.map(|(got, (chunk, size))| (chunk, got.map(|_| size))).chain(missing)))
+    let filled = match cache.is_fp8() {
+        true => Box::pin(fill_from_fp8(call, &wanted)).await?,
+        false => fill(call, wanted.iter().map(|wanted| (wanted, Pages { ..wanted.pages })).collect()).await,
+    };
+    Ok(by_chunk(chunks, wanted.iter().map(|wanted| wanted.chunk).zip(filled).chain(missing)))
 }
 
 fn all_filled(chunks: Vec<Result<u64>>) -> Result<()> {

@@ -37,7 +37,7 @@ pub(super) fn longest_prefix<'f>(
     let is_readable =
         |found: &&Found| doubted.as_ref().is_none_or(|peers| has_replicas(found, peers, Peer::is_readable));
     let stored = cache
-        .stacks
+        .stored_stacks()
         .iter()
         .cycle()
         .zip(found)

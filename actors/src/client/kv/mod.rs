@@ -1,6 +1,7 @@
 //! Saves and restores an engine's paged KV cache by token ids, or the engine's own hashes, and block ids.
 
 mod cache;
+mod fill;
 pub(crate) mod load;
 pub(crate) mod lookup;
 mod model;

@@ -55,7 +55,7 @@ pub(crate) async fn save_chunks(
     let (mut puts, mut sizes) = (Vec::new(), Vec::new());
     for position in chunks.start * stacks.len()..chunks.end * stacks.len() {
         let (chunk, number) = (position / stacks.len(), position % stacks.len());
-        let stack = &stacks[number];
+        let stack = &cache.stored_stacks()[number];
         let blocks = stack.blocks(tables[stack.table], chunk);
         if blocks.contains(&-1)
             || covers(stack, found[position].as_ref(), &Selection::of(&stack.shard.region))
@@ -65,7 +65,12 @@ pub(crate) async fn save_chunks(
         let mut fellows = (0..stacks.len()).filter(|other| stacks[*other].object_group == stack.object_group);
         let group = fellows.next().filter(|_| fellows.next().is_some());
         options.groups.push(group.map_or_else(|| "".into(), |first| keys[position - number + first].clone()));
-        puts.push(Put::pages(keys[position].clone(), Pages { planes: &planes[number], blocks }));
+        let (key, pages) = (keys[position].clone(), Pages { planes: &planes[number], blocks });
+        puts.push(if cache.is_fp8() {
+            Put::fp8(key, pages.rows()?, &stack.shard)
+        } else {
+            Put::pages(key, pages)
+        });
         sizes.push((chunk, stack.shard.data_len()));
     }
     let written = write(call, &puts, &options).await.into_iter().zip(sizes);

@@ -10,6 +10,7 @@ use shardwell_tensor::TensorMeta;
 
 use super::{
     Put, PutOptions,
+    fp8::copy_as_fp8,
     outcome::{commit_result, copy_error},
     request::Content,
     rounds::{Rounds, State},
@@ -17,8 +18,8 @@ use super::{
 use crate::{
     Error, Result,
     client::Call,
-    cluster::Peer,
-    data::{Fault, NewObject, PendingWrite},
+    cluster::{Patience, Peer},
+    data::{Fault, NewObject, PendingWrite, Room},
     statistics::CallKind,
 };
 
@@ -101,10 +102,7 @@ impl Batch<'_> {
             .iter()
             .filter_map(|(position, number)| Some((*position, write.room(*number).ok()?)))
             .collect();
-        let copies: Vec<_> =
-            rooms.iter().map(|(position, room)| (*room, &self.contents[*position].plan)).collect();
-        let patience = write.patience(self.options.placement());
-        let faults = PendingWrite::copy(&self.call, &copies, patience, self.call.deadline).await;
+        let faults = self.copy(&rooms, write.patience(self.options.placement())).await;
 
         let (mut copied, mut objects) = (Vec::with_capacity(rooms.len()), Vec::with_capacity(rooms.len()));
         for ((position, room), fault) in rooms.into_iter().zip(faults) {
@@ -123,6 +121,18 @@ impl Batch<'_> {
         for (position, outcome) in copied.into_iter().zip(outcomes) {
             rounds.set(position, self.after_commit(position, outcome));
         }
+    }
+
+    /// Fills each put's room, and returns its fault, if any.
+    async fn copy(&self, rooms: &[(usize, Room<'_>)], patience: Patience) -> Vec<Option<Fault>> {
+        // The puts of a call are all converted, or none is.
+        let rows = rooms.iter().map(|(position, room)| Some((*room, &self.puts[*position].fp8.as_ref()?.0)));
+        if let Some(rows) = rows.collect::<Option<Vec<_>>>() {
+            return Box::pin(copy_as_fp8(self.call, rows, patience)).await;
+        }
+        let copies: Vec<_> =
+            rooms.iter().map(|(position, room)| (*room, &self.contents[*position].plan)).collect();
+        PendingWrite::copy(&self.call, &copies, patience, self.call.deadline).await
     }
 
     /// Keeps the puts that their key holds already.

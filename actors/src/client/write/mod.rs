@@ -5,6 +5,7 @@
 //! other error the key is unchanged.
 
 mod batch;
+mod fp8;
 mod outcome;
 mod request;
 mod rounds;

@@ -8,7 +8,7 @@ use shardwell_store::{
     limits::{MAX_OBJECT_BYTES, MAX_REPLICAS, MAX_TTL},
 };
 use shardwell_tensor::{Axis, DType, Origin, TensorMeta};
-use shardwell_transport::{Plan, ReadOnly, Source};
+use shardwell_transport::{Plan, ReadOnly, Rows, Source};
 
 use crate::{
     Error, Result,
@@ -171,6 +171,8 @@ pub struct Put<'a> {
     elements: Option<TensorSource<'a>>,
     /// Takes the place of both.
     pages: Option<Pages<'a, ReadOnly>>,
+    /// Takes the place of all three: rows, and the shard that their FP8 form is.
+    pub(super) fp8: Option<(Rows<'a, ReadOnly>, &'a TensorMeta)>,
     /// Present if the elements are stored as a tensor.
     shard: Option<Shard>,
     origin: Origin,
@@ -194,6 +196,7 @@ pub(in crate::client) enum Form {
 pub(in crate::client) struct Content<'a> {
     pub size: u64,
     pub tensor: Option<Arc<TensorMeta>>,
+    /// Empty for rows that have yet to be converted.
     pub plan: Plan<'a, ReadOnly>,
 }
 
@@ -210,6 +213,7 @@ impl<'a> Put<'a> {
             pieces,
             elements: None,
             pages: None,
+            fp8: None,
             shard: None,
             origin: Origin::Other,
             joins: false,
@@ -235,6 +239,10 @@ impl<'a> Put<'a> {
 
     pub(in crate::client) fn pages(key: Key, pages: Pages<'a, ReadOnly>) -> Self {
         Self { pages: Some(pages), joins: true, ..Self::pieces(key, Vec::new()) }
+    }
+
+    pub(in crate::client) fn fp8(key: Key, rows: Rows<'a, ReadOnly>, shard: &'a TensorMeta) -> Self {
+        Self { fp8: Some((rows, shard)), joins: true, ..Self::pieces(key, Vec::new()) }
     }
 
     /// Records which library a tensor comes from.
@@ -298,6 +306,14 @@ impl<'a> Put<'a> {
         self.key.check().map_err(Error::InvalidArgument)?;
         if self.form != Form::Plain {
             return Err(invalid!("only the tensors of a version are converted"));
+        }
+        if let Some((_, shard)) = self.fp8 {
+            check_size(shard.data_len())?;
+            return Ok(Content {
+                size: shard.data_len(),
+                tensor: Some(Arc::new(shard.clone())),
+                plan: Plan::default(),
+            });
         }
         if let Some(pages) = &self.pages {
             let (shard, size) = (pages.shard(), pages.shard().data_len());
