@@ -9,6 +9,7 @@ PLAIN = ["stores", "clients", "bulk", "master", "growth", "nodes", "startup", "f
 PLAIN += ["weight_sync"]
 OTHERS = ["crowd", "many_keys", "disk_tier", "hit_ratio", "sizing", "paged_kv", "first_token"]
 OTHERS += ["weight_update", "relays", "routing", "warm_restart", "sparsity", "containers"]
+OTHERS += ["prefetch", "fp8_kv"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("name", nargs="?", choices=PLAIN + OTHERS)

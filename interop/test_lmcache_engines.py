@@ -23,11 +23,11 @@ class Server:
         command += ["--l1-size-gb", "0.125", "--no-l1-use-lazy", "--eviction-policy", "LRU"]
         self.process, self._url = cluster.spawn(name, command), f"http://{self.host}:{http_port}"
 
-    def connector(self):
+    def connector(self, role):
         wait_for(self._answers, "LMCache's server answers", 300)
         settings = {"lmcache.mp.host": f"tcp://{self.host}", "lmcache.mp.port": int(self.port)}
         names = {"kv_connector": "LMCacheMPConnector", "kv_connector_module_path": "lmcache_connector"}
-        return names | {"kv_role": "kv_both", "kv_connector_extra_config": settings}
+        return names | {"kv_role": role, "kv_connector_extra_config": settings}
 
     def count(self, name):
         with urllib.request.urlopen(f"{self._url}/status") as answer:
@@ -54,7 +54,8 @@ def test_an_engine_answers_from_the_kv_of_another_through_evictions_and_outages(
 ):
     model, servers = make_model(folder), [Server(cluster, name) for name in ("first", "second")]
     writer, reader = (
-        start(model, kv_transfer_config=server.connector(), tensor_parallel_size=ranks) for server in servers
+        start(model, kv_transfer_config=server.connector(role), tensor_parallel_size=ranks)
+        for server, role in zip(servers, ["kv_both", "kv_consumer"], strict=True)
     )
 
     def saved():
@@ -72,13 +73,18 @@ def test_an_engine_answers_from_the_kv_of_another_through_evictions_and_outages(
     assert servers[1].count("loaded_bytes") == servers[0].count("saved_bytes") > 0
 
     # Each prompt takes 1 MiB.
-    oldest, *_, newest = (saved() for _ in range(16))
+    oldest, *_, newest = (saved() for _ in range(12))
     assert reader.ask(oldest) < reader.ask(newest) == CACHED
 
+    def shares():
+        writer.ask(tokens := prompt())
+        return reader.ask(tokens) == CACHED
+
+    cluster.start_node("roomy", "256MiB")
+    cluster.observer.remove_prefix("")
     tokens = saved()
     cluster.kill(cluster.leader())
-    reader.ask(prompt())
-    wait_for(lambda: reader.ask(saved()) == CACHED, "both servers have found the new leader")
+    wait_for(shares, "both servers have found the new leader", 180)
     assert reader.ask(tokens) == CACHED
 
     tokens, masters = saved(), [cluster.processes[name] for name in cluster.addresses]

@@ -117,6 +117,8 @@ def test_an_entry_that_goes_or_changes_its_size_after_the_lookup_is_a_miss(clust
     store.upsert(short, b"short")
     keys = server.keys(make_prompt(0))
     objects = server.manager.reserve_write(keys, server.layout)
+    for chunk in objects.values():
+        chunk.tensor.zero_()
     task = server.adapter.submit_load_task(keys, [objects[key] for key in keys])
     (loaded,) = wait_for(
         lambda: (it := server.adapter.query_load_result(task)) is not None and [it], "it ends"

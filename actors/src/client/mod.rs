@@ -1,4 +1,4 @@
-//! The client. A call runs on its caller's task; only the session's heartbeat has an actor.
+//! The client. A call runs on its caller's task; only the heartbeat and the prefetcher have actors.
 //!
 //! `api/` has the public methods. Each makes a [`Call`], which has one deadline, and hands it to the module that does the work.
 
