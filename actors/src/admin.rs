@@ -169,8 +169,8 @@ impl Admin {
                     io::Error::new(error.kind(), format!("it is in another network namespace, and {error}"))
                 })?;
             }
-            let token = self.env.network.credentials().token.as_ref();
-            sharing.attach(socket, WriterId(self.env.random()), token).await.map(drop)
+            let token = self.env.network.credentials().token();
+            sharing.attach(socket, WriterId(self.env.random()), token.as_ref()).await.map(drop)
         };
         let mut outcomes = Vec::new();
         for node in self.map().await?.nodes {

@@ -136,7 +136,7 @@ impl Env {
         advertise: Option<&str>,
     ) -> Result<(Box<dyn Listener>, String)> {
         let host = host_of(address)?;
-        if self.network.credentials().tls.as_ref().is_some_and(|tls| !tls.can_serve()) {
+        if self.network.credentials().tls.as_ref().is_some_and(|tls| !tls.get().can_serve()) {
             return Err(invalid!("with a tls-ca, whatever listens needs a tls-cert and a tls-key"));
         }
         let bound = self.network.listen(address).await;

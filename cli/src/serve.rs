@@ -40,8 +40,9 @@ pub fn prepare(common: &arguments::Common) -> anyhow::Result<Access> {
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
     let access = common.access()?;
-    if access.token.as_ref().is_some_and(|token| token.secret().len() < SHORTEST_SAFE_TOKEN) {
-        tracing::warn!("the token is short enough to guess; `openssl rand -hex 32` makes a good one");
+    let shortest = access.credentials()?.identify(|token| token.secret().len() < SHORTEST_SAFE_TOKEN);
+    if shortest.is_some_and(|holder| holder.token.is_some()) {
+        tracing::warn!("a token is short enough to guess; `openssl rand -hex 32` makes a good one");
     }
     Ok(access)
 }
@@ -75,6 +76,7 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
         arguments::Sync::Auto => SyncMode::Auto,
         arguments::Sync::Always => SyncMode::Always,
     };
+    let certificate = arguments.http_cert.zip(arguments.http_key).map(http::certificate).transpose()?;
     let data_dir = arguments.data_dir.map_or_else(|| default_data_dir(&config.listen), Ok)?;
     let (master, mut sites) = (Arc::new(Master::start(config, &data_dir).await?), JoinSet::new());
     tracing::info!(address = master.address(), ?data_dir, "master started");
@@ -95,7 +97,7 @@ pub async fn master(arguments: arguments::Master) -> anyhow::Result<()> {
         let site = events::bind(address, &access).await?;
         sites.spawn(events::serve(site, options, arguments.events_backend_id, connect));
     }
-    http::serve_master(arguments.http.as_deref(), context()?, &mut sites).await?;
+    http::serve_master(arguments.http.as_deref(), certificate, context()?, &mut sites).await?;
     tokio::select! {
         error = master.failure() => return Err(error.into()),
         () = stop => {}

@@ -50,7 +50,7 @@ pub async fn up(arguments: Up) -> anyhow::Result<()> {
         let _nodes = try_join_all((0..arguments.nodes).map(|_| Node::start(node.clone()))).await?;
         shardwell::Admin::with_access(&peers, std::time::Duration::from_secs(30), &access)?.status().await?;
         let context = http::Context::new(&masters, masters[0].address(), access)?;
-        http::serve_master(arguments.http.as_deref(), context, &mut sites).await?;
+        http::serve_master(arguments.http.as_deref(), None, context, &mut sites).await?;
         let (nodes, each) = (arguments.nodes, format_size(arguments.memory));
         eprintln!("Ready. Masters: {}. Nodes: {nodes} of {each}. Ctrl-C stops it.", masters.len());
         writeln!(std::io::stdout(), "export SHARDWELL_MASTERS={peers}")?;

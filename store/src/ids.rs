@@ -114,4 +114,8 @@ impl GroupId {
         let hash = NonZero::new(twox_hash::XxHash3_64::oneshot(name)).unwrap_or(NonZero::<u64>::MIN);
         (!name.is_empty()).then_some(Self(hash))
     }
+
+    pub fn to_le_bytes(self) -> [u8; 8] {
+        self.0.get().to_le_bytes()
+    }
 }

@@ -3,7 +3,12 @@
 
 use std::collections::{BTreeMap, btree_map};
 
-use crate::{AllocationId, Found, Millis, NodeId, Ticket, catalog::Freed, limits::MAX_HELD_EXTENTS};
+use crate::{
+    AllocationId, Extent, Found, Millis, NodeId, Ticket,
+    catalog::{Catalog, Freed},
+    limits::MAX_HELD_EXTENTS,
+    namespace,
+};
 
 type Place = (NodeId, AllocationId);
 
@@ -25,6 +30,8 @@ struct Held {
     leases: u32,
     /// No object refers to it any more, so its last lease frees it.
     orphaned: bool,
+    /// With its namespace, if a reader will need the leader's word on that after the key is removed.
+    owned: Option<Box<(Extent, Box<[u8]>)>>,
 }
 
 impl LeaseTable {
@@ -48,6 +55,29 @@ impl LeaseTable {
             let places = vacant.insert(found.extents().map(|extent| (extent.node, extent.id)).collect());
             places.iter().for_each(|place| self.extents.entry(*place).or_default().leases += 1);
         }
+    }
+
+    /// Remembers the namespace of a value that is held.
+    pub fn note_namespace(&mut self, found: &Found, namespace: &[u8]) {
+        for extent in found.extents() {
+            if let Some(held) = self.extents.get_mut(&(extent.node, extent.id)) {
+                held.owned.get_or_insert_with(|| Box::new((*extent, namespace.into())));
+            }
+        }
+    }
+
+    /// The namespace of the value, stored or noted here, that has all of a range in one extent. `range` has that extent's id.
+    pub fn namespace_of<'a>(&'a self, catalog: &'a Catalog, range: &Extent) -> Option<&'a [u8]> {
+        let has_range = |extent: &Extent| {
+            let end = range.offset.checked_sub(extent.offset).and_then(|start| start.checked_add(range.len));
+            (extent.node, extent.id) == (range.node, range.id) && end.is_some_and(|end| end <= extent.len)
+        };
+        let stored = catalog.entries_on(range.node, range.id.slot()).next().and_then(|(_, entry)| entry);
+        if let Some(entry) = stored.filter(|entry| entry.found.extents().any(has_range)) {
+            return Some(namespace::split(entry.key()).0);
+        }
+        let (extent, namespace) = self.extents.get(&(range.node, range.id))?.owned.as_deref()?;
+        has_range(extent).then_some(namespace)
     }
 
     /// Takes the extents that are held out of `freed`, until their leases end.

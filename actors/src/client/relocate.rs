@@ -5,6 +5,7 @@ use shardwell_store::{
     catalog::{Copied, Outcome, Purpose},
     repair::Job,
 };
+use shardwell_transport::net;
 use tokio::time::Instant;
 
 use super::{Call, keys::readable, write::commit_result};
@@ -88,6 +89,7 @@ impl Relocation<'_> {
             Ok(Err(CopyError::Unreachable)) => {
                 Err(Error::Unavailable(format!("node {name:?} could not copy key {key:?}")))
             }
+            Err(error) if net::is_forbidden(&error) => Err(Error::AccessDenied(error.to_string())),
             Err(error) => Err(Error::Unavailable(target.fail(error))),
         }
     }

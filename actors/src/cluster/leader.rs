@@ -255,6 +255,10 @@ impl LeaderClient {
         };
         let response = match self.link(address).call(*limit, send).await {
             Ok(response) => response,
+            Err(fault) if net::is_forbidden(&fault) => {
+                *is_in_doubt = was_in_doubt;
+                return Err(Error::AccessDenied(fault.to_string()));
+            }
             Err(fault) => {
                 // A master that has no room for the connection has not looked at the request.
                 *is_in_doubt &= was_in_doubt || fault.kind() != io::ErrorKind::ConnectionRefused;

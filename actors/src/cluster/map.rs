@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 use shardwell_store::{Medium, NodeId, NodeInfo, WriterId};
-use shardwell_transport::{net::Token, shm::Sharing};
+use shardwell_transport::{net::Credentials, shm::Sharing};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -53,7 +53,7 @@ pub(crate) struct ClusterView {
     /// The nodes that the leader last called silent.
     silent: Mutex<Vec<NodeId>>,
     sharing: Option<Arc<dyn Sharing>>,
-    token: Option<Token>,
+    credentials: Credentials,
     transport: Transport,
     writer: WriterId,
     lease_ttl: AtomicU64,
@@ -73,7 +73,7 @@ impl ClusterView {
             prober: Prober::new(env.network.clone()),
             silent: Mutex::default(),
             sharing: env.sharing.clone(),
-            token: env.network.credentials().token.clone(),
+            credentials: env.network.credentials().clone(),
             transport,
             writer,
             lease_ttl: AtomicU64::new(0),
@@ -255,7 +255,7 @@ impl ClusterView {
         else {
             return Ok(Route::Network { remap_at: None });
         };
-        match sharing.attach(socket, self.writer, self.token.as_ref()).await {
+        match sharing.attach(socket, self.writer, self.credentials.token().as_ref()).await {
             Ok(attachment) => Ok(Route::Mapped(attachment)),
             // The node is dead or frozen, which says nothing about the route. But a live node's file may have been deleted.
             Err(error)

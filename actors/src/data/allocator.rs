@@ -174,15 +174,16 @@ impl Allocation<'_> {
         urgency: Urgency,
     ) -> Vec<Result<Extents, Refusal>> {
         let count = sizes.len();
-        let cause = match timeout_at(self.deadline, self.try_node(peer, sizes, urgency)).await {
+        let refusal = match timeout_at(self.deadline, self.try_node(peer, sizes, urgency)).await {
             Ok(Ok(answers)) => {
                 return answers.into_iter().map(|answer| answer.map_err(Refusal::Short)).collect();
             }
-            Ok(Err(cause)) => peer.fail(cause),
-            Err(_) => format!("node {:?} did not answer in time", peer.info.name),
+            Ok(Err(Refusal::Failed(cause))) => Refusal::Failed(peer.fail(cause)),
+            Ok(Err(refusal)) => refusal,
+            Err(_) => Refusal::Failed(format!("node {:?} did not answer in time", peer.info.name)),
         };
         self.allocator.spares.forget(peer);
-        (0..count).map(|_| Err(Refusal::Failed(cause.clone()))).collect()
+        vec![Err(refusal); count]
     }
 
     async fn try_node(
@@ -190,11 +191,10 @@ impl Allocation<'_> {
         peer: &Peer,
         mut sizes: Vec<u64>,
         urgency: Urgency,
-    ) -> Result<Vec<Result<Extents, Shortage>>, String> {
+    ) -> Result<Vec<Result<Extents, Shortage>>, Refusal> {
         let SpaceAllocator { view, nodes, tickets, spares, .. } = self.allocator;
         let patience = self.placement.patience(self.nodes.iter().copied());
-        let route =
-            view.route_within(peer, patience, self.deadline).await.map_err(|error| error.to_string())?;
+        let route = view.route_within(peer, patience, self.deadline).await?;
         let spare_size = (sizes.len() == 1 && !matches!(route, Route::Own(_))).then(|| sizes[0]);
         if let Some(size) = spare_size {
             if let Some((extents, ticket)) = spares.take(peer, size) {
@@ -218,16 +218,16 @@ impl Allocation<'_> {
             ))
             .await
             .flatten()
-            .inspect(|_| peer.note_answer())
-            .map_err(|error| error.to_string())?,
+            .inspect(|_| peer.note_answer())?,
         };
-        let answer = answer.ok_or("it has restarted or was given up by the cluster")?;
+        let answer = answer
+            .ok_or_else(|| Refusal::Failed("it has restarted or was given up by the cluster".into()))?;
         let is_sound = |(got, size): (&Result<Extents, Shortage>, &u64)| {
             got.iter()
                 .all(|extents| extents.iter().map(|extent| extent.len).fold(0, u64::saturating_add) == *size)
         };
         if answer.extents.len() != sizes.len() || !answer.extents.iter().zip(&sizes).all(is_sound) {
-            return Err("its answer does not match the request".into());
+            return Err(Refusal::Failed("its answer does not match the request".into()));
         }
         peer.set_free(answer.free);
         let mut answers = answer.extents;

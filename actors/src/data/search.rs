@@ -1,9 +1,12 @@
 //! One object's search for room, and why it found none.
 
+use std::io;
+
 use shardwell_store::{
     Extents, Medium, allocator::ALIGNMENT, limits::MAX_ALLOCATION_EXTENTS, placement::PlacementRequest,
     size::format_size,
 };
+use shardwell_transport::net;
 use smallvec::SmallVec;
 
 use crate::{
@@ -58,12 +61,26 @@ pub(super) struct Search {
     refused: Vec<usize>,
     /// The last refusal that may pass.
     passing: Option<Error>,
+    forbidden: Option<String>,
     pub exhausted: bool,
 }
 
+#[derive(Clone)]
 pub(super) enum Refusal {
     Short(Shortage),
     Failed(String),
+    /// The token's grant does not allow it, which is no fault of the node.
+    Forbidden(String),
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        if net::is_forbidden(&error) {
+            Self::Forbidden(error.to_string())
+        } else {
+            Self::Failed(error.to_string())
+        }
+    }
 }
 
 impl Search {
@@ -98,6 +115,7 @@ impl Search {
                 )));
             }
             Refusal::Failed(cause) => self.passing = Some(Error::Unavailable(cause)),
+            Refusal::Forbidden(cause) => self.forbidden = Some(cause),
         }
         self.refused.push(node);
     }
@@ -111,6 +129,9 @@ impl Search {
         let fewest = placement.fewest;
         if self.size == 0 || self.replicas.len() >= fewest {
             return Ok(self.replicas);
+        }
+        if let Some(cause) = self.forbidden {
+            return Err(AllocateError::Lasting(Error::AccessDenied(cause)));
         }
         if let Some(error) = self.passing {
             return Err(AllocateError::ForNow(error));

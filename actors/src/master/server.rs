@@ -76,9 +76,9 @@ impl Master {
         }
 
         let served = backend.clone();
-        let serve = move |Agreement { service, version }, stream| match service {
+        let serve = move |Agreement { service, version, caller }, stream| match service {
             Service::Raft => serve_peer(served.replica.clone(), stream, version),
-            _ => Box::pin(rpc::serve(served.clone(), stream, version)),
+            _ => Box::pin(rpc::serve(served.clone(), stream, version, caller)),
         };
         let credentials = env.network.credentials().clone();
         tasks.spawn(net::serve(listener, credentials, &[Service::Master, Service::Raft], serve));
@@ -208,6 +208,8 @@ async fn start_actors(
         engines: Default::default(),
         sizing: Arc::new(Sizing::new(config.eviction, config.max_keys)),
         seats: rpc::Seats::new(),
+        session_owners: Default::default(),
+        vouchers: rpc::Vouchers::new(env.network.clone()),
         lease_ttl: millis(config.lease_ttl),
         evicts: config.eviction != Eviction::Off,
         event_history: config.event_history,

@@ -1,5 +1,6 @@
 //! A node: it owns a segment, serves transfers, and alone decides when a byte of it is reused.
 
+mod allotments;
 mod auditor;
 mod config;
 mod disk;
@@ -17,6 +18,7 @@ mod spanning;
 mod state;
 mod stop;
 mod storage;
+mod tenants;
 
 pub use config::{DiskConfig, NodeConfig};
 pub use monitor::NodeMonitor;

@@ -64,7 +64,7 @@ impl Node {
         if is_wildcard(host) {
             return Err(invalid!("clients cannot reach a node at {host}; give it an address to advertise"));
         }
-        if config.any_user && config.env.network.credentials().token.is_none() {
+        if config.any_user && config.env.network.credentials().tokens.is_none() {
             return Err(invalid!("sharing memory with other users needs a token"));
         }
         if config.repair_rate == 0 {
@@ -173,9 +173,9 @@ impl Node {
             tasks.spawn(predecessors::take_over(storage.clone(), env.sharing.clone())?);
         }
         if let (Some(sharing), Some(socket)) = (&env.sharing, &info.socket) {
-            let guests = match credentials.token.clone() {
-                Some(token) if config.any_user => Guests::AnyUser(token),
-                token => Guests::SameUser(token),
+            let guests = match config.any_user {
+                true => Guests::AnyUser(credentials.clone()),
+                false => Guests::SameUser(credentials.clone()),
             };
             tasks.spawn(sharing.offer(socket, storage.segment.clone(), storage.clone(), guests)?);
         }
@@ -184,6 +184,7 @@ impl Node {
             storage: storage.clone(),
             disk: disk.as_ref().map(|disk| disk.state.clone()),
             promotions: Promotions::default(),
+            allotments: Default::default(),
             replicator: Replicator::new(
                 config,
                 leader.reconnected(),

@@ -6,7 +6,8 @@ use shardwell_transport::rdma::Exposed;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
-    NodeConfig, messages::RepairNow, promotion::Promotions, replicator::Replicator, storage::NodeStorage,
+    NodeConfig, allotments::Allotments, messages::RepairNow, promotion::Promotions, replicator::Replicator,
+    storage::NodeStorage,
 };
 use crate::{cluster::LeaderClient, supervise::Mailbox};
 
@@ -19,6 +20,7 @@ pub(super) struct NodeState {
     pub leader: LeaderClient,
     pub replicator: Replicator,
     pub promotions: Promotions,
+    pub allotments: Allotments,
     pub repairer: Mailbox<RepairNow>,
     pub is_urgent: watch::Sender<bool>,
     pub exposed: Exposed,

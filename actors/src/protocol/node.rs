@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use shardwell_store::{
-    AllocationId, Extent, NodeId, NodeInfo,
+    AllocationId, Extent, Namespace, NodeId, NodeInfo,
     catalog::{Outcome, Unsaved},
     eviction::Need,
     frees::{Cursor, Frees},
@@ -37,6 +37,9 @@ pub(crate) trait NodeControlRpc {
 
     /// Takes memory back into use. `Missing` if the cluster has given it up.
     async fn rejoin(node: NodeId, epoch: u64, info: NodeInfo) -> Answer<Outcome>;
+
+    /// Says of each range whether it lies within an extent of a value, stored or leased, in one of the namespaces.
+    async fn readable(namespaces: Batch<Namespace>, ranges: Batch<Extent>) -> Answer<Vec<bool>>;
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! What a client asks of a node. These messages are the same in every protocol version, so they use frozen types.
 
 use serde::{Deserialize, Serialize};
-use shardwell_store::{Extents, NodeId, Ticket};
+use shardwell_store::{Extent, Extents, NodeId, Ticket};
 
 use super::v1::types::{Job, Outcome};
 use crate::batch::Batch;
@@ -13,6 +13,8 @@ pub(crate) trait NodeRpc {
     async fn copy(job: Job) -> Result<Outcome, CopyError>;
     async fn masters() -> Vec<String>;
     async fn promote(jobs: Batch<Job>);
+    /// For the leader, since version 2. Says of each extent whether the tenant was given just that one, and has written it.
+    async fn vouch(tenant: String, extents: Batch<Extent>) -> Vec<bool>;
 }
 
 /// Why a node has no copy to offer the catalog.

@@ -42,6 +42,12 @@ pub struct Master {
     /// Where to serve the status page, metrics and health routes, or `off` [default: port 9003 for a master on port 50051, else off]
     #[arg(long, value_name = "HOST:PORT")]
     pub http: Option<String>,
+    /// A certificate for --http, which then speaks only HTTPS.
+    #[arg(long, value_name = "FILE", requires = "http_key")]
+    pub http_cert: Option<PathBuf>,
+    /// That certificate's key.
+    #[arg(long, value_name = "FILE", requires = "http_cert")]
+    pub http_key: Option<PathBuf>,
     /// Where to host the metadata of Mooncake's Transfer Engine, for engines that use it themselves.
     #[arg(long, value_name = "HOST:PORT")]
     pub engine_metadata: Option<String>,

@@ -12,9 +12,12 @@ pub struct Common {
     /// A TOML file of settings. Flags come first, then variables like SHARDWELL_TOKEN_FILE, then this file.
     #[arg(long, value_name = "FILE", help_heading = SETTINGS)]
     pub config: Option<PathBuf>,
-    /// A file that holds the cluster's secret. SHARDWELL_TOKEN may hold it instead.
+    /// A file with this process's token, and on further lines others that count as it. SHARDWELL_TOKEN may hold it instead.
     #[arg(long, value_name = "FILE", help_heading = SETTINGS)]
     token_file: Option<PathBuf>,
+    /// For masters and nodes: a TOML file of other tokens to accept, with their roles and namespaces.
+    #[arg(long, value_name = "FILE", help_heading = SETTINGS)]
+    grants: Option<PathBuf>,
     /// Encrypt control messages and TCP data. All members and clients must agree.
     #[arg(long, value_name = "BOOL", help_heading = SETTINGS)]
     tls: Option<bool>,
@@ -51,6 +54,7 @@ impl Common {
         self.token_file.iter().try_for_each(|path| access.read_token(path))?;
         (access.tls, access.insecure, access.tls_ca) = (self.tls, self.insecure, self.tls_ca.clone());
         (access.tls_cert, access.tls_key) = (self.tls_cert.clone(), self.tls_key.clone());
+        access.grants = self.grants.clone();
         access.completed()
     }
 }

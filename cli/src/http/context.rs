@@ -64,19 +64,24 @@ impl Context {
     }
 }
 
-pub struct Failure(Error);
+pub enum Failure {
+    Cluster(Error),
+    /// By the asker's grant.
+    Forbidden(std::io::Error),
+}
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self(error)
+        Self::Cluster(error)
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        match self.0 {
-            Error::InvalidArgument(cause) => (StatusCode::BAD_REQUEST, cause),
-            other => (StatusCode::SERVICE_UNAVAILABLE, other.to_string()),
+        match self {
+            Self::Forbidden(cause) => (StatusCode::FORBIDDEN, cause.to_string()),
+            Self::Cluster(Error::InvalidArgument(cause)) => (StatusCode::BAD_REQUEST, cause),
+            Self::Cluster(other) => (StatusCode::SERVICE_UNAVAILABLE, other.to_string()),
         }
         .into_response()
     }

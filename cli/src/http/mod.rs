@@ -9,14 +9,20 @@ mod mooncake;
 mod page;
 mod routing;
 mod server;
+mod viewer;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
 use anyhow::ensure;
 use axum::{Router, middleware};
 pub use context::Context;
 pub use server::Site;
 use shardwell::{Access, monitor::NodeMonitor};
+use shardwell_transport::net::{Certificate, Followed};
 use tokio::task::JoinSet;
 
 use self::digest::Guard;
@@ -26,13 +32,19 @@ pub fn chosen(address: &str) -> Option<&str> {
     Some(address.trim()).filter(|address| !address.eq_ignore_ascii_case("off"))
 }
 
+/// From the files of a certificate and its key.
+pub fn certificate((chain, key): (PathBuf, PathBuf)) -> io::Result<Followed<Certificate>> {
+    Followed::files(vec![chain, key], |paths| Certificate::load(&paths[0], &paths[1]))
+}
+
 /// Without an address, a master on the default port gets Mooncake's port for HTTP, if that is free.
 pub async fn serve_master(
     address: Option<&str>,
+    certificate: Option<Followed<Certificate>>,
     context: Context,
     tasks: &mut JoinSet<()>,
 ) -> anyhow::Result<()> {
-    let site = match (address.map(chosen), context.listen.strip_suffix(":50051")) {
+    let mut site = match (address.map(chosen), context.listen.strip_suffix(":50051")) {
         (Some(None), _) | (None, None) => return Ok(()),
         (Some(Some(address)), _) => Site::bind(address, "the status page").await?,
         (None, Some(host)) => match Site::bind(&format!("{host}:9003"), "the status page").await {
@@ -43,8 +55,10 @@ pub async fn serve_master(
             }
         },
     };
-    let guard = match (context.access.token.clone(), context.access.insecure == Some(true)) {
-        (Some(token), _) => Guard::Token(token),
+    let guard = match (&context.access.token, context.access.insecure == Some(true)) {
+        (Some(_), _) => {
+            Guard::Tokens { accepted: context.access.credentials()?, is_https: certificate.is_some() }
+        }
         (None, true) => Guard::Nothing,
         (None, false) => Guard::Loopback,
     };
@@ -52,6 +66,7 @@ pub async fn serve_master(
         !site.is_exposed() || !matches!(guard, Guard::Loopback),
         "HTTP beyond loopback would show every key to anyone; set SHARDWELL_TOKEN, or accept that with --insecure"
     );
+    site.certificate = certificate;
     let guarded = Router::new().merge(page::routes()).merge(mooncake::key_routes()).merge(routing::routes());
     let routes = guarded
         .route_layer(middleware::from_fn_with_state(guard, digest::check))

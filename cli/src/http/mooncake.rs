@@ -15,7 +15,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use shardwell::{Key, NodeStatus, Stat, format_size};
 
-use super::context::{Answer, Context, Shared};
+use super::{
+    context::{Answer, Context, Shared},
+    viewer::Viewer,
+};
 
 const NOT_FOUND: &str = "OBJECT_NOT_FOUND";
 
@@ -87,8 +90,8 @@ async fn segment(
     })
 }
 
-async fn keys(State(context): Shared) -> Answer<Response> {
-    let pages = context.client().await?.pages(Key::default());
+async fn keys(viewer: Viewer) -> Answer<Response> {
+    let pages = viewer.client("default").await?.pages(Key::default());
     let mut pages =
         pages.map_ok(|page| page.iter().map(|key| line(key.as_bytes())).collect::<String>()).boxed();
     // Only a failure on the first page can still become a status.
@@ -105,8 +108,9 @@ fn replicas(stat: Option<Stat>) -> Option<Vec<Value>> {
     Some(replicas.map(describe).collect())
 }
 
-async fn key(State(context): Shared, Query(Parameters { key, .. }): Query<Parameters>) -> Answer<Response> {
-    let stat = context.client().await?.stat(Some(key).filter(|key| !key.is_empty())).await?.pop().flatten();
+async fn key(viewer: Viewer, Query(Parameters { key, .. }): Query<Parameters>) -> Answer<Response> {
+    let stat =
+        viewer.client("default").await?.stat(Some(key).filter(|key| !key.is_empty())).await?.pop().flatten();
     Ok(match replicas(stat) {
         Some(replicas) => Json(json!({"success": true, "data": replicas})).into_response(),
         None => {
@@ -116,10 +120,7 @@ async fn key(State(context): Shared, Query(Parameters { key, .. }): Query<Parame
     })
 }
 
-async fn several_keys(
-    State(context): Shared,
-    Query(Parameters { keys, .. }): Query<Parameters>,
-) -> Answer<Response> {
+async fn several_keys(viewer: Viewer, Query(Parameters { keys, .. }): Query<Parameters>) -> Answer<Response> {
     let keys: Vec<_> = keys.split(',').filter(|key| !key.is_empty()).collect();
     if keys.is_empty() {
         let body = json!({"success": false, "error": "name the keys, as in ?keys=a,b"});
@@ -130,7 +131,8 @@ async fn several_keys(
         let error = values.is_none().then_some(NOT_FOUND);
         (key.to_string(), json!({"ok": values.is_some(), "error": error, "values": values}))
     };
-    let data: Map<_, _> = keys.iter().zip(context.client().await?.stat(&keys).await?).map(describe).collect();
+    let data: Map<_, _> =
+        keys.iter().zip(viewer.client("default").await?.stat(&keys).await?).map(describe).collect();
     Ok(Json(json!({"success": true, "data": data})).into_response())
 }
 

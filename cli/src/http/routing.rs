@@ -2,16 +2,14 @@
 
 use std::sync::Arc;
 
-use axum::{
-    Json, Router,
-    body::Bytes,
-    extract::{DefaultBodyLimit, State},
-    routing::post,
-};
+use axum::{Json, Router, body::Bytes, extract::DefaultBodyLimit, routing::post};
 use serde::Deserialize;
 use shardwell::{Error, Prompt, Route};
 
-use super::context::{Answer, Context, Shared};
+use super::{
+    context::{Answer, Context},
+    viewer::Viewer,
+};
 
 /// Room for a prompt of two million tokens.
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -32,10 +30,10 @@ pub fn routes() -> Router<Arc<Context>> {
 }
 
 /// The body is JSON whatever its content type, since `curl --data` calls everything a form.
-async fn route(State(context): Shared, body: Bytes) -> Answer<Json<Route>> {
+async fn route(viewer: Viewer, body: Bytes) -> Answer<Json<Route>> {
     let question: Question = serde_json::from_slice(&body)
         .map_err(|error| Error::InvalidArgument(format!("the question: {error}")))?;
-    let client = context.client().await?.in_namespace(&question.namespace)?;
+    let client = viewer.client(&question.namespace).await?;
     Ok(Json(match question {
         Question { keys: Some(keys), model: None, token_ids: None, cache_salt: None, .. } => {
             client.route(keys).await?

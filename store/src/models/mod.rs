@@ -159,7 +159,7 @@ impl Models {
         chosen.map(|(id, version)| version.summary(*id)).collect()
     }
 
-    pub(crate) fn terms(&self, id: u64) -> Option<&Terms> {
+    pub fn terms(&self, id: u64) -> Option<&Terms> {
         self.versions.get(&id).map(|version| &version.terms)
     }
 

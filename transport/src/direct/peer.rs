@@ -157,7 +157,8 @@ impl Peer {
                 }
                 let mut socket = connected?;
                 unix::check_user(&socket)?;
-                net::dial_locally(&mut socket, Service::Direct, network.credentials().token.as_ref()).await?;
+                net::dial_locally(&mut socket, Service::Direct, network.credentials().token().as_ref())
+                    .await?;
                 self.hear_welcome(state, Channel::local(socket).await?).await?
             }
             None => self.dial_network(state).await?,

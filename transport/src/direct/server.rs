@@ -14,7 +14,7 @@ use super::{
 use crate::{
     TransferError,
     codec::malformed,
-    net::{self, Agreement, Capacity, Listener, Service, Stranger, unix, within},
+    net::{self, Agreement, Capacity, Credentials, Listener, Service, Stranger, unix, within},
     rdma,
     tcp::{self, MAX_PAYLOAD_BYTES, Piece, REQUEST_TIMEOUT, STALL_TIMEOUT, frames},
 };
@@ -24,7 +24,7 @@ impl Core {
     pub fn serve(self: &Arc<Self>, listener: Box<dyn Listener>) -> io::Result<BoxFuture<'static, ()>> {
         let door = self.settings.is_sharing.then(|| unix::listen(&socket_name(self.id))).transpose()?;
         let [core, for_network, for_host] = [(); 3].map(|()| self.clone());
-        let over_network = move |Agreement { service, version }, stream| {
+        let over_network = move |Agreement { service, version, .. }, stream| {
             let core = for_network.clone();
             async move {
                 match service {
@@ -35,7 +35,7 @@ impl Core {
         };
         let within_host = move |socket, stranger| for_host.clone().host_visit(socket, stranger);
         Ok(Box::pin(async move {
-            let credentials = core.settings.network.credentials().clone();
+            let credentials = core.credentials();
             tokio::join!(
                 net::serve(listener, credentials, &[Service::Direct, Service::Rdma], over_network),
                 OptionFuture::from(door.map(|door| net::admit(door, Capacity::Half, within_host))),
@@ -44,14 +44,20 @@ impl Core {
         }))
     }
 
+    /// Regions have no namespace, so an endpoint serves only the tokens that are its own.
+    fn credentials(&self) -> Credentials {
+        Credentials { grants: None, ..self.settings.network.credentials().clone() }
+    }
+
     async fn host_visit(self: Arc<Self>, mut socket: UnixStream, stranger: Stranger) -> io::Result<()> {
         unix::check_user(&socket)?;
+        let credentials = self.credentials();
         let greet = async {
-            let token = self.settings.network.credentials().token.as_ref();
-            net::answer_locally(&mut socket, Service::Direct, token).await?;
-            Channel::local(socket).await
+            let caller = net::answer_locally(&mut socket, Service::Direct, &credentials).await?;
+            Ok((caller, Channel::local(socket).await?))
         };
-        self.converse(stranger.prove(within(STALL_TIMEOUT, greet)).await?).await
+        let (caller, channel) = stranger.prove(within(STALL_TIMEOUT, greet)).await?;
+        credentials.until_revoked(&caller, self.converse(channel)).await
     }
 
     async fn converse(&self, mut channel: Channel) -> io::Result<()> {

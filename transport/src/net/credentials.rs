@@ -1,12 +1,12 @@
 //! What a process proves itself with, and what it asks of its peers.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, io, sync::Arc};
 
-use super::Tls;
+use super::{Followed, Grant, Tls, denied};
 
 const MAX_TOKEN_BYTES: usize = 4096;
 
-/// The secret that a cluster's members and clients share. It is never sent, and never printed.
+/// A secret that a process and its servers share. It is never sent to a master or a node, and never printed.
 #[derive(Clone)]
 pub struct Token(Arc<str>);
 
@@ -34,18 +34,77 @@ impl Token {
     }
 }
 
+/// It takes the same time wherever two tokens differ.
+impl PartialEq for Token {
+    fn eq(&self, other: &Self) -> bool {
+        blake3::hash(self.0.as_bytes()) == blake3::hash(other.0.as_bytes())
+    }
+}
+
 impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Token(..)")
     }
 }
 
-#[derive(Clone, Default)]
-pub struct Credentials {
+/// Who is at the other end of a connection.
+#[derive(Debug, Clone)]
+pub struct Identity {
+    /// `None` where none is needed.
     pub token: Option<Token>,
-    pub tls: Option<Arc<Tls>>,
+    pub grant: Arc<Grant>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Credentials {
+    /// This process dials with the first. As a server it lets each do everything, unless `grants` lists it.
+    pub tokens: Option<Followed<Vec<Token>>>,
+    /// The other tokens that it accepts.
+    pub grants: Option<Followed<Vec<Identity>>>,
+    pub tls: Option<Followed<Tls>>,
 }
 
 impl Credentials {
-    pub(super) const NONE: &Self = &Self { token: None, tls: None };
+    pub(super) const NONE: &Self = &Self { tokens: None, grants: None, tls: None };
+
+    /// The one to dial with now.
+    pub fn token(&self) -> Option<Token> {
+        self.tokens.as_ref()?.get().first().cloned()
+    }
+
+    /// The first caller whose token passes a test, among those that this process accepts now.
+    pub fn identify(&self, is_theirs: impl Fn(&Token) -> bool) -> Option<Identity> {
+        let everything = |token| Identity { token, grant: Arc::new(Grant::EVERYTHING) };
+        let Some(own) = &self.tokens else { return Some(everything(None)) };
+        let listed = self.grants.as_ref().and_then(|grants| {
+            grants.get().iter().find(|listed| listed.token.as_ref().is_some_and(&is_theirs)).cloned()
+        });
+        listed.or_else(|| own.get().iter().find(|token| is_theirs(token)).cloned().map(Some).map(everything))
+    }
+
+    /// Serves a caller until its token is withdrawn, or gets another grant.
+    pub(crate) async fn until_revoked(
+        &self,
+        caller: &Identity,
+        serving: impl Future<Output = io::Result<()>>,
+    ) -> io::Result<()> {
+        let Some(token) = &caller.token else { return serving.await };
+        let revoked = async {
+            let mut tokens = self.tokens.as_ref().map(Followed::watch);
+            let mut grants = self.grants.as_ref().map(Followed::watch);
+            let is_same = |known: &Token| known.0 == token.0;
+            while self.identify(is_same).is_some_and(|now| now.grant == caller.grant) {
+                tokio::select! {
+                    biased;
+                    () = Followed::changed(&mut tokens) => {}
+                    () = Followed::changed(&mut grants) => {}
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = revoked => Err(denied("its token was withdrawn, or has another grant")),
+            served = serving => served,
+        }
+    }
 }

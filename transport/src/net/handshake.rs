@@ -7,16 +7,17 @@
 //! 3. With TLS, its handshake runs.
 //! 4. With a token, the dialler sends its proof: a keyed hash of all the above. The server answers with its own,
 //!    or with zeros to refuse. The dialler goes first, so that a stranger gets nothing to test guesses against.
+//!    The proof alone tells the server which token it is. If that may not use the service, a third hash says so.
 
-use std::{io, ops::RangeInclusive, time::Duration};
+use std::{io, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use ring::rand::SecureRandom;
 use shardwell_store::catalog::NEWEST_VERSION;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 
 use super::{
-    BoxStream, Credentials, Network, Token,
-    refusal::{denied, incompatible},
+    BoxStream, Credentials, Followed, Identity, Network, Service, Tls, Token,
+    refusal::{denied, forbidden, incompatible},
     send, within,
 };
 use crate::codec::malformed;
@@ -33,43 +34,35 @@ const CERTIFICATES: u8 = 4;
 
 const DIALLER: &str = "shardwell handshake 1 dialler";
 const SERVER: &str = "shardwell handshake 1 server";
+const FORBIDDEN: &str = "shardwell handshake 1 forbidden";
+const DIFFERENT_TOKENS: &str = "the two sides have different tokens";
 
 /// For each trip, more or less: a token adds one, and so does TLS.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What a connection is for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Service {
-    Master = 1,
-    Raft = 2,
-    Node = 3,
-    Data = 4,
-    Rdma = 5,
-    Segment = 6,
-    Direct = 7,
-}
-
 /// What a server and its caller have settled on.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Agreement {
     pub service: Service,
     pub version: u16,
+    pub caller: Identity,
 }
 
 /// Connects to `address`, and has both sides prove themselves. Returns the protocol version that they agreed on too.
 pub async fn dial(network: &dyn Network, address: &str, service: Service) -> io::Result<(BoxStream, u16)> {
-    let Credentials { token, tls } = network.credentials();
+    let (token, tls) = current(network.credentials());
     let trips = 1 + u32::from(token.is_some()) + u32::from(tls.is_some());
     let dialling = async {
         let mut stream = network.connect(address).await?;
-        let (version, mut transcript) = open(&mut stream, service, terms(network.credentials())).await?;
-        if let Some(tls) = tls {
+        let (version, mut transcript) =
+            open(&mut stream, service, terms(token.as_ref(), tls.as_deref())).await?;
+        if let Some(tls) = &tls {
             let binding;
             (stream, binding) = tls.connect(stream, address).await?;
             transcript.extend(binding);
         }
-        prove_first(&mut stream, token.as_ref(), &transcript).await.map(|()| (stream, version))
+        prove_first(&mut stream, service, token.as_ref(), &transcript).await.map(|()| (stream, version))
     };
     // A slow name server is not the peer's fault, so its time does not count.
     network.look_up(address).await?;
@@ -82,14 +75,17 @@ pub(super) async fn answer(
     services: &[Service],
     credentials: &Credentials,
 ) -> io::Result<(Agreement, BoxStream)> {
+    let (token, tls) = current(credentials);
     let answering = async {
-        let (agreement, mut transcript) = reply(&mut stream, services, terms(credentials)).await?;
-        if let Some(tls) = &credentials.tls {
+        let terms = terms(token.as_ref(), tls.as_deref());
+        let (service, version, mut transcript) = reply(&mut stream, services, terms).await?;
+        if let Some(tls) = &tls {
             let binding;
             (stream, binding) = tls.accept(stream).await?;
             transcript.extend(binding);
         }
-        prove_second(&mut stream, credentials.token.as_ref(), &transcript).await.map(|()| (agreement, stream))
+        let caller = prove_second(&mut stream, service, credentials, &transcript).await?;
+        Ok((Agreement { service, version, caller }, stream))
     };
     within(ANSWER_TIMEOUT, Box::pin(answering)).await
 }
@@ -100,17 +96,21 @@ pub(crate) async fn dial_locally(
     service: Service,
     token: Option<&Token>,
 ) -> io::Result<()> {
-    let (_, transcript) = open(stream, service, token.map_or(0, |_| TOKEN)).await?;
-    prove_first(stream, token, &transcript).await
+    let (_, transcript) = open(stream, service, terms(token, None)).await?;
+    prove_first(stream, service, token, &transcript).await
 }
 
 pub(crate) async fn answer_locally(
     stream: &mut impl Duplex,
     service: Service,
-    token: Option<&Token>,
-) -> io::Result<()> {
-    let (_, transcript) = reply(stream, &[service], token.map_or(0, |_| TOKEN)).await?;
-    prove_second(stream, token, &transcript).await
+    credentials: &Credentials,
+) -> io::Result<Identity> {
+    let (.., transcript) = reply(stream, &[service], terms(credentials.token().as_ref(), None)).await?;
+    prove_second(stream, service, credentials, &transcript).await
+}
+
+fn current(credentials: &Credentials) -> (Option<Token>, Option<Arc<Tls>>) {
+    (credentials.token(), credentials.tls.as_ref().map(Followed::get))
 }
 
 pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin {}
@@ -138,7 +138,7 @@ async fn reply(
     stream: &mut impl Duplex,
     services: &[Service],
     terms: u8,
-) -> io::Result<(Agreement, Vec<u8>)> {
+) -> io::Result<(Service, u16, Vec<u8>)> {
     let mut transcript = Vec::new();
     let (versions, asked) = receive_head(stream, &mut transcript).await?;
     let service = services.iter().copied().find(|service| *service as u8 == asked);
@@ -152,26 +152,61 @@ async fn reply(
     send(stream, &ours).await?;
     transcript.extend(ours);
     let absent = || incompatible(format!("the peer asked for service {asked}, which is not offered here"));
-    agreed.and_then(|version| Ok((Agreement { service: service.ok_or_else(absent)?, version }, transcript)))
+    agreed.and_then(|version| Ok((service.ok_or_else(absent)?, version, transcript)))
 }
 
-async fn prove_first(stream: &mut impl Duplex, token: Option<&Token>, transcript: &[u8]) -> io::Result<()> {
+async fn prove_first(
+    stream: &mut impl Duplex,
+    service: Service,
+    token: Option<&Token>,
+    transcript: &[u8],
+) -> io::Result<()> {
     let Some(token) = token else { return Ok(()) };
     send(stream, token.prove(DIALLER, transcript).as_bytes()).await?;
-    check_proof(stream, token.prove(SERVER, transcript)).await
+    match receive_proof(stream).await? {
+        proof if token.prove(SERVER, transcript) == proof => Ok(()),
+        proof if token.prove(FORBIDDEN, transcript) == proof => {
+            Err(forbidden(format!("this token's grant does not allow {}", describe(service))))
+        }
+        _ => Err(denied(DIFFERENT_TOKENS)),
+    }
 }
 
-async fn prove_second(stream: &mut impl Duplex, token: Option<&Token>, transcript: &[u8]) -> io::Result<()> {
-    let Some(token) = token else { return Ok(()) };
-    let checked = check_proof(stream, token.prove(DIALLER, transcript)).await;
-    let answer = if checked.is_ok() { token.prove(SERVER, transcript).into() } else { [0; 32] };
-    checked.and(send(stream, &answer).await)
+/// Every door's callers pass here, so none can forget to ask whether they may use it.
+async fn prove_second(
+    stream: &mut impl Duplex,
+    service: Service,
+    credentials: &Credentials,
+    transcript: &[u8],
+) -> io::Result<Identity> {
+    let proof = if credentials.tokens.is_some() { receive_proof(stream).await? } else { [0; 32] };
+    let Some(caller) = credentials.identify(|token| token.prove(DIALLER, transcript) == proof) else {
+        send(stream, &[0; 32]).await.ok();
+        return Err(denied(DIFFERENT_TOKENS));
+    };
+    let may_enter = caller.grant.may_use(service);
+    if let Some(token) = &caller.token {
+        send(stream, token.prove(if may_enter { SERVER } else { FORBIDDEN }, transcript).as_bytes()).await?;
+    }
+    match may_enter {
+        true => Ok(caller),
+        false => Err(caller.grant.refuse(format_args!("does not allow {}", describe(service)))),
+    }
 }
 
-async fn check_proof(stream: &mut impl Duplex, expected: blake3::Hash) -> io::Result<()> {
+async fn receive_proof(stream: &mut impl Duplex) -> io::Result<[u8; 32]> {
     let mut proof = [0; 32];
-    stream.read_exact(&mut proof).await?;
-    if expected == proof { Ok(()) } else { Err(denied("the two sides have different tokens")) }
+    stream.read_exact(&mut proof).await.map(|_| proof)
+}
+
+fn describe(service: Service) -> &'static str {
+    match service {
+        Service::Master | Service::Node | Service::Data => "requests",
+        Service::Raft => "acting as a master",
+        Service::Rdma => "RDMA",
+        Service::Segment => "mapping a node's memory",
+        Service::Direct => "direct transfers",
+    }
 }
 
 /// The newest version that both sides speak.
@@ -184,9 +219,9 @@ fn agree(theirs: &RangeInclusive<u16>) -> io::Result<u16> {
     Err(incompatible(format!("the peer speaks protocol versions {theirs}, and this release speaks {ours}")))
 }
 
-fn terms(Credentials { token, tls }: &Credentials) -> u8 {
-    let secrecy = tls.as_ref().map_or(0, |tls| if tls.has_certificates { TLS | CERTIFICATES } else { TLS });
-    token.as_ref().map_or(0, |_| TOKEN) | secrecy
+fn terms(token: Option<&Token>, tls: Option<&Tls>) -> u8 {
+    let secrecy = tls.map_or(0, |tls| if tls.has_certificates { TLS | CERTIFICATES } else { TLS });
+    token.map_or(0, |_| TOKEN) | secrecy
 }
 
 fn hello(service: u8, terms: u8) -> io::Result<Vec<u8>> {

@@ -4,6 +4,8 @@
 mod activity;
 mod credentials;
 mod descriptors;
+mod followed;
+mod grant;
 mod handshake;
 mod in_process;
 mod lobby;
@@ -13,6 +15,7 @@ mod polling;
 mod refusal;
 mod resolver;
 pub mod rpc;
+mod service;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -22,10 +25,12 @@ mod wrapper;
 
 use std::io;
 
-pub use credentials::{Credentials, Token};
+pub use credentials::{Credentials, Identity, Token};
 pub use descriptors::Allowance;
+pub use followed::{Followed, in_file, read_setting};
 use futures::future::BoxFuture;
-pub use handshake::{Agreement, Service, dial};
+pub use grant::{Grant, Role};
+pub use handshake::{Agreement, dial};
 pub(crate) use handshake::{answer_locally, dial_locally};
 pub use in_process::InProcess;
 pub use lobby::{Capacity, Door, Stranger, admit, refused_connections};
@@ -34,11 +39,12 @@ pub use os::{OsNetwork, bind};
 pub use polling::allow_polling;
 pub(crate) use polling::eagerly;
 pub(crate) use refusal::denied;
-pub use refusal::{is_denied, is_incompatible};
+pub use refusal::{is_denied, is_forbidden, is_incompatible};
 pub use resolver::Resolver;
+pub use service::Service;
 pub(crate) use stream::send;
 pub use stream::{BoxStream, Stream, within};
-pub use tls::Tls;
+pub use tls::{Certificate, Tls};
 
 impl<'l> Door for Box<dyn Listener + 'l> {
     type Connection = BoxStream;
@@ -70,7 +76,9 @@ pub async fn serve<F>(
                 stranger.prove(handshake::answer(stream, services, &credentials)).await?;
             // Masters are few, and an RDMA connection is busiest while its stream is quiet.
             let stays = matches!(agreement.service, Service::Raft | Service::Rdma);
-            handle(agreement, if stays { stream } else { activity.watch(stream) }).await
+            let (caller, stream) =
+                (agreement.caller.clone(), if stays { stream } else { activity.watch(stream) });
+            credentials.until_revoked(&caller, handle(agreement, stream)).await
         }
     };
     let capacity = if services.contains(&Service::Master) { Capacity::Most } else { Capacity::Half };

@@ -1,10 +1,23 @@
-//! The two kinds of failed handshake that a retry cannot mend.
+//! The refusals that a retry cannot mend.
 
 use std::io;
 
 /// Whether an error means that the peer and this process do not accept each other's credentials.
 pub fn is_denied(error: &io::Error) -> bool {
-    error.get_ref().is_some_and(|cause| cause.is::<Denied>())
+    error.get_ref().is_some_and(|cause| cause.is::<Denied>() || cause.is::<Forbidden>())
+}
+
+/// Whether the peer knows the token, and its grant does not allow this. Such an error [`is_denied`] too.
+pub fn is_forbidden(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<Forbidden>())
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Forbidden(String);
+
+pub(super) fn forbidden(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, Forbidden(message))
 }
 
 /// Apart from the system's own refusals, such as a firewall's, which may pass.

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 use shardwell_store::limits::MAX_FRAME_BYTES;
 use tarpc::{
-    ChannelError, ClientMessage, Response,
+    ChannelError, ClientMessage, Response, ServerError,
     client::{self, RpcError},
     context::{self, Context},
     server::{BaseChannel, Channel, InFlightRequest},
@@ -24,7 +24,10 @@ use tarpc::{
 use tokio::task::JoinSet;
 use tokio_util::codec::{Decoder, Encoder, Framed, LengthDelimitedCodec};
 
-use super::{BoxStream, Network, Service, denied, dial, eagerly, is_denied, within};
+use super::{
+    BoxStream, Followed, Network, Service, Token, denied, dial, eagerly, is_denied, is_forbidden,
+    refusal::forbidden, within,
+};
 use crate::codec::{self, malformed};
 
 /// Requests that one connection may have in progress. A tarpc client stops at 1000.
@@ -57,6 +60,8 @@ struct Connection<C> {
     channel: Shared<BoxFuture<'static, Dialled<C>>>,
     /// When the oldest call since the last answer began.
     waiting_since: Mutex<Option<tokio::time::Instant>>,
+    /// A new token gets a new connection at once, since the server closes this one when it forgets the old.
+    tokens: Option<Followed<Vec<Token>>>,
 }
 
 impl<C: Caller> Link<C> {
@@ -89,14 +94,17 @@ impl<C: Caller> Link<C> {
             let mut context = context::current();
             context.deadline = Instant::now() + BACKSTOP;
             eagerly(request(channel.into(), context)).await.map_err(|error| match error {
-                RpcError::Server(refusal) => io::Error::new(refusal.kind, refusal.detail),
+                RpcError::Server(refusal) => as_sent(refusal),
                 other => io::Error::other(other),
             })
         })
         .await;
-        match answer {
-            Ok(_) => *connection.waiting_since.lock() = None,
-            Err(_) => drop(self.current.lock().take_if(|current| Arc::ptr_eq(current, &connection))),
+        let is_open = || matches!(connection.channel.peek(), Some(Ok(_)));
+        match &answer {
+            Err(error) if !(is_forbidden(error) && is_open()) => {
+                self.current.lock().take_if(|current| Arc::ptr_eq(current, &connection));
+            }
+            _ => *connection.waiting_since.lock() = None,
         }
         answer
     }
@@ -105,7 +113,9 @@ impl<C: Caller> Link<C> {
         let (mut current, now) = (self.current.lock(), tokio::time::Instant::now());
         // Callers that give up early see no error, so a stalled stream is also noticed here.
         current.take_if(|connection| now - *connection.waiting_since.lock().get_or_insert(now) > limit);
+        current.take_if(|connection| connection.tokens.as_ref().is_some_and(Followed::has_changed));
         let dial = || {
+            let tokens = self.network.credentials().tokens.as_ref().map(Followed::watch);
             let (network, address, service) = (self.network.clone(), self.address.clone(), self.service);
             let channel = async move {
                 let (stream, version) = dial(&*network, &address, service).await?;
@@ -114,7 +124,7 @@ impl<C: Caller> Link<C> {
             let channel: Shared<BoxFuture<'static, Dialled<C>>> = channel.boxed().shared();
             // A handshake that stopped with its caller would hold one of the server's few places for strangers.
             tokio::spawn(channel.clone());
-            Arc::new(Connection { channel, waiting_since: Mutex::new(Some(now)) })
+            Arc::new(Connection { channel, waiting_since: Mutex::new(Some(now)), tokens })
         };
         current.get_or_insert_with(dial).clone()
     }
@@ -136,6 +146,27 @@ where
             }
         });
         client
+    }
+}
+
+/// How a server tells of a request that the caller's grant does not allow, whatever the method's answer is.
+pub fn refusal(error: io::Error) -> ServerError {
+    ServerError::new(error.kind(), error.to_string())
+}
+
+/// tarpc encodes an error's kind as a signed number and decodes it as an unsigned one, so it arrives as another kind.
+fn as_sent(ServerError { kind, detail, .. }: ServerError) -> io::Error {
+    let was = |sent| {
+        let arrived =
+            codec::encode(&ServerError::new(sent, String::new())).and_then(|bytes| codec::decode(&bytes));
+        arrived.is_ok_and(|arrived: ServerError| arrived.kind == kind)
+    };
+    match [io::ErrorKind::PermissionDenied, io::ErrorKind::ConnectionRefused]
+        .into_iter()
+        .find(|sent| was(*sent))
+    {
+        Some(io::ErrorKind::PermissionDenied) => forbidden(detail),
+        sent => io::Error::new(sent.unwrap_or(io::ErrorKind::Other), detail),
     }
 }
 

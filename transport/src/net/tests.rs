@@ -6,8 +6,9 @@ use super::*;
 
 fn credentials(token: Option<&str>, tls: bool) -> Credentials {
     Credentials {
-        token: token.map(|text| Token::new(text).unwrap()),
-        tls: tls.then(|| Arc::new(Tls::without_certificates().unwrap())),
+        tokens: token.map(|text| Followed::fixed(vec![Token::new(text).unwrap()])),
+        grants: None,
+        tls: tls.then(|| Followed::fixed(Tls::without_certificates().unwrap())),
     }
 }
 

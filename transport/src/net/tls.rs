@@ -18,9 +18,7 @@ use rustls::{
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::{BoxStream, Stream, denied};
-
-const MAX_PEM_BYTES: u64 = 4 << 20;
+use super::{BoxStream, Stream, denied, in_file, read_setting};
 
 /// Equal at the two ends of one session, and in no other.
 pub(super) type Binding = [u8; 32];
@@ -55,13 +53,7 @@ impl Tls {
         for certificate in certificates(authority)? {
             roots.add(certificate).map_err(|error| in_file(authority, error))?;
         }
-        let server = |(chain, key): (&Path, &Path)| {
-            let secret = PrivateKeyDer::from_pem_slice(&read(key)?)
-                .map_err(|_| in_file(key, "it has no unencrypted private key in PEM form"))?;
-            server_builder()?
-                .with_single_cert(certificates(chain)?, secret)
-                .map_err(|error| in_file(key, error))
-        };
+        let server = |(chain, key)| certified_server(chain, key);
         let client = client_builder()?.with_root_certificates(roots).with_no_client_auth();
         Ok(Self::new(client, identity.map(server).transpose()?, true))
     }
@@ -93,7 +85,27 @@ impl Tls {
     }
 }
 
+/// The server's side alone, for callers that know nothing of tokens' proofs, such as browsers.
+pub struct Certificate(Arc<ServerConfig>);
+
+impl Certificate {
+    pub fn load(chain: &Path, key: &Path) -> io::Result<Self> {
+        Ok(Self(Arc::new(certified_server(chain, key)?)))
+    }
+
+    pub async fn accept(&self, stream: BoxStream) -> io::Result<BoxStream> {
+        let stream = TlsAcceptor::from(self.0.clone()).accept(stream).await.map_err(refusal)?;
+        Ok(Box::new(TlsStream::from(stream)))
+    }
+}
+
 impl Stream for TlsStream<BoxStream> {}
+
+fn certified_server(chain: &Path, key: &Path) -> io::Result<ServerConfig> {
+    let secret = PrivateKeyDer::from_pem_slice(&read_setting(key)?)
+        .map_err(|_| in_file(key, "it has no unencrypted private key in PEM form"))?;
+    server_builder()?.with_single_cert(certificates(chain)?, secret).map_err(|error| in_file(key, error))
+}
 
 #[expect(deprecated, reason = "ring has no post-quantum exchange, but it builds in seconds and anywhere")]
 fn provider() -> Arc<CryptoProvider> {
@@ -119,24 +131,10 @@ fn refusal(error: io::Error) -> io::Error {
     if error.kind() == io::ErrorKind::InvalidData { denied(format!("TLS: {error}")) } else { error }
 }
 
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    use io::Read;
-    let mut bytes = Vec::new();
-    let file = std::fs::File::open(path);
-    match file.and_then(|file| file.take(MAX_PEM_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(len) if len as u64 > MAX_PEM_BYTES => Err(in_file(path, "it is larger than 4 MiB")),
-        Ok(_) => Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into()),
-        Err(error) => Err(in_file(path, error)),
-    }
-}
-
 fn certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
-    let found: Option<Vec<_>> = CertificateDer::pem_slice_iter(&read(path)?).map(Result::ok).collect();
+    let found: Option<Vec<_>> =
+        CertificateDer::pem_slice_iter(&read_setting(path)?).map(Result::ok).collect();
     found.filter(|found| !found.is_empty()).ok_or_else(|| in_file(path, "it has no certificate in PEM form"))
-}
-
-fn in_file(path: &Path, cause: impl std::fmt::Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, format!("cannot use {path:?}: {cause}"))
 }
 
 /// Takes any key that the server really has.

@@ -138,12 +138,15 @@ async fn host_visit(
     segment: Arc<Segment>,
     visitors: Arc<dyn Visitors>,
 ) -> io::Result<()> {
-    let token = match &guests {
-        Guests::SameUser(token) => check_user(&stream).map(|()| token.as_ref())?,
-        Guests::AnyUser(token) => Some(token),
+    // A mapping cannot be taken back, so a visit outlasts its token.
+    let credentials = match &guests {
+        Guests::AnyUser(credentials) if credentials.tokens.is_some() => credentials,
+        Guests::AnyUser(credentials) | Guests::SameUser(credentials) => {
+            check_user(&stream).map(|()| credentials)?
+        }
     };
     let greet = async {
-        net::answer_locally(&mut stream, Service::Segment, token).await?;
+        net::answer_locally(&mut stream, Service::Segment, credentials).await?;
         receive(&stream).await
     };
     let (writer, mut files) = stranger.prove(within(HANDOVER_TIMEOUT, greet)).await?;

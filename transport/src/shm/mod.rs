@@ -13,14 +13,18 @@ use futures::future::BoxFuture;
 pub use handover::OsSharing;
 use shardwell_store::WriterId;
 
-use crate::{Segment, net::Token};
+use crate::{
+    Segment,
+    net::{Credentials, Token},
+};
 
 /// Who may map a segment.
 #[derive(Debug, Clone)]
 pub enum Guests {
-    /// Processes of this user, with the token if there is one.
-    SameUser(Option<Token>),
-    AnyUser(Token),
+    /// Processes of this user, with a token if there are any.
+    SameUser(Credentials),
+    /// The credentials must have a token.
+    AnyUser(Credentials),
 }
 
 /// How processes on one host come to share a segment. A simulator can stand in for it.

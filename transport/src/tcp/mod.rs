@@ -7,11 +7,13 @@
 mod client;
 pub(crate) mod frames;
 pub(crate) mod payload;
+mod screened;
 mod server;
 
 use std::{borrow::Cow, time::Duration};
 
 pub use client::{Connections, Request, requests};
+pub use screened::{Allotment, Screen, serve_screened};
 use serde::{Deserialize, Serialize};
 pub use server::serve;
 pub(crate) use server::{REQUEST_TIMEOUT, Writing, check_limits, gather_from_disk, plan};

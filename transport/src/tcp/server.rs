@@ -1,5 +1,6 @@
 use std::{io, ops::Range, time::Duration};
 
+use futures::TryFutureExt;
 use shardwell_store::{AllocationId, NodeId};
 use shardwell_tensor::MAX_DIMS;
 use tokio::{
@@ -23,25 +24,39 @@ pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Answers one stream's requests until it closes or sends something malformed.
 pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> {
-    while let Some(header) = frames::receive::<Header<'static>>(&mut stream).await? {
-        let payload_len = check_limits(&header.pieces, MAX_PAYLOAD_BYTES)?;
-        let deadline = Instant::now() + REQUEST_TIMEOUT;
+    while let Some((header, payload_len, deadline)) = next_request(&mut stream).await? {
         let answered = async {
-            let answer = match header.write {
+            match header.write {
                 true => write(&mut stream, owner, &header, payload_len, deadline).await,
                 false => match owner.segment().disk_store() {
                     Some(disk_store) => read_disk(&mut stream, owner, disk_store, &header, payload_len).await,
                     None => read(&mut stream, owner, &header, deadline).await,
                 },
-            };
-            answer.map_err(|error| match error {
-                TransferError::Io(error) => error,
-                other => malformed(other),
-            })
+            }
         };
-        within(REQUEST_TIMEOUT, answered).await?;
+        conclude(answered).await?;
     }
     Ok(())
+}
+
+/// With the length of its payload, and its deadline.
+pub(super) async fn next_request(
+    stream: &mut BoxStream,
+) -> io::Result<Option<(Header<'static>, u64, Instant)>> {
+    let Some(header) = frames::receive::<Header<'static>>(stream).await? else { return Ok(None) };
+    let payload_len = check_limits(&header.pieces, MAX_PAYLOAD_BYTES)?;
+    Ok(Some((header, payload_len, Instant::now() + REQUEST_TIMEOUT)))
+}
+
+pub(super) async fn conclude(answering: impl Future<Output = Result<(), TransferError>>) -> io::Result<()> {
+    within(
+        REQUEST_TIMEOUT,
+        answering.map_err(|error| match error {
+            TransferError::Io(error) => error,
+            other => malformed(other),
+        }),
+    )
+    .await
 }
 
 /// Returns the length of the payload.
@@ -121,23 +136,29 @@ pub(crate) async fn gather_from_disk(
     disk::read(disk_store, owner, &transfers, Instant::now() + STALL_TIMEOUT).await
 }
 
-async fn write(
+pub(super) async fn write(
     stream: &mut BoxStream,
     owner: &impl Owner,
     header: &Header<'_>,
     payload_len: u64,
     deadline: Instant,
 ) -> Result<(), TransferError> {
-    let accepted = match Writing::begin(owner, header.node, &header.pieces)? {
-        Some(_writing) => {
-            let (plan, limit) = (plan(owner.segment(), &header.pieces)?, Limit::unless_stalled(deadline));
-            payload::receive(&mut **stream, owner.engine(), &plan, &mut [], limit).await.map(|()| true)?
-        }
-        None => tokio::io::copy(&mut (&mut *stream).take(payload_len), &mut tokio::io::sink())
-            .await
-            .map(|_| false)?,
+    let Some(writing) = Writing::begin(owner, header.node, &header.pieces)? else {
+        return refuse_write(stream, header, payload_len).await;
     };
-    Ok(net::send(stream, &vec![u8::from(accepted); header.pieces.len()]).await?)
+    let (plan, limit) = (plan(owner.segment(), &header.pieces)?, Limit::unless_stalled(deadline));
+    payload::receive(&mut **stream, owner.engine(), &plan, &mut [], limit).await?;
+    drop(writing);
+    Ok(net::send(stream, &vec![1; header.pieces.len()]).await?)
+}
+
+pub(super) async fn refuse_write(
+    stream: &mut BoxStream,
+    header: &Header<'_>,
+    payload_len: u64,
+) -> Result<(), TransferError> {
+    tokio::io::copy(&mut (&mut *stream).take(payload_len), &mut tokio::io::sink()).await?;
+    Ok(net::send(stream, &vec![0; header.pieces.len()]).await?)
 }
 
 /// Holds extents in place however the transfer into them ends.

@@ -8,7 +8,7 @@ use shardwell_store::{
     leases::LeaseTable,
 };
 
-use super::seats::Seats;
+use super::{seats::Seats, sessions::SessionOwners, vouching::Vouchers};
 use crate::{
     master::{
         activity::Activity, admission::Admission, clock::Clock, engines::Engines, evictor::EvictorHandle,
@@ -31,6 +31,8 @@ pub(in crate::master) struct Backend {
     pub engines: Mutex<Engines>,
     pub sizing: Arc<Sizing>,
     pub seats: Seats,
+    pub session_owners: SessionOwners,
+    pub vouchers: Vouchers,
     pub clock: Clock,
     pub lease_ttl: Millis,
     /// False if eviction is off.

@@ -1,8 +1,8 @@
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use shardwell_store::{
-    AllocationId, Extent, NodeId, NodeInfo,
-    catalog::{Command, Outcome, Standing, Unsaved},
+    AllocationId, Extent, Namespace, NodeId, NodeInfo,
+    catalog::{Catalog, Command, Outcome, Standing, Unsaved},
     eviction::{Need, Scope},
     frees::Frees,
     ledger::{Claim, Verdict},
@@ -151,5 +151,24 @@ impl NodeControlRpc for NodeService {
 
     async fn mark_disk_offline(self, _: Context, disk: NodeId) -> Answer<()> {
         self.0.proposer.commit(Command::Park(disk)).await
+    }
+
+    async fn readable(
+        self,
+        _: Context,
+        namespaces: Batch<Namespace>,
+        ranges: Batch<Extent>,
+    ) -> Answer<Vec<bool>> {
+        let namespaces = BTreeSet::from_iter(namespaces.into_vec());
+        let judge = |catalog: &Catalog| {
+            let leases = self.0.leases.lock();
+            let namespace_of = |range| leases.namespace_of(catalog, range);
+            Vec::from_iter(
+                ranges.iter().map(|range| namespace_of(range).is_some_and(|name| namespaces.contains(name))),
+            )
+        };
+        // An extent never changes its namespace, so only a refusal can come from a stale catalog.
+        let verdicts = judge(&self.0.replica.catalog());
+        if verdicts.contains(&false) { self.0.read(|catalog| Ok(judge(catalog))).await } else { Ok(verdicts) }
     }
 }

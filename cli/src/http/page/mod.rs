@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    extract::{Query, State},
+    extract::Query,
     http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
     response::IntoResponse,
     routing::{MethodRouter, get},
@@ -13,7 +13,10 @@ use serde::Deserialize;
 use serde_json::json;
 use shardwell::monitor::FACTORS;
 
-use super::context::{Answer, Context, Shared};
+use super::{
+    context::{Answer, Context},
+    viewer::Viewer,
+};
 use crate::objects::search;
 
 const KEYS_SHOWN: usize = 100;
@@ -45,16 +48,20 @@ fn asset(kind: &'static str, text: &'static str) -> MethodRouter<Arc<Context>> {
     get(move || std::future::ready((headers.clone(), text)))
 }
 
-async fn overview(State(context): Shared, Query(asked): Query<Parameters>) -> Answer<impl IntoResponse> {
-    let client = context.client().await?.in_namespace(&asked.namespace)?;
-    let admin = &context.admin;
-    let (status, history, engines, curves, versions) = futures::try_join!(
-        admin.status(),
-        admin.history(),
-        admin.models(),
-        admin.curves(),
-        client.versions(None)
-    )?;
+/// What the viewer may not see is left out, so that the page can offer the namespaces that it may.
+async fn overview(viewer: Viewer, Query(asked): Query<Parameters>) -> Answer<impl IntoResponse> {
+    let admin = &viewer.context.admin;
+    let versions = match viewer.may_see(&asked.namespace) {
+        true => viewer.client(&asked.namespace).await?.versions(None).await?,
+        false => Vec::new(),
+    };
+    let (mut status, history, engines) = match viewer.grant.is_limited() {
+        true => (admin.status().await?, Vec::new(), Vec::new()),
+        false => futures::try_join!(admin.status(), admin.history(), admin.models())?,
+    };
+    let mut curves = admin.curves().await?;
+    curves.retain(|curve| viewer.may_see(&curve.namespace.to_string()));
+    status.namespaces.retain(|namespace| viewer.may_see(&namespace.name));
     let release = env!("CARGO_PKG_VERSION");
     Ok(Json(json!({
         "release": release, "status": status, "history": history, "engines": engines, "versions": versions,
@@ -62,7 +69,7 @@ async fn overview(State(context): Shared, Query(asked): Query<Parameters>) -> An
     })))
 }
 
-async fn keys(State(context): Shared, Query(asked): Query<Parameters>) -> Answer<impl IntoResponse> {
-    let client = context.client().await?.in_namespace(&asked.namespace)?;
+async fn keys(viewer: Viewer, Query(asked): Query<Parameters>) -> Answer<impl IntoResponse> {
+    let client = viewer.client(&asked.namespace).await?;
     Ok(Json(search(&client, asked.prefix.into(), KEYS_SHOWN).await?))
 }
