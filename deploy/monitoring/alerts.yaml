@@ -38,6 +38,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No node takes writes.
+      - alert: ShardwellNodeAway
+        expr: sum by (job) (shardwell_nodes_away) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A node is down or cut off. Its objects are given up after --rejoin-ttl.
       - alert: ShardwellDiskAway
         expr: sum by (job) (shardwell_disks_away) > 0
         for: 30m

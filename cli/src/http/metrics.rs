@@ -181,13 +181,18 @@ impl Page {
         );
     }
 
-    fn cluster(&mut self, Status { nodes, away_disks, namespaces, .. }: &Status) {
+    fn cluster(&mut self, Status { nodes, away_nodes, away_disks, namespaces, .. }: &Status) {
         let in_state = |state| ([state], nodes.iter().filter(|node| node.state == state).count() as u64);
         self.many(
             "shardwell_nodes",
             "Nodes, by state.",
             ["state"],
             ["serving", "suspect", "draining", "blocked"].map(in_state),
+        );
+        self.one(
+            "shardwell_nodes_away",
+            "Silent nodes whose objects are kept for them.",
+            away_nodes.len() as u64,
         );
         self.one("shardwell_disks_away", "Disks whose node is down.", away_disks.len() as u64);
         let disks = nodes

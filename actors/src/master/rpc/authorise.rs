@@ -1,6 +1,6 @@
 //! Who may call each of a master's methods. A new method does not compile until it is named here.
 
-use std::io;
+use std::{borrow::Borrow, io};
 
 use shardwell_store::{Key, models::Change, namespace::split};
 use shardwell_transport::net::{Grant, Role};
@@ -20,11 +20,13 @@ pub(super) fn authorise(grant: &Grant, request: &MasterRequest) -> io::Result<()
             | Client::OpenSession { .. }
             | Client::Heartbeat { .. }
             | Client::CloseSession { .. }
-            | Client::ReportEngine { .. }
+            | Client::ReportEngine { kind: None, .. }
             | Client::Release { .. }
             | Client::Unreserve { .. }
             | Client::Shards { .. }
             | Client::Versions { model: None, .. } => Ok(()),
+            Client::ReportEngine { kind: Some((namespace, _)), .. }
+            | Client::EngineKinds { namespace, .. } => grant.require_namespace(namespace.borrow()),
             Client::Versions { model: Some(model), .. } => on_model(grant, Role::Read, model),
             Client::Lookup { keys, .. } | Client::Exists { keys, .. } => on_keys(grant, Role::Read, &**keys),
             Client::List { prefix, .. } => on_prefix(grant, prefix),
@@ -72,6 +74,7 @@ pub(super) fn authorise(grant: &Grant, request: &MasterRequest) -> io::Result<()
             | Node::Extents { .. }
             | Node::ReportDamage { .. }
             | Node::MarkDiskOffline { .. }
+            | Node::Rejoin { .. }
             | Node::Readable { .. },
         ) => grant.require(Role::Node),
         MasterRequest::Admin(request) => match request {

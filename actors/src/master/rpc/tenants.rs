@@ -80,6 +80,7 @@ impl Tenant<'_> {
             Request::Locate {}
             | Request::ClusterMap {}
             | Request::OpenSession { .. }
+            | Request::EngineKinds { .. }
             | Request::List { .. }
             | Request::AddReplicas { .. }
             | Request::Versions { .. }

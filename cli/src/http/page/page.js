@@ -71,7 +71,7 @@ async function ask(route, parameters) {
   return answer.json();
 }
 
-function drawMembers({ masters, nodes, away_disks, namespaces, objects }) {
+function drawMembers({ masters, nodes, away_nodes, away_disks, namespaces, objects }) {
   const sum = (field) => nodes.reduce((total, node) => total + node[field], 0);
   byId("summary").textContent =
     `${count(objects, "key")} · ${size(sum("used"))} of ${size(sum("capacity"))} on ${count(nodes.length, "node")}`;
@@ -81,6 +81,7 @@ function drawMembers({ masters, nodes, away_disks, namespaces, objects }) {
     [it.name, it.address, it.domain, it.tier, state(it.state), gauge(it.used, it.capacity)],
     ...(it.disk ? [disk(it.disk, it.state)] : []),
   ]);
+  rows.push(...away_nodes.map((it) => [it.name, it.address, "", "", state("away"), size(it.capacity)]));
   rows.push(...away_disks.map((it) => disk(it, "away")));
   table("nodes", ["Name", "Address", "Domain", "Tier", "State", "Fill"], rows, rows.length ? "" : "No node has joined.");
   const used = (it) => (it.quota === null ? size(it.used) : gauge(it.used, it.quota));
