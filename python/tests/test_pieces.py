@@ -169,3 +169,14 @@ def test_replicas_are_copied_and_moved_under_a_lease(make_cluster):
             store.move("key", source, target)
     with pytest.raises(shardwell.NotFoundError):
         store.copy("absent", "b")
+
+
+def test_a_tensor_in_shards_is_copied_and_moved(make_cluster):
+    cluster, weight = make_cluster(nodes="abc"), np.arange(24.0).reshape(4, 6)
+    store = cluster.connect()
+    for rank, rows in enumerate(np.split(weight, 2)):
+        store.put_tensor("weight", Shard(rows, tp(rank, 2, dim=0)), prefer="a")
+    store.copy("weight", "b")
+    store.move("weight", "a", "c")
+    assert [sorted(part.replicas) for part in store.stat("weight").parts] == [[["b"], ["c"]]] * 2
+    assert (store.get_tensor("weight") == weight).all()

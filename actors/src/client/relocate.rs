@@ -106,6 +106,7 @@ impl Relocation<'_> {
         };
         // The node only copies bytes, and may be of a release that lacks the dtype.
         let mut source = Object { tensor: None, ..object.clone() };
+        source.policy.shard = false;
         source.extents.rotate_left(object.replicas().take(first).map(<[_]>::len).sum());
         Some(Job {
             key: self.call.catalog.namespace().add_namespace(self.key.clone()),
