@@ -14,9 +14,7 @@ use parking_lot::Mutex;
 use shardwell_store::{Found, Key, limits::MAX_BATCH};
 use tokio::time::Instant;
 
-use super::{
-    Config, kv::route::KnownModels, opened::OpenedSteps, read::Prefetcher, weights::state::WeightsState,
-};
+use super::{Config, kv::KnownModels, opened::OpenedSteps, read::Prefetcher, weights::state::WeightsState};
 use crate::{
     Error, Result, Transport,
     cluster::{LeaderClient, masters_of_node},

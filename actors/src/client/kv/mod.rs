@@ -2,6 +2,7 @@
 
 mod cache;
 mod fill;
+mod known;
 pub(crate) mod load;
 pub(crate) mod lookup;
 mod model;
@@ -11,6 +12,7 @@ pub(super) mod route;
 pub(crate) mod save;
 
 pub use cache::{KvCache, KvOptions};
+pub(super) use known::KnownModels;
 pub use load::KvPrefix;
 pub use lookup::KvHit;
 pub use model::{KvModel, Prompt, SHARED_MODEL_PREFIX, chunk_hashes};
