@@ -110,6 +110,12 @@ def test_buffers_and_ranges(store):
     assert out.raw == b"8923456789\0\0\0\00001"
     assert store.get_into_ranges([to, to], keys, [], [], []) == [[[-600]] * 4]
 
+    snapshot = store.prepare_get_into_ranges_snapshot(["key"])
+    assert store.get_into_ranges_from_snapshot(snapshot, [to], [["key"]], [[[0]]], [[[4]]], [[[2]]]) == [
+        [[2]]
+    ]
+    assert out.raw[:3] == b"452"
+
 
 def test_lookups_lease_and_probes_do_not(store):
     keys = ["get", "size", "desc", "exist", "probe", "sibling"]
@@ -120,6 +126,17 @@ def test_lookups_lease_and_probes_do_not(store):
     store.put("resize", b"x")
     assert [store.remove_by_regex(*call) for call in [("(",), ("si",), ("^si", True)]] == [-600, 1, 2]
     assert store.batch_remove(["get", "size"], True) == [0, -704]
+
+
+def test_a_probe_for_the_last_hit_leases_only_the_last_whole_candidate(store):
+    keys = [f"{candidate}/{half}" for candidate in "abc" for half in range(2)]
+    store.put_batch(keys[:5], [b"x"] * 5)
+    assert [store.probe_key(key) for key in keys[4:]] == [1, 0]
+    assert store.batch_probe_key(keys, "LastHitOnly", 2) == [1] * 5 + [0]
+    assert store.batch_remove(keys) == [0, 0, -706, -706, 0, -704]
+    assert store.batch_probe_key(keys[:3], "LastHitOnly", 2) == [-600] * 3
+    with pytest.raises(ValueError, match="LastHitOnly"):
+        store.batch_probe_key(keys, "first")
 
 
 def test_a_put_session_is_invisible_until_it_ends(store, other):

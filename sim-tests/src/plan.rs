@@ -137,7 +137,9 @@ impl Plan {
             plan.max_keys = 1000;
         }
         if let Script::Slow(slow) = script {
-            (plan.masters, plan.reckless, plan.blocking) = (pick(random, &[3, 3, 3, 5]), false, false);
+            // Not drawn, so that a test's seed keeps its masters when the plan gains a choice.
+            plan.masters = if seed % 4 == 3 { 5 } else { 3 };
+            (plan.reckless, plan.blocking) = (false, false);
             (plan.training, plan.kv) = (false, false);
             (plan.node_ttl, plan.call_timeout) = (millis(8000), millis(30_000));
             (plan.latency, plan.sync_time) = (millis(1), millis(1));

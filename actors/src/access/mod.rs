@@ -39,7 +39,7 @@ pub struct Access {
 impl Access {
     /// Takes the token from a file's first line. A server accepts those on its other lines too.
     pub fn read_token(&mut self, path: &Path) -> Result<()> {
-        let tokens = files::read_tokens(path).map_err(unusable)?;
+        let tokens = files::read_tokens(path).map_err(unusable("token"))?;
         (self.token, self.token_file) = (tokens.first().cloned(), Some((absolute(path)?, tokens)));
         Ok(())
     }
@@ -78,14 +78,15 @@ impl Access {
         if self.grants.is_some() && self.token.is_none() {
             return Err(invalid!("a process with grants needs a token of its own"));
         }
-        let grants = self.grants.as_deref().map(|path| follow(path, files::read_grants)).transpose()?;
+        let grants =
+            self.grants.as_deref().map(|path| follow(path, "grants", files::read_grants)).transpose()?;
         Ok(Credentials { tokens: self.tokens()?, grants, tls: self.tls()? })
     }
 
     fn tokens(&self) -> Result<Option<Followed<Vec<Token>>>> {
         let Some(token) = &self.token else { return Ok(None) };
         Ok(Some(match self.token_file.as_ref().filter(|(_, tokens)| tokens.first() == Some(token)) {
-            Some((path, _)) if path.is_file() => follow(path, files::read_tokens)?,
+            Some((path, _)) if path.is_file() => follow(path, "token", files::read_tokens)?,
             Some((_, tokens)) => Followed::fixed(tokens.clone()),
             None => Followed::fixed(vec![token.clone()]),
         }))
@@ -110,12 +111,16 @@ impl Access {
             let identity = paths.get(1).zip(paths.get(2)).map(|(chain, key)| (&**chain, &**key));
             Tls::with_certificates(&paths[0], identity)
         });
-        followed.map(Some).map_err(unusable)
+        followed.map(Some).map_err(unusable("TLS"))
     }
 }
 
-fn follow<T: Send + Sync + 'static>(path: &Path, read: fn(&Path) -> io::Result<T>) -> Result<Followed<T>> {
-    Followed::files(vec![absolute(path)?], move |paths| read(&paths[0])).map_err(unusable)
+fn follow<T: Send + Sync + 'static>(
+    path: &Path,
+    kind: &str,
+    read: fn(&Path) -> io::Result<T>,
+) -> Result<Followed<T>> {
+    Followed::files(vec![absolute(path)?], move |paths| read(&paths[0])).map_err(unusable(kind))
 }
 
 /// The process may change its directory later.
@@ -123,8 +128,9 @@ fn absolute(path: &Path) -> Result<PathBuf> {
     std::path::absolute(path).map_err(|error| invalid!("cannot use {path:?}: {error}"))
 }
 
-fn unusable(error: io::Error) -> Error {
-    Error::InvalidArgument(error.to_string())
+/// The error begins with the file's path.
+fn unusable(kind: &str) -> impl Fn(io::Error) -> Error {
+    move |error| invalid!("cannot use the {kind} file {error}")
 }
 
 /// An empty variable counts as unset.

@@ -139,9 +139,9 @@ pub(super) async fn remove(call: Call<'_>, keys: Vec<Key>, spared: Spared) -> Ve
 pub(super) fn readable<'f>(key: &Key, found: Option<&'f Found>) -> Result<&'f Found> {
     match found {
         None => Err(Error::NotFound(key.clone())),
-        Some(found) if found.is_away() => {
-            Err(Error::Unavailable(format!("key {key:?} is on a node that is down or cut off")))
-        }
+        Some(found) if found.is_away() => Err(Error::Unavailable(format!(
+            "key {key:?} is in the memory or on the disk of a node that is down or cut off"
+        ))),
         Some(found) if found.is_staged() => {
             Err(Error::Incomplete(format!("key {key:?} is still being written")))
         }

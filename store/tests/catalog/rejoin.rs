@@ -83,9 +83,10 @@ fn a_silent_node_is_waited_for_unless_it_is_known_to_be_dead() {
 fn no_time_runs_while_most_nodes_are_silent() {
     let blip = |node, now| node == 0 || now > 50_000 + node as u64 * 500;
     assert_eq!(cluster(5).verdicts(PATIENCE, blip, &[]), [""; 0]);
+    // With the third node, at 51 s, most are heard again.
     assert_eq!(
         cluster(5).verdicts(PATIENCE, |node, now| node < 4 && blip(node, now), &[]),
-        ["58 park 4", "68 expire 4"]
+        ["59 park 4", "68 expire 4"]
     );
     assert_eq!(cluster(5).verdicts(PATIENCE, |node, now| node < 4 && blip(node, now), &[4]), ["8 expire 4"]);
     // In the end it is believed.

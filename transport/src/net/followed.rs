@@ -104,5 +104,5 @@ pub fn read_setting(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 pub fn in_file(path: &Path, cause: impl fmt::Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, format!("cannot use {path:?}: {cause}"))
+    io::Error::new(io::ErrorKind::InvalidInput, format!("{path:?}: {cause}"))
 }

@@ -58,32 +58,37 @@ impl Vouchers {
         mut extents: Vec<Extent>,
     ) -> Answer<BTreeSet<(NodeId, AllocationId)>> {
         extents.sort_by_key(|extent| extent.node);
-        let ask_node = async |extents: &[Extent]| {
-            let (node, mut doubted) = (extents[0].node, Vec::new());
-            let link = self.nodes.lock().get(&node).map(|(_, link)| link.clone());
-            if link.is_none() {
-                replica.barrier().await?;
-                // A new leader has not heard from every node yet, so the client is to ask again.
-                if replica.catalog().is_member(node) {
-                    return Err(MasterError::NotLeader);
-                }
-            }
-            for extents in extents.chunks(MAX_REQUEST_KEYS) {
-                let vouched = match &link {
-                    Some(link) => ask(link, tenant, extents.to_vec().into()).await,
-                    None => Vec::new(),
-                };
-                let is_doubted = |(position, _): &(usize, _)| vouched.get(*position) != Some(&true);
-                doubted.extend(
-                    extents.iter().enumerate().filter(is_doubted).map(|(_, extent)| (node, extent.id)),
-                );
-            }
-            Ok(doubted)
-        };
-        let asked =
-            Vec::from_iter(extents.chunk_by(|a, b| a.node == b.node).map(|extents| ask_node(extents)));
+        let by_node = extents.chunk_by(|a, b| a.node == b.node);
+        let asked = Vec::from_iter(by_node.map(|extents| self.doubt_on_node(replica, tenant, extents)));
         let answers = join_all(asked).await.into_iter().collect::<Answer<Vec<_>>>()?;
         Ok(answers.into_iter().flatten().collect())
+    }
+
+    async fn doubt_on_node(
+        &self,
+        replica: &Replica,
+        tenant: &str,
+        extents: &[Extent],
+    ) -> Answer<Vec<(NodeId, AllocationId)>> {
+        let (node, mut doubted) = (extents[0].node, Vec::new());
+        let link = self.nodes.lock().get(&node).map(|(_, link)| link.clone());
+        if link.is_none() {
+            replica.barrier().await?;
+            // A new leader has not heard from every node yet, so the client is to ask again.
+            if replica.catalog().is_member(node) {
+                return Err(MasterError::NotLeader);
+            }
+        }
+        for extents in extents.chunks(MAX_REQUEST_KEYS) {
+            let vouched = match &link {
+                Some(link) => ask(link, tenant, extents.to_vec().into()).await,
+                None => Vec::new(),
+            };
+            let is_doubted = |(position, _): &(usize, _)| vouched.get(*position) != Some(&true);
+            doubted
+                .extend(extents.iter().enumerate().filter(is_doubted).map(|(_, extent)| (node, extent.id)));
+        }
+        Ok(doubted)
     }
 }
 
