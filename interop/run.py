@@ -1,6 +1,7 @@
 """Runs other projects' own clients against the wheel in dist/, each installed under target/interop."""
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -41,7 +42,9 @@ def run(suite: str, wheel: Path) -> bool:
     launcher = [] if name in ("mooncake", "connector", "verl") else [home / "bin/shardwell", "run", "--"]
     files = sorted((ROOT / "interop").glob(f"test_{name}*.py"))
     tests = [home / "bin/python", "-m", "pytest", "-q", "--timeout=900", *files]
-    return subprocess.run([*launcher, *tests]).returncode == 0
+    # SGLang compiles its hash function with the ninja that it brings.
+    environment = os.environ | {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.run([*launcher, *tests], env=environment).returncode == 0
 
 
 def main() -> None:

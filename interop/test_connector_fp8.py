@@ -12,8 +12,10 @@ TOLERANCE = 0.6
 @pytest.mark.parametrize("name", ["plain", "long_window_and_full"])
 def test_it_loads_at_another_parallel_size_and_not_in_a_plain_engine(cluster, start, folder, name):
     model, tokens = make_model(folder, **MODELS[name]), prompt()
-    writer, plain = start(model, settings={"fp8": "on"}), start(model)
-    reader = start(settings={"fp8": True}, tensor_parallel_size=1 if HAS_GPU else 2)
+    # vLLM refuses Gemma in float16.
+    options = {"dtype": "bfloat16"} if HAS_GPU and name != "plain" else {}
+    writer, plain = start(model, settings={"fp8": "on"}, **options), start(model, **options)
+    reader = start(settings={"fp8": True}, tensor_parallel_size=1 if HAS_GPU else 2, **options)
     writer.saved(tokens)
     (rounded,), (exact,) = reader.ask_all([tokens], count=1), plain.ask_all([tokens], count=1)
     assert (rounded.cached, exact.cached) == (CACHED, 0)

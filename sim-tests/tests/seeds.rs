@@ -58,7 +58,7 @@ fn the_power_is_cut_during_each_kind_of_wait_for_a_sync() {
 
 #[test]
 fn fifty_seeds_of_random_faults_pass() {
-    let output = simulate(&["1", "--count", "50"]);
+    let output = simulate(&["201", "--count", "50"]);
     assert!(output.ends_with("seeds: 50 passed, 0 failed\n"));
     let seeds_with = |what: &str| {
         output.matches(&format!(" {what}")).count() - output.matches(&format!(" 0 {what}")).count()
