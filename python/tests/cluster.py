@@ -83,7 +83,8 @@ class Cluster:
 
     def start_master(self, address, *flags):
         command = [*self.program, "master", "--listen", address, "--data-dir", self.data_dir(address)]
-        command += ["--http", self.http.get(address, "off")]
+        if not any(str(flag).startswith("--metrics_port") for flag in flags):
+            command += ["--http", self.http.get(address, "off")]
         return self.spawn(address, [*command, *(flags or ["--peers", self.masters]), *self.master_flags])
 
     def start_node(self, name, memory="64MiB", *flags, **options):
