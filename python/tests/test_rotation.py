@@ -108,10 +108,11 @@ def test_the_tokens_of_a_tenant_and_of_the_nodes_are_replaced(make_cluster, tmp_
     for name in "ab":
         cluster.start_node(name, "64MiB", "--grants", grants, "--token-file", tmp_path / "node")
     monkeypatch.setenv("SHARDWELL_TOKEN_FILE", str(tmp_path / "a"))
-    store, log = cluster.connect(namespace="a"), []
+    store = cluster.connect(namespace="a")
     with under_load(round_trips(store), round_trips(store)) as advance:
         replace(grants, "[broken")
-        wait_for(lambda: log.append(capfd.readouterr().err) or "".join(log).count("keeping") == 3, "all warn")
+        # `readouterr` empties the capture, and so would lose a line that arrives while it reads.
+        wait_for(lambda: os.pread(2, 1 << 20, 0).count(b"keeping the credentials") == 3, "all warn")
         advance()
         grant("1", "2")
         wait_until_all(cluster, token_of("a2"))
@@ -122,7 +123,7 @@ def test_the_tokens_of_a_tenant_and_of_the_nodes_are_replaced(make_cluster, tmp_
             advance()
         grant("2")
         wait_until_all(cluster, token_of("a1"), accept=False)
-    assert "secret" not in "".join(log) + capfd.readouterr().err
+    assert "secret" not in capfd.readouterr().err
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
