@@ -35,7 +35,7 @@ const MAX_IN_FLIGHT: usize = 4096;
 /// Callers time requests out themselves, on a clock that can be simulated. This only backs them up.
 const BACKSTOP: Duration = Duration::from_secs(600);
 /// Requests this close together will probably be followed by another.
-const BUSY_GAP: Duration = Duration::from_millis(1);
+const BUSY_GAP: Duration = Duration::from_micros(400);
 /// A larger buffer is let go before a small message. Otherwise a leader would keep a cluster map's room for every client.
 const KEPT_BUFFER: usize = 32 << 10;
 
