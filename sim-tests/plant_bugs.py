@@ -54,10 +54,11 @@ BUGS = {
         ),
     ],
     "serve reads from a deposed leader": [
+        Edit("raft/src/replica.rs", "} else if !alone {", "} else if !alone && !PLANTED {"),
+    ],
+    "serve reads from an early answer that was not confirmed": [
         Edit(
-            "raft/src/replica.rs",
-            "if !alone || self.0.caught_up_in",
-            "if !(alone || PLANTED) || self.0.caught_up_in",
+            "actors/src/client/read/batch.rs", "if receipts.is_empty()", "if PLANTED || receipts.is_empty()"
         ),
     ],
     "reuse an abandoned extent early": [
@@ -138,7 +139,7 @@ BUGS = {
         Edit(
             "store/src/catalog/apply.rs",
             "(Some(_), _) if removal.spare => Outcome::Leased,",
-            "(Some(entry), None) if PLANTED && entry.found.extents().all(|at| self.is_absent_memory(at.node))"
+            "(Some(entry), None) if PLANTED && entry.extents().all(|at| self.is_absent_memory(at.node))"
             " => Outcome::Done, (Some(_), _) if removal.spare => Outcome::Leased,",
         ),
     ],

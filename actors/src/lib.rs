@@ -68,8 +68,8 @@ pub use client::Presence;
 pub use client::{
     Blocking, ByTier, Client, Config, Draft, Event, EventKind, EventOptions, Events, Fill, Get, Got,
     HostPrefix, KvCache, KvOptions, KvPrefix, Lease, Location, Part, Prompt, Publication, PublishOptions,
-    Pull, Put, PutOptions, Removal, Route, Shard, Staged, Stat, Tensor, TensorInfo, TensorSource, TensorSpec,
-    TensorTarget, TensorView, Tier, Version, VersionInfo,
+    Pull, Put, PutOptions, Removal, Route, Shard, Staged, StartedPut, Stat, Tensor, TensorInfo, TensorSource,
+    TensorSpec, TensorTarget, TensorView, Tier, Version, VersionInfo,
 };
 #[doc(hidden)]
 pub use env::Env;

@@ -21,7 +21,7 @@ use shardwell::{
     server::{Master, MasterConfig, Node, NodeConfig},
 };
 use shardwell_raft::disk::MemoryDisk;
-use shardwell_store::catalog::{Catalog, Record};
+use shardwell_store::catalog::{Record, Restorer};
 use shardwell_transport::{
     codec,
     net::{BoxStream, InProcess, Listener, Network, Stream},
@@ -185,10 +185,11 @@ async fn damaged_snapshot_records_are_restored_or_refused() {
     let image = master.replica().catalog().image();
     let records: Vec<_> = image.records().map(|record| codec::encode(&record).unwrap()).collect();
     let restore = |records: &[Vec<u8>]| {
-        let mut catalog = Catalog::new(0);
-        records.iter().all(|bytes| {
-            codec::decode::<Record<'_>>(bytes).is_ok_and(|record| catalog.restore(record).is_ok())
-        })
+        let mut restorer = Restorer::new(0);
+        let add = |bytes: &Vec<u8>| {
+            codec::decode::<Record<'_>>(bytes).is_ok_and(|record| restorer.add(record).is_ok())
+        };
+        records.iter().all(add) && restorer.finish().is_ok()
     };
     assert!(restore(&records));
     let refused = (0..rounds()).filter(|seed| {

@@ -14,7 +14,7 @@ use pyo3::{
     types::{PyBytes, PyInt, PyList},
 };
 use shardwell::{
-    After, KvCache, Layout, Origin, Place, Target, TensorSource, TensorView,
+    After, Key, KvCache, Layout, Origin, Place, Put, Target, TensorSource, TensorView,
     direct::{Endpoint, Reach, Region, addresses::ByAddress},
     offload::KvTensors,
 };
@@ -44,6 +44,15 @@ pub struct View(
 pub enum Value {
     Bytes(PyBackedBytes),
     View(View),
+}
+
+impl Value {
+    pub fn to_put(&self, py: Python<'_>, key: Key, classifier: &mut Classifier<'_>) -> PyResult<Put<'_>> {
+        Ok(match self {
+            Self::Bytes(bytes) => Put::bytes(key, bytes),
+            Self::View(view) => Put::elements(key, view.tensor(py, classifier)?),
+        })
+    }
 }
 
 impl View {

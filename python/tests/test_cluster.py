@@ -1,3 +1,4 @@
+import os
 import random
 import socket
 import struct
@@ -123,3 +124,15 @@ def test_a_mismatch_names_both_versions_or_the_wrong_role(shared_cluster):
             shardwell.connect(f"127.0.0.1:{server.getsockname()[1]}")
     with pytest.raises(shardwell.IncompatibleError, match="not a master"):
         shardwell.connect(shared_cluster.nodes()[0]["address"])
+
+
+def test_in_a_large_cluster_a_client_writes_to_few_nodes_and_yet_reaches_all(make_cluster):
+    cluster = make_cluster()
+    names = [cluster.connect(memory="4MiB", name=f"n{number}").node_name for number in range(40)]
+    store = cluster.connect(transport="tcp")
+    keys = [f"small/{number}" for number in range(300)]
+    store.batch_put(keys, [b"x"] * 300)
+    assert 8 < len({name for key in keys for name in holders(store, key)}) <= 16
+    assert all(store.put(name, b"x", prefer=name) and holders(store, name) == [name] for name in names)
+    # This needs nearly all of them.
+    assert store.put("large", value := os.urandom(140 << 20), pin="hard") and store.get("large") == value

@@ -9,6 +9,7 @@ mod membership;
 #[cfg(test)]
 mod membership_tests;
 mod network;
+mod quorum;
 mod replica;
 mod server;
 mod snapshot;
@@ -18,6 +19,7 @@ mod types;
 mod upgrade;
 
 use machine::Raft;
+pub use quorum::Receipt;
 pub use replica::{MasterInfo, NotLeader, ProposeError, RaftState, Replica, ReplicaConfig, SyncMode};
 pub use server::serve_peer;
 use types::Types;

@@ -113,6 +113,16 @@ impl LogStore {
         if is_voting { Err("an election is under way") } else { Ok(()) }
     }
 
+    pub fn has_voted_for(&self, candidate: u64, term: u64) -> bool {
+        self.0
+            .state
+            .lock()
+            .log
+            .state()
+            .vote
+            .is_some_and(|vote| (vote.candidate, vote.term) == (candidate, term))
+    }
+
     /// Has the log note that it is synced. If that fails, so does its next write.
     pub fn note_syncs(&self) {
         self.0.state.lock().log.flush(false, Box::new(drop)).ok();

@@ -1,4 +1,4 @@
-//! What masters say to each other. The messages are the same in every protocol version.
+//! What masters say to each other. The messages of version 1 are the same in every later one.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -50,6 +50,8 @@ pub(crate) trait Peers {
     async fn snapshot_end(to: u64, vote: VoteOf<Types>) -> Answer<SnapshotResponse<Types>>;
     async fn introduce() -> Introduction;
     async fn admit(id: u64, address: String) -> Answer<()>;
+    /// Whether its stored vote is for this leader and term. Since version 2.
+    async fn follows(to: u64, leader: u64, term: u64) -> bool;
 }
 
 pub(crate) type PeerLink = rpc::Link<Channel<PeersRequest, PeersResponse>>;

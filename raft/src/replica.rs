@@ -23,6 +23,7 @@ use crate::{
     log_store::LogStore,
     machine::{Machine, Shared},
     network::Dialer,
+    quorum::{Confirmer, Followers, Receipt, Rounds},
     stored::Proposal,
     timing::raft_config,
 };
@@ -113,6 +114,7 @@ struct Inner {
     network: Arc<dyn Network>,
     /// The latest term in which this master, as leader, has caught up with its log.
     caught_up_in: AtomicU64,
+    rounds: Rounds,
     changing_members: tokio::sync::Mutex<()>,
 }
 
@@ -149,9 +151,19 @@ impl Replica {
 
         let (server, caught_up_in, changing_members) =
             (raft.server_metrics(), u64::MAX.into(), Default::default());
-        let network = config.network.clone();
-        let replica =
-            Self(Arc::new(Inner { id, raft, server, shared, log, network, caught_up_in, changing_members }));
+        let (network, rounds) = (config.network.clone(), Rounds::default());
+        let replica = Self(Arc::new(Inner {
+            id,
+            raft,
+            server,
+            shared,
+            log,
+            network,
+            caught_up_in,
+            rounds,
+            changing_members,
+        }));
+        tasks.spawn(Confirmer::new(replica.clone()).run());
         if alone {
             replica.lead_alone(&config.address).await?;
         }
@@ -210,11 +222,41 @@ impl Replica {
     pub async fn barrier(&self) -> Result<(), NotLeader> {
         let term = self.leading_term().ok_or(NotLeader)?;
         let alone = self.0.server.borrow_watched().membership_config.nodes().count() == 1;
-        if !alone || self.0.caught_up_in.load(Relaxed) != term {
-            self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| NotLeader)?;
+        if self.0.caught_up_in.load(Relaxed) != term {
+            self.read_index().await?;
             self.0.caught_up_in.store(term, Relaxed);
+        } else if !alone {
+            self.confirm(self.rounds().request(self.id(), term)).await?;
         }
         Ok(())
+    }
+
+    /// Begins a [`barrier`](Self::barrier) if that would take long. What is read from the catalog from now on counts once
+    /// the receipt is [confirmed](Self::confirm).
+    pub fn begin_slow_barrier(&self) -> Option<Receipt> {
+        let term = self.rounds().are_slow().then(|| self.leading_term())??;
+        (self.0.caught_up_in.load(Relaxed) == term).then(|| self.rounds().request(self.id(), term))
+    }
+
+    pub async fn confirm(&self, receipt: Receipt) -> Result<(), NotLeader> {
+        self.rounds().wait(self.id(), receipt).await
+    }
+
+    pub(crate) async fn read_index(&self) -> Result<(), NotLeader> {
+        self.raft().ensure_linearizable(ReadPolicy::ReadIndex).await.map(drop).map_err(|_| NotLeader)
+    }
+
+    /// `None` while the voters change, or while one of them may be too old to say whom it follows.
+    pub(crate) fn followers(&self) -> Option<Followers> {
+        Some(self.catalog().cluster_version()).filter(|version| *version >= 2)?;
+        let server = self.0.server.borrow_watched();
+        let members = server.membership_config.membership();
+        let [voters] = &members.get_joint_config()[..] else { return None };
+        let is_settled = server.membership_config.log_id() == server.committed_membership_config.log_id();
+        let others = members.nodes().filter(|(id, _)| **id != self.id() && voters.contains(id));
+        let addresses = others.map(|(id, node)| (*id, node.addr.clone())).collect();
+        (is_settled && voters.contains(&self.id()))
+            .then_some(Followers { addresses, needed: voters.len() / 2 })
     }
 
     /// Checks that a quorum followed this master a moment ago. It rests on clocks, so no read may rely on it.
@@ -304,8 +346,12 @@ impl Replica {
         &self.0.raft
     }
 
-    pub(crate) fn network(&self) -> &dyn Network {
-        &*self.0.network
+    pub(crate) fn network(&self) -> &Arc<dyn Network> {
+        &self.0.network
+    }
+
+    pub(crate) fn rounds(&self) -> &Rounds {
+        &self.0.rounds
     }
 
     pub(crate) fn log(&self) -> &LogStore {

@@ -132,4 +132,8 @@ impl Peers for Server {
     async fn admit(self, _: Context, id: u64, address: String) -> Answer<()> {
         self.replica.admit(id, address, self.version).await
     }
+
+    async fn follows(self, _: Context, to: u64, leader: u64, term: u64) -> bool {
+        to == self.replica.id() && self.replica.log().has_voted_for(leader, term)
+    }
 }

@@ -7,7 +7,7 @@ use std::io;
 use openraft::type_config::alias::SnapshotMetaOf;
 use serde::Serialize;
 use shardwell_store::{
-    catalog::{Catalog, Image, Record},
+    catalog::{Catalog, Image, Record, Restorer},
     limits::MAX_FRAME_BYTES,
 };
 use shardwell_transport::codec::{self, malformed};
@@ -56,13 +56,13 @@ pub(crate) fn verify(blob: &dyn Blob) -> io::Result<SnapshotMetaOf<Types>> {
 pub(crate) fn read(blob: &dyn Blob, seed: u64) -> io::Result<(SnapshotMetaOf<Types>, Catalog)> {
     let restore = || {
         let (meta, mut frames) = FrameReader::open(blob)?;
-        let mut catalog = Catalog::new(seed);
+        let mut restorer = Restorer::new(seed);
         while let count @ 1.. = frames.advance()? {
             for record in codec::decode_each::<Record<'_>>(&frames.bytes, count) {
-                catalog.restore(record?).map_err(malformed)?;
+                restorer.add(record?).map_err(malformed)?;
             }
         }
-        Ok((meta, catalog))
+        Ok((meta, restorer.finish().map_err(malformed)?))
     };
     restore().map_err(explain)
 }

@@ -19,7 +19,7 @@ impl Replica {
     pub async fn require_version(&self, needed: u16) -> Result<(), ProposeError> {
         if self.catalog().cluster_version() < needed {
             self.barrier().await?;
-            Box::pin(self.raise_version(self.network())).await;
+            Box::pin(self.raise_version(&**self.network())).await;
         }
         match self.catalog().cluster_version() {
             current if current >= needed => Ok(()),

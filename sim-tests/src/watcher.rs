@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt};
 
 use shardwell_store::{
-    Key, Medium, Namespace, NodeId, Touch,
+    Extent, Key, Medium, Namespace, NodeId, Object, Touch,
     catalog::{Catalog, NodeState},
     models,
 };
@@ -29,6 +29,8 @@ pub struct Watcher {
     /// Looks at which a quota was more than three quarters used.
     near_quota: u32,
     relayed: u32,
+    /// Looks at which an object had more replicas in serving memory than its writer asked for.
+    cached: u32,
     had_old_master: bool,
     /// Whether the version rose after that.
     upgraded: bool,
@@ -78,6 +80,11 @@ impl Watcher {
                 _ => {}
             }
             self.relayed += u32::from(last.is_none() && models::relayed_version(key.as_bytes()).is_some());
+            let serves =
+                |replica: &&[Extent]| catalog.is_serving(replica[0].node) && !on_disk(replica[0].node);
+            let is_cached =
+                |part: &Object| part.replicas().filter(serves).count() > part.policy.replicas.into();
+            self.cached += u32::from(found.parts.iter().any(is_cached));
             self.last.insert(key.clone(), now);
         }
         Ok(())
@@ -94,11 +101,11 @@ pub fn all_keys(catalog: &Catalog) -> Vec<Key> {
 
 impl fmt::Display for Watcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { demoted, promoted, returned, rejoins, near_quota, relayed, .. } = self;
+        let Self { demoted, promoted, returned, rejoins, near_quota, relayed, cached, .. } = self;
         write!(
             f,
             "{demoted} demoted, {promoted} promoted, {returned} returned, {rejoins} rejoins, {near_quota} near quota, {relayed} relayed copies, \
-             {} upgraded",
+             {cached} cached replicas, {} upgraded",
             u8::from(self.upgraded)
         )
     }

@@ -3,6 +3,7 @@
 use std::{pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use fastrand::Rng;
+use futures::future::join_all;
 use shardwell::{
     Axis, Client, Error, Fill, Get, Got, Key, Pin, Put, PutOptions, Removal, Selection, Shard, Slice,
     TensorSource,
@@ -186,9 +187,15 @@ impl Worker {
         }
         let (items, thread): (Vec<_>, _) =
             (keys.iter().cloned().zip(values.clone()).collect(), self.thread());
+        let is_started = values[0].0 % 4 == 0;
         let write = async move |client: &Client| {
             let puts: Vec<_> = items.iter().map(|(key, (_, bytes))| Put::bytes(key, bytes)).collect();
-            client.write(&puts, &options).await
+            match is_started {
+                true => {
+                    join_all(puts.iter().map(async |put| client.start_put(put, &options).await?.await)).await
+                }
+                false => client.write(&puts, &options).await,
+            }
         };
         self.change(keys, call, self.call(thread, keys.len(), write)).await;
     }

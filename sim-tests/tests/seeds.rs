@@ -69,6 +69,7 @@ fn fifty_seeds_of_random_faults_pass() {
         ("pulls in place", 3),
         ("stale pulls", 2),
         ("relayed copies", 5),
+        ("cached replicas", 5),
         ("demoted", 10),
         ("promoted", 10),
         ("returned", 1),

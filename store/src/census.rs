@@ -70,7 +70,7 @@ impl Count {
         for entry in entries.iter().filter(|entry| catalog.is_retained(entry)) {
             self.shards += 1;
             if let Some((shard, (_, name))) =
-                entry.found.parts[0].tensor.as_ref().zip(models::parse_key(entry.key()))
+                entry.found().parts[0].tensor.as_ref().zip(models::parse_key(entry.key()))
                 && shard.data_len() > 0
                 && self.boxes.insert((name.into(), shard.region.offset.clone()))
             {

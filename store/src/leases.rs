@@ -73,7 +73,7 @@ impl LeaseTable {
             (extent.node, extent.id) == (range.node, range.id) && end.is_some_and(|end| end <= extent.len)
         };
         let stored = catalog.entries_on(range.node, range.id.slot()).next().and_then(|(_, entry)| entry);
-        if let Some(entry) = stored.filter(|entry| entry.found.extents().any(has_range)) {
+        if let Some(entry) = stored.filter(|entry| entry.extents().any(has_range)) {
             return Some(namespace::split(entry.key()).0);
         }
         let (extent, namespace) = self.extents.get(&(range.node, range.id))?.owned.as_deref()?;

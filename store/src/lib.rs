@@ -16,6 +16,7 @@ pub mod leases;
 pub mod ledger;
 pub mod limits;
 pub mod liveness;
+pub mod load;
 pub mod models;
 pub mod namespace;
 mod object;

@@ -1,5 +1,7 @@
 //! Chooses the nodes for a new replica.
 
+use std::collections::BTreeSet;
+
 use crate::{Medium, NodeInfo, allocator::ALIGNMENT};
 
 /// What is kept free, so that most puts need not wait.
@@ -20,6 +22,8 @@ pub struct Candidate<'a> {
     pub near: bool,
     /// Whether it takes the writes of its host even when it is full, as [`Turnover`](crate::turnover::Turnover) decides.
     pub keeps_own_writes: bool,
+    /// Whether it has far more than its share of the network's traffic, as [`Load`](crate::load::Load) decides.
+    pub is_busy: bool,
     pub suspect: bool,
     pub medium: Medium,
     /// As in [`NodeInfo`].
@@ -38,10 +42,17 @@ impl<'a> Candidate<'a> {
             free,
             near: false,
             keeps_own_writes: false,
+            is_busy: false,
             suspect,
             medium,
             process,
         }
+    }
+
+    /// A node that only has its headroom left counts as full, or a near one would take every object and evict while the
+    /// rest of the cluster kept stale data.
+    pub fn has_room_for(&self, size: u64) -> bool {
+        self.free >= size + 2 * headroom(self.capacity)
     }
 }
 
@@ -68,9 +79,7 @@ impl PlacementRequest<'_> {
 /// The best node that is large enough, or `None`. `seed` spreads objects over equally good ones.
 pub fn choose(candidates: &[Candidate<'_>], request: &PlacementRequest<'_>, seed: u64) -> Option<usize> {
     let rank = |node: &Candidate<'_>| {
-        // A node that only has its headroom left counts as full, or a near one would take every object and
-        // evict while the rest of the cluster kept stale data.
-        let roomy = node.free >= request.size + 2 * headroom(node.capacity);
+        let roomy = node.has_room_for(request.size);
         let preference = request.preferred.iter().position(|name| name == node.name);
         let holders = || request.holders.iter().map(|&holder| &candidates[holder]);
         // Containers on one machine have addresses of their own, and so by default domains of their own.
@@ -84,6 +93,7 @@ pub fn choose(candidates: &[Candidate<'_>], request: &PlacementRequest<'_>, seed
             !roomy,
             !(node.near && (roomy || node.keeps_own_writes)),
             node.free < request.size,
+            node.is_busy,
         )
     };
     let eligible = || {
@@ -103,6 +113,41 @@ pub fn choose(candidates: &[Candidate<'_>], request: &PlacementRequest<'_>, seed
     let mut point = seed % weighted().map(|(_, weight)| weight).sum::<u64>();
     let lands = |(_, weight): &(usize, u64)| point.checked_sub(*weight).map(|rest| point = rest).is_none();
     weighted().find(lands).map(|(position, _)| position)
+}
+
+/// The fewest nodes in a shortlist. It is as many as an object can have replicas.
+pub const SHORTLIST: usize = 16;
+
+/// A few nodes among which [`choose`] does about as well as among all: the near and the preferred ones, and for each kind
+/// of memory the best at random, and the best of other machines and domains. Their headroom is enough for `bytes`.
+pub fn shortlist(
+    candidates: &[Candidate<'_>],
+    preferred: &[String],
+    bytes: u64,
+    seed: u64,
+) -> BTreeSet<usize> {
+    let is_named = |node: &Candidate<'_>| node.near || preferred.iter().any(|name| name == node.name);
+    let mut chosen: BTreeSet<_> =
+        (0..candidates.len()).filter(|position| is_named(&candidates[*position])).collect();
+    let mut ranked: Vec<_> = candidates.iter().enumerate().collect();
+    ranked.sort_by_cached_key(|(position, node)| {
+        let lot = twox_hash::XxHash3_64::oneshot(&(seed ^ *position as u64).to_le_bytes());
+        (node.suspect, !node.has_room_for(0), node.is_busy, lot)
+    });
+    for medium in [Medium::Dram, Medium::Gpu] {
+        let (mut room, mut machines, mut domains) = (0, BTreeSet::new(), BTreeSet::new());
+        for (number, (position, node)) in ranked.iter().filter(|(_, node)| node.medium == medium).enumerate()
+        {
+            let is_needed = number < SHORTLIST || room < bytes;
+            let adds_machine = machines.len() < SHORTLIST && machines.insert(node.machine);
+            let adds_domain = domains.len() < SHORTLIST && domains.insert(node.domain);
+            if is_needed || adds_machine || adds_domain {
+                room += headroom(node.capacity);
+                chosen.insert(*position);
+            }
+        }
+    }
+    chosen
 }
 
 /// Cuts a replica that no single node can take into `(node, bytes)` pieces, or `None` if even that fails.
@@ -138,6 +183,7 @@ mod tests {
         free: 6400,
         near: false,
         keeps_own_writes: false,
+        is_busy: false,
         suspect: false,
         medium: Medium::Dram,
         process: 0,
@@ -176,6 +222,37 @@ mod tests {
         let [near, large] =
             shares([Candidate { near: true, ..full }, Candidate { capacity: 19200, ..full }], WISH);
         assert!((200..300).contains(&near), "{near} against {large}");
+    }
+
+    #[test]
+    fn a_busy_node_is_passed_over_unless_it_is_near_or_alone_has_room() {
+        let busy = Candidate { is_busy: true, ..EMPTY };
+        assert_eq!(shares([busy, Candidate { free: 3200, ..EMPTY }], WISH), [0, 1000]);
+        assert_eq!(shares([busy, Candidate { free: 0, ..EMPTY }], WISH), [1000, 0]);
+        assert_eq!(shares([Candidate { near: true, ..busy }, EMPTY], WISH), [1000, 0]);
+    }
+
+    #[test]
+    fn a_shortlist_has_every_rare_kind_of_node_and_draws_the_rest_evenly() {
+        let full = Candidate { free: 0, ..EMPTY };
+        let mut nodes = vec![
+            EMPTY,
+            Candidate { near: true, ..full },
+            Candidate { name: "preferred", ..full },
+            Candidate { domain: "other", ..full },
+            Candidate { machine: Some("other"), ..full },
+            Candidate { medium: Medium::Gpu, ..full },
+        ];
+        nodes.resize(106, full);
+        let (mut rng, mut draws) = (fastrand::Rng::with_seed(0), [0; 106]);
+        for _ in 0..1000 {
+            let chosen = shortlist(&nodes, &["preferred".into()], 1, rng.u64(..));
+            assert!(chosen.len() <= SHORTLIST + 5);
+            chosen.into_iter().for_each(|node| draws[node] += 1);
+        }
+        assert_eq!(draws[..6], [1000; 6]);
+        assert!(draws[6..].iter().all(|draws| (100..200).contains(draws)), "{draws:?}");
+        assert!((50..56).contains(&shortlist(&nodes, &[], 50 * headroom(6400), 0).len()));
     }
 
     #[test]

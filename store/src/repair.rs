@@ -55,6 +55,9 @@ impl Worth {
 /// out. What is beyond that is read from the disk.
 pub const PROMOTION_SHARE: u64 = 4;
 
+/// Cached replicas of hot objects take at most one part in this many of a node's memory.
+pub const CACHE_SHARE: u64 = 8;
+
 impl Job {
     /// Copies one of an object's replicas to the other tier of its process.
     pub fn change_tier(key: Key, object: &Object, replica: &[Extent]) -> Self {
@@ -145,7 +148,7 @@ impl Repairs {
         let mut visited = 0;
         for entry in catalog.lacking_replicas(after.as_ref()) {
             self.consider(entry, &mut targets, |_| true);
-            visited += entry.found.parts.len();
+            visited += entry.part_count();
             if visited >= SLICE {
                 self.after = Some(entry.to_key());
                 break;
@@ -186,8 +189,8 @@ impl Repairs {
         for entry in
             catalog.entries_on(node, pass.next_slot).take(left.min(slice)).filter_map(|(_, entry)| entry)
         {
-            let is_new = entry.found.parts.len() == 1 || sharded.insert(entry.found.version);
-            if is_new && entry.found.parts.iter().any(moves) {
+            let is_new = entry.part_count() == 1 || sharded.insert(entry.version());
+            if is_new && entry.found().parts.iter().any(moves) {
                 pass.so_far = pass.so_far.max(self.consider(entry, targets, moves));
             }
         }

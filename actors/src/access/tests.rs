@@ -26,7 +26,7 @@ use crate::{
     Client, Config, Env, Removal,
     cluster::LeaderClient,
     protocol::{
-        Allocate, Applied, ClientBeat, MasterRequest, MasterResponse, NodeBeat, NodeRpcClient,
+        Allocate, Applied, ClientBeat, LookupOptions, MasterRequest, MasterResponse, NodeBeat, NodeRpcClient,
         NodeRpcRequest, NodeRpcResponse, Report, Request, Urgency, request, requests, v1,
     },
     server::{Master, MasterConfig, Node, NodeConfig},
@@ -131,7 +131,11 @@ impl Cluster {
 fn beat(session: SessionId, finished: u64) -> ClientBeat {
     let (progress, report) =
         (Progress { next: finished, open: Vec::new() }, Report { round: 0, growth: vec![].into() });
-    ClientBeat { session, writer: TICKET.writer, progress, report }
+    ClientBeat { session, writer: TICKET.writer, progress, report, map: None, traffic: vec![].into() }
+}
+
+fn touching(touch: Touch) -> LookupOptions {
+    LookupOptions { touch, may_be_early: false }
 }
 
 impl Caller {
@@ -144,7 +148,10 @@ impl Caller {
     }
 
     async fn find(&self, key: Key) -> Option<Found> {
-        self.ask(request!(Client::Lookup { keys: vec![key].into(), touch: Touch::Peek })).await.remove(0)
+        self.ask(request!(Client::Lookup { keys: vec![key].into(), options: touching(Touch::Peek) }))
+            .await
+            .found
+            .remove(0)
     }
 
     async fn may_ask_master(&self, request: MasterRequest) -> bool {
@@ -238,10 +245,10 @@ async fn each_method_of_a_master_is_refused_to_all_but_these() {
         (
             "b-read b read write node admin",
             of_clients(vec![
-                C::Lookup { keys: vec![ours()].into(), touch: Touch::Peek },
+                C::Lookup { keys: vec![ours()].into(), options: touching(Touch::Peek) },
                 C::Lookup {
                     keys: vec![models::shard_key(1, 0, 0, &space("b"), b"w")].into(),
-                    touch: Touch::Peek,
+                    options: touching(Touch::Peek),
                 },
                 C::Exists { keys: vec![ours()].into(), touch: Touch::Peek },
                 C::List { prefix: ours(), after: None },
@@ -259,7 +266,7 @@ async fn each_method_of_a_master_is_refused_to_all_but_these() {
         (
             "read write node admin",
             of_clients(vec![
-                C::Lookup { keys: vec![key("a", "key"), ours()].into(), touch: Touch::Peek },
+                C::Lookup { keys: vec![key("a", "key"), ours()].into(), options: touching(Touch::Peek) },
                 C::List { prefix: b"\xffspaceb".into(), after: None },
                 events(None, b""),
                 events(Some("default"), b"\xffspace"),
@@ -458,9 +465,9 @@ async fn sessions_tickets_and_leases_of_others_are_out_of_reach() {
         );
         let hold = request!(Client::Lookup {
             keys: vec![stored.clone()].into(),
-            touch: Touch::Hold(TICKET, 60_000)
+            options: touching(Touch::Hold(TICKET, 60_000))
         });
-        let version = owner.ask(hold).await.remove(0).unwrap().version;
+        let version = owner.ask(hold).await.found.remove(0).unwrap().version;
         let (request, keys) =
             (RequestId { session: owner.session, slot: 1, sequence: 0 }, vec![stored].into());
         owner.ask(request!(Client::Remove { request, keys, spared: Default::default() })).await;

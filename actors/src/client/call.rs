@@ -14,7 +14,10 @@ use parking_lot::Mutex;
 use shardwell_store::{Found, Key, limits::MAX_BATCH};
 use tokio::time::Instant;
 
-use super::{Config, kv::KnownModels, opened::OpenedSteps, read::Prefetcher, weights::state::WeightsState};
+use super::{
+    Config, kv::KnownModels, opened::OpenedSteps, read::Prefetcher, weights::state::WeightsState,
+    write::Pipeline,
+};
 use crate::{
     Error, Result, Transport,
     cluster::{LeaderClient, masters_of_node},
@@ -36,13 +39,19 @@ pub(super) struct ClientCore {
 
 struct Lifetime {
     is_closed: AtomicBool,
-    /// Whether the last write found one of its keys stored already.
-    last_write_repeated: AtomicBool,
     opened_steps: OpenedSteps,
     known_models: KnownModels,
     weights: WeightsState,
+    call_state: Arc<CallState>,
+    pipeline: Pipeline,
+    background: Mutex<Option<(Heartbeat, Embedded, [Supervised; 2])>>,
+}
+
+/// What all calls of a client share.
+pub(super) struct CallState {
+    /// Whether the last write found one of its keys stored already.
+    last_write_repeated: AtomicBool,
     prefetcher: Prefetcher,
-    background: Mutex<Option<(Heartbeat, Embedded, Supervised)>>,
 }
 
 /// One public call. Everything that is done for it ends by its one deadline.
@@ -53,10 +62,20 @@ pub(crate) struct Call<'c> {
     /// What the deadline was made from.
     pub timeout: Duration,
     pub last_write_repeated: &'c AtomicBool,
-    prefetcher: &'c Prefetcher,
+    pub(super) prefetcher: &'c Prefetcher,
 }
 
-impl Call<'_> {
+impl<'c> Call<'c> {
+    pub(super) fn new(
+        connection: &'c Connection,
+        call_state: &'c CallState,
+        deadline: Instant,
+        timeout: Duration,
+    ) -> Self {
+        let CallState { last_write_repeated, prefetcher } = call_state;
+        Self { connection, deadline, timeout, last_write_repeated, prefetcher }
+    }
+
     /// Starts to bring those of these values that are on disks into memory, in this order, and does not wait.
     pub fn prefetch<'f>(&self, values: impl Iterator<Item = (&'f Key, &'f Found)>) {
         self.prefetcher.offer(self.connection, values);
@@ -108,14 +127,16 @@ impl ClientCore {
             connection.view.update(&own_link.cluster_map(deadline_after(config.timeout)).await?);
         }
         let (prefetcher, prefetching) = Prefetcher::start(&connection).await?;
+        let call_state = Arc::new(CallState { last_write_repeated: false.into(), prefetcher });
+        let (pipeline, pipelining) = Pipeline::start(&connection, call_state.clone()).await?;
         let lifetime = Lifetime {
             is_closed: false.into(),
-            last_write_repeated: false.into(),
             opened_steps: OpenedSteps::default(),
             known_models: KnownModels::default(),
             weights,
-            prefetcher,
-            background: Mutex::new(Some((heartbeat, embedded, prefetching))),
+            call_state,
+            pipeline,
+            background: Mutex::new(Some((heartbeat, embedded, [prefetching, pipelining]))),
         };
         Ok(Self { connection: Arc::new(connection), timeout: config.timeout, lifetime: Arc::new(lifetime) })
     }
@@ -123,8 +144,11 @@ impl ClientCore {
     pub async fn close(&self, timeout: Duration) {
         self.lifetime.is_closed.store(true, Relaxed);
         let background = self.lifetime.background.lock().take();
-        let Some((heartbeat, mut embedded, prefetching)) = background else { return };
-        drop(prefetching);
+        let Some((heartbeat, mut embedded, actors)) = background else { return };
+        let deadline = deadline_after(timeout);
+        self.lifetime.pipeline.close(deadline).await;
+        drop(actors);
+        let timeout = deadline.saturating_duration_since(Instant::now());
         self.lifetime.weights.close().await;
         futures::join!(self.connection.close(heartbeat, timeout), embedded.withdraw_node(timeout));
         embedded.stop_master().await;
@@ -136,6 +160,10 @@ impl ClientCore {
 
     pub fn known_models(&self) -> &KnownModels {
         &self.lifetime.known_models
+    }
+
+    pub fn pipeline(&self) -> &Pipeline {
+        &self.lifetime.pipeline
     }
 
     pub fn weights(&self) -> &WeightsState {
@@ -153,20 +181,13 @@ impl ClientCore {
     }
 
     pub fn begin_within(&self, items: usize, timeout: Duration) -> Result<Call<'_>> {
-        let Lifetime { is_closed, last_write_repeated, prefetcher, .. } = &*self.lifetime;
-        if is_closed.load(Relaxed) {
+        if self.lifetime.is_closed.load(Relaxed) {
             return Err(Error::Closed);
         }
         if items > MAX_BATCH {
             return Err(invalid!("a batch has {items} items; the limit is {MAX_BATCH}"));
         }
-        Ok(Call {
-            connection: &self.connection,
-            deadline: deadline_after(timeout),
-            timeout,
-            last_write_repeated,
-            prefetcher,
-        })
+        Ok(Call::new(&self.connection, &self.lifetime.call_state, deadline_after(timeout), timeout))
     }
 
     /// Admits a call that one bad key fails as a whole.

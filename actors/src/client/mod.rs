@@ -1,4 +1,4 @@
-//! The client. A call runs on its caller's task; only the heartbeat and the prefetcher have actors.
+//! The client. A call runs on its caller's task; only the heartbeat, the prefetcher and started puts have actors.
 //!
 //! `api/` has the public methods. Each makes a [`Call`], which has one deadline, and hands it to the module that does the work.
 
@@ -31,4 +31,4 @@ pub use read::{Get, Got};
 pub use routing::{ByTier, HostPrefix, Route};
 pub use tensor::{Tensor, TensorInfo, TensorSource, TensorTarget, TensorView};
 pub use weights::{Draft, Publication, PublishOptions, Pull, TensorSpec, Version, VersionInfo};
-pub use write::{Fill, Put, PutOptions, Shard, Staged, Tier};
+pub use write::{Fill, Put, PutOptions, Shard, Staged, StartedPut, Tier};

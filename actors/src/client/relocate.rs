@@ -1,7 +1,7 @@
 //! Copies and moves replicas on request. The receiving node does the copying, as it does for a repair.
 
 use shardwell_store::{
-    Extents, Key, Object, Touch,
+    Key, Object, Touch,
     catalog::{Copied, Outcome, Purpose},
     repair::Job,
 };
@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::{Call, keys::readable, write::commit_result};
 use crate::{
     Error, Result,
+    batch::requests,
     cluster::{Peer, Peers},
     deadline::Backoff,
     error::invalid,
@@ -38,6 +39,7 @@ impl Relocation<'_> {
         let Self { call, from, to, .. } = *self;
         let key = self.key.clone();
         call.refresh_map(call.deadline).await?;
+        self.drop_cached_replicas().await?;
         let (mut backoff, mut last_failure) = (Backoff::until(call.deadline), None);
         for round in 0.. {
             let (found, peers) = call.locate(vec![key.clone()], Touch::Peek, call.deadline).await?;
@@ -64,16 +66,29 @@ impl Relocation<'_> {
             .unwrap_or_else(|| Error::Unavailable(format!("key {key:?} kept changing until the deadline"))))
     }
 
+    /// One of them could pass for the replica that is asked for, and then be evicted. The catalog knows which they are.
+    async fn drop_cached_replicas(&self) -> Result<()> {
+        let Call { deadline, .. } = self.call;
+        let found = self.call.catalog.lookup(vec![self.key.clone()], Touch::Peek, deadline).await?;
+        let key = self.call.catalog.namespace().add_namespace(self.key.clone());
+        let parts = found.iter().flatten().flat_map(|found| &found.parts);
+        let further = parts.flat_map(|part| part.replicas().skip(part.policy.replicas.into()));
+        let drops = further.map(|replica| Copied::dropping(key.clone(), replica[0], Purpose::Cache));
+        for drops in requests(drops, |drop| drop.key.as_bytes().len()) {
+            match self.call.catalog.add_replicas(drops.into_vec(), deadline).await {
+                // A cluster of version 1 has none, and refuses the command.
+                Ok(_) | Err(Error::InvalidArgument(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
     /// The next lookup shows whether the job had any effect.
     async fn run_job(&mut self, target: &Peer, job: Job) -> Result<()> {
         let (call, key, name) = (self.call, &self.key, &target.info.name);
         if job.source.extents.iter().any(|extent| extent.node == target.id) {
-            let dropped = Copied {
-                key: job.key,
-                source: job.source.extents[0],
-                extents: Extents::new(),
-                purpose: job.purpose,
-            };
+            let dropped = Copied::dropping(job.key, job.source.extents[0], job.purpose);
             call.catalog.add_replicas(vec![dropped], call.deadline).await?;
             self.may_have_changed = true;
             return Ok(());

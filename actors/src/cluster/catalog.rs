@@ -5,6 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use shardwell_raft::Receipt;
 use shardwell_store::{
     Found, Key, Namespace, Ticket, Touch, WriterId,
     catalog::{Copied, Cursor, EventPage, Interest, Mode, Outcome, Put, Reserved},
@@ -19,7 +20,9 @@ use crate::{
     Env, Error, Result,
     batch::{Batch, requests},
     monitor::ModelActivity,
-    protocol::{ClusterMap, Page, Pulse, Report, ShardPage, Spared, request},
+    protocol::{
+        ClientBeat, ClusterMap, Located, LookupOptions, Page, Pulse, Report, ShardPage, Spared, request,
+    },
 };
 
 #[derive(Clone)]
@@ -74,11 +77,16 @@ impl CatalogClient {
     }
 
     /// Keeps the session alive, and tells the leader which tickets are finished.
-    pub async fn heartbeat(&self, report: Report, wants_map: bool, deadline: Instant) -> Result<Pulse> {
-        let beat = self.session.beat(report);
+    pub async fn heartbeat(&self, beat: ClientBeat, wants_map: bool, deadline: Instant) -> Result<Pulse> {
         let pulse = self.leader.call(request!(Client::Heartbeat { beat, wants_map }), deadline).await?;
         pulse.map.iter().for_each(|map| self.leader.learn(map.master_addresses()));
+        pulse.changes.iter().for_each(|changes| self.leader.learn(changes.masters.clone()));
         Ok(pulse)
+    }
+
+    /// A heartbeat that says nothing of the map or of traffic.
+    pub fn beat(&self, report: Report) -> ClientBeat {
+        self.session.beat(report)
     }
 
     pub async fn close(&self, report: Report, deadline: Instant) -> Result<()> {
@@ -113,14 +121,24 @@ impl CatalogClient {
         touch: Touch,
         deadline: Instant,
     ) -> Result<Vec<Option<Found>>> {
+        Ok(self.lookup_with(keys, LookupOptions { touch, may_be_early: false }, deadline).await?.0)
+    }
+
+    /// With the receipts that must be [confirmed](Self::confirm) before the answer counts.
+    pub async fn lookup_with(
+        &self,
+        keys: Vec<Key>,
+        options: LookupOptions,
+        deadline: Instant,
+    ) -> Result<(Vec<Option<Found>>, Vec<Receipt>)> {
         let is_sound =
             |found: &Found| found.is_well_formed() || (found.is_staged() && found.extents().next().is_none());
-        let (total, mut answers) = (keys.len(), Vec::with_capacity(keys.len()));
+        let (total, mut answers, mut receipts) = (keys.len(), Vec::with_capacity(keys.len()), Vec::new());
         for mut keys in self.key_batches(keys) {
             loop {
-                let found = self
+                let Located { found, receipt } = self
                     .leader
-                    .call(request!(Client::Lookup { keys: keys.clone(), touch }), deadline)
+                    .call(request!(Client::Lookup { keys: keys.clone(), options }), deadline)
                     .await
                     .map_err(|error| cut_short(error, answers.len(), total))?;
                 if !(1..=keys.len()).contains(&found.len()) || !found.iter().flatten().all(is_sound) {
@@ -128,13 +146,24 @@ impl CatalogClient {
                 }
                 let rest = &keys[found.len()..];
                 answers.extend(found);
+                receipts.extend(receipt);
                 if rest.is_empty() {
                     break;
                 }
                 keys = rest.to_vec().into();
             }
         }
-        Ok(answers)
+        Ok((answers, receipts))
+    }
+
+    /// Whether the lookups that gave these receipts were answered by the leader.
+    pub async fn confirm(&self, receipts: Vec<Receipt>, deadline: Instant) -> Result<bool> {
+        for receipt in receipts {
+            if !self.leader.call(request!(Client::Confirm { receipt }), deadline).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     pub async fn exists(&self, keys: Vec<Key>, touch: Touch, deadline: Instant) -> Result<Vec<bool>> {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use shardwell_store::{Medium, NodeId, NodeInfo, WriterId};
+use shardwell_store::{Medium, Millis, NodeId, NodeInfo, WriterId};
 use shardwell_transport::{net::Credentials, shm::Sharing};
 use tokio::time::{Instant, sleep};
 
@@ -47,6 +47,7 @@ pub(crate) struct ClusterView {
     next_serial: AtomicU64,
     fresh_until: Mutex<Instant>,
     has_disks: AtomicBool,
+    has_near_memory: AtomicBool,
     /// The memory that this process lends, and for a replicator the disk behind it.
     own: Mutex<Vec<Arc<dyn LocalNode>>>,
     prober: Prober,
@@ -69,6 +70,7 @@ impl ClusterView {
             next_serial: AtomicU64::new(0),
             fresh_until: Mutex::new(Instant::now()),
             has_disks: AtomicBool::new(false),
+            has_near_memory: AtomicBool::new(false),
             own: Mutex::default(),
             prober: Prober::new(env.network.clone()),
             silent: Mutex::default(),
@@ -93,6 +95,10 @@ impl ClusterView {
 
     pub fn has_disks(&self) -> bool {
         self.has_disks.load(Relaxed)
+    }
+
+    pub fn has_near_memory(&self) -> bool {
+        self.has_near_memory.load(Relaxed)
     }
 
     pub fn lease_ttl(&self) -> Duration {
@@ -123,12 +129,20 @@ impl ClusterView {
     }
 
     pub fn update(&self, map: &ClusterMap) {
-        *self.fresh_until.lock() = Instant::now() + FRESH_PER_NODE * map.nodes.len() as u32;
-        self.lease_ttl.store(map.lease_ttl, Relaxed);
-        self.has_disks.store(map.nodes.iter().any(|node| node.info.medium == Medium::Disk), Relaxed);
-        *self.silent.lock() = map.nodes.iter().filter(|node| node.suspect).map(|node| node.id).collect();
+        self.update_nodes(map.nodes.iter(), map.lease_ttl);
+    }
+
+    pub fn update_nodes<'a>(
+        &self,
+        nodes: impl ExactSizeIterator<Item = &'a NodeReport> + Clone,
+        lease_ttl: Millis,
+    ) {
+        *self.fresh_until.lock() = Instant::now() + FRESH_PER_NODE * nodes.len() as u32;
+        self.lease_ttl.store(lease_ttl, Relaxed);
+        self.has_disks.store(nodes.clone().any(|node| node.info.medium == Medium::Disk), Relaxed);
+        *self.silent.lock() = nodes.clone().filter(|node| node.suspect).map(|node| node.id).collect();
         let mut peers = self.peers.write();
-        let refreshed = map.nodes.iter().filter(|_| !self.closed.load(Relaxed)).map(|report| {
+        let refreshed = nodes.filter(|_| !self.closed.load(Relaxed)).map(|report| {
             // A disk keeps its id when it moves to another process.
             let peer = match peers.get(&report.id).filter(|peer| peer.info.process == report.info.process) {
                 Some(known) if known.is_due_for_remapping() => {
@@ -141,6 +155,8 @@ impl ClusterView {
             (report.id, peer)
         });
         let refreshed: BTreeMap<_, _> = refreshed.collect();
+        let is_near_memory = |peer: &Arc<Peer>| peer.is_near() && peer.info.medium == Medium::Dram;
+        self.has_near_memory.store(refreshed.values().any(is_near_memory), Relaxed);
         if !refreshed.values().map(Arc::as_ptr).eq(peers.values().map(Arc::as_ptr)) {
             let departed = std::mem::replace(&mut *peers, Arc::new(refreshed));
             // Unmapping a segment takes a while, so it happens outside the lock.

@@ -3,7 +3,10 @@
 use std::{io, sync::Arc, time::Duration};
 
 use shardwell_store::{catalog::Outcome, repair::Job, v1::Convert};
-use shardwell_transport::net::{self, Allowance, Network, Service, rpc::Link};
+use shardwell_transport::net::{
+    self, Allowance, BoxStream, Network, Service,
+    rpc::{Caller, Link},
+};
 use tarpc::{
     client::{Channel, RpcError},
     context::Context,
@@ -17,10 +20,20 @@ use crate::{
     batch::Batch,
     deadline::Backoff,
     idle::{Sweep, Sweeper},
-    protocol::{Allocate, Allocated, CopyError, NodeRpcClient, NodeRpcRequest, NodeRpcResponse},
+    protocol::{Allocate, Allocated, CopyError, NodeRpcClient},
 };
 
-type NodeLink = Link<Channel<NodeRpcRequest, NodeRpcResponse>>;
+type NodeLink = Link<NodeChannel>;
+
+/// With the protocol version that the two sides agreed on.
+#[derive(Clone)]
+struct NodeChannel(NodeRpcClient, u16);
+
+impl Caller for NodeChannel {
+    fn start(stream: BoxStream, version: u16) -> Self {
+        Self(Channel::start(stream, version).into(), version)
+    }
+}
 
 struct KeptLink {
     link: NodeLink,
@@ -53,7 +66,8 @@ impl NodeClient {
         request: Allocate,
         limit: Duration,
     ) -> io::Result<Option<Allocated>> {
-        self.call(peer, limit, async |node, context| node.allocate(context, request).await).await
+        self.call(peer, limit, async |NodeChannel(node, _), context| node.allocate(context, request).await)
+            .await
     }
 
     /// Has the node make a replica. `was_sent` is set once the node may have heard.
@@ -64,7 +78,7 @@ impl NodeClient {
         limit: Duration,
         was_sent: &mut bool,
     ) -> io::Result<Result<Outcome, CopyError>> {
-        let send = async |node: NodeRpcClient, context| {
+        let send = async |NodeChannel(node, _), context| {
             *was_sent = true;
             node.copy(context, job.convert()).await
         };
@@ -72,14 +86,26 @@ impl NodeClient {
     }
 
     pub async fn promote(&self, peer: &Peer, jobs: Batch<Job>, limit: Duration) -> io::Result<()> {
-        self.call(peer, limit, async |node, context| node.promote(context, jobs.convert()).await).await
+        self.call(peer, limit, async |NodeChannel(node, _), context| {
+            node.promote(context, jobs.convert()).await
+        })
+        .await
+    }
+
+    /// A node of version 1 is not asked.
+    pub async fn cache(&self, peer: &Peer, jobs: Batch<Job>, limit: Duration) -> io::Result<()> {
+        let send = async |NodeChannel(node, version), context| match version {
+            1 => Ok(()),
+            _ => node.cache(context, jobs.convert()).await,
+        };
+        self.call(peer, limit, send).await
     }
 
     async fn call<T, F: Future<Output = Result<T, RpcError>>>(
         &self,
         peer: &Peer,
         limit: Duration,
-        request: impl FnOnce(NodeRpcClient, Context) -> F,
+        request: impl FnOnce(NodeChannel, Context) -> F,
     ) -> io::Result<T> {
         let (kept, is_passing) = match self.links.find(&peer.pool_key()) {
             Some(kept) => (kept, false),
@@ -117,7 +143,7 @@ pub(crate) async fn masters_of_node(
     let (link, mut backoff) = (NodeLink::new(network, address, Service::Node), Backoff::until(deadline));
     loop {
         let limit = deadline.saturating_duration_since(Instant::now());
-        match link.call(limit, async |node: NodeRpcClient, context| node.masters(context).await).await {
+        match link.call(limit, async |NodeChannel(node, _), context| node.masters(context).await).await {
             Ok(masters) => return Ok(masters.join(",")),
             Err(error) if net::is_incompatible(&error) => {
                 return Err(Error::Incompatible(format!("node {address}: {error}")));

@@ -48,6 +48,9 @@ pub(crate) struct Peer {
     silent: AtomicBool,
     draining: AtomicBool,
     keeps_own_writes: AtomicBool,
+    is_busy: AtomicBool,
+    /// The bytes that have crossed the network since the leader last heard of them.
+    pub traffic: AtomicU64,
     failed_at: Mutex<Option<Instant>>,
 }
 
@@ -99,6 +102,8 @@ impl Peer {
             silent: AtomicBool::new(false),
             draining: AtomicBool::new(false),
             keeps_own_writes: AtomicBool::new(false),
+            is_busy: AtomicBool::new(false),
+            traffic: AtomicU64::new(0),
             failed_at: Mutex::default(),
         }
     }
@@ -108,6 +113,7 @@ impl Peer {
         self.set_silent(report.suspect);
         self.draining.store(report.drain.is_some(), Relaxed);
         self.keeps_own_writes.store(report.keeps_own_writes, Relaxed);
+        self.is_busy.store(report.is_busy, Relaxed);
     }
 
     pub(super) fn set_silent(&self, is_silent: bool) {
@@ -124,6 +130,11 @@ impl Peer {
 
     pub fn is_near(&self) -> bool {
         self.is_near
+    }
+
+    /// Whether it has far more than its share of the network's traffic.
+    pub fn is_busy(&self) -> bool {
+        self.is_busy.load(Relaxed)
     }
 
     /// Whether the leader has stopped hearing from the node.
@@ -174,6 +185,7 @@ impl Peer {
         };
         Candidate {
             near: self.is_near,
+            is_busy: self.is_busy(),
             keeps_own_writes: self.keeps_own_writes.load(Relaxed),
             ..Candidate::new(&self.info, free, self.is_suspect())
         }

@@ -99,6 +99,8 @@ impl Session {
             session: *self.id.lock(),
             writer: self.tickets.writer,
             progress: self.tickets.progress(),
+            map: None,
+            traffic: Vec::new().into(),
         }
     }
 

@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     search::{AllocateError, Placement, Refusal, Replicas, Search},
+    shortlist::Shortlist,
     spares::SpareExtents,
 };
 use crate::{
@@ -30,6 +31,7 @@ pub(crate) struct SpaceAllocator {
     nodes: Arc<NodeClient>,
     tickets: Arc<Tickets>,
     spares: Arc<SpareExtents>,
+    shortlist: Arc<Shortlist>,
     env: Env,
 }
 
@@ -53,7 +55,7 @@ impl SpaceAllocator {
         tickets: Arc<Tickets>,
         env: Env,
     ) -> Self {
-        Self { view, nodes, tickets, spares: Arc::default(), env }
+        Self { view, nodes, tickets, spares: Arc::default(), shortlist: Arc::default(), env }
     }
 
     pub(super) fn over(&self, nodes: Arc<NodeClient>) -> Self {
@@ -67,6 +69,13 @@ impl SpaceAllocator {
     /// After a failed write. If one spare extent was taken back, so were its siblings.
     pub fn forget_spares(&self) {
         self.spares.clear();
+    }
+
+    /// The nodes to try first for objects of these sizes.
+    pub fn likely_nodes(&self, sizes: &[u64], placement: Placement<'_>) -> Peers {
+        let bytes =
+            sizes.iter().copied().fold(0, u64::saturating_add).saturating_mul(placement.replicas as u64);
+        self.shortlist.take(self.view.peers(), placement.preferred, bytes, &self.env)
     }
 
     /// Each object's room, and the tickets that keep it for this writer.

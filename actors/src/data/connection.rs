@@ -104,11 +104,16 @@ impl Connection {
         deadline: Instant,
     ) -> Result<(Vec<Option<Found>>, Peers)> {
         let found = self.catalog.lookup(keys, touch, deadline).await?;
-        let nodes = found.iter().flatten().flat_map(Found::extents).map(|extent| extent.node);
-        let peers = match self.view.peers_with(nodes) {
-            Some(peers) => peers,
-            None => self.fresh_peers(deadline).await?,
-        };
+        let peers = self.peers_for(&found, deadline).await?;
         Ok((found, peers))
+    }
+
+    /// A map of the cluster that is at least as new as a lookup's answer.
+    pub async fn peers_for(&self, found: &[Option<Found>], deadline: Instant) -> Result<Peers> {
+        match self.view.peers_with(found.iter().flatten().flat_map(Found::extents).map(|extent| extent.node))
+        {
+            Some(peers) => Ok(peers),
+            None => Box::pin(self.fresh_peers(deadline)).await,
+        }
     }
 }

@@ -1,15 +1,21 @@
 //! The actor that keeps a connection's session alive and its cluster map fresh, reports its counts, and closes what is idle.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
+use shardwell_store::NodeId;
 use tokio::time::Instant;
 
 use super::allocator::SpaceAllocator;
 use crate::{
     Result,
     cluster::{CatalogClient, ClusterView},
-    protocol::Report,
+    protocol::{ClientBeat, MapRevision, NodeReport, Report},
     statistics::{Counters, Tally},
     supervise::{Mailbox, Role, Supervised},
 };
@@ -18,6 +24,8 @@ const BEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// With more clients they beat less often, so that the leader's load stays the same. A session lasts 10 s.
 const CLIENTS_AT_FULL_PACE: u64 = 1000;
 const MAX_SLOWDOWN: u64 = 6;
+/// The nodes whose traffic a beat reports.
+const BUSIEST: usize = 64;
 const BEAT_TIMEOUT: Duration = Duration::from_secs(3);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -38,6 +46,8 @@ struct Beater {
     counters: Arc<Counters>,
     /// How many reports the leader has acknowledged, and the counts as of the last.
     reported: Arc<Mutex<(u64, Tally)>>,
+    /// What the leader's changes to the map apply to.
+    map: Arc<Mutex<(MapRevision, BTreeMap<NodeId, NodeReport>)>>,
 }
 
 impl Heartbeat {
@@ -50,7 +60,8 @@ impl Heartbeat {
         counters: Arc<Counters>,
         deadline: Instant,
     ) -> Result<Self> {
-        let beater = Beater { catalog, view, allocator, counters, reported: Arc::default() };
+        let beater =
+            Beater { catalog, view, allocator, counters, reported: Arc::default(), map: Arc::default() };
         beater.beat(deadline).await?;
         let fresh = beater.clone();
         Ok(Self { actor: mailbox.supervise(move || fresh.clone()).await?, beater })
@@ -73,6 +84,15 @@ impl Beater {
         Report { round: *round, growth: counts.since(reported).collect() }
     }
 
+    fn take_traffic(&self) -> Vec<(NodeId, u64)> {
+        let peers = self.view.peers();
+        let traffic = peers.values().map(|peer| (peer.id, peer.traffic.swap(0, Relaxed)));
+        let mut traffic: Vec<_> = traffic.filter(|(_, bytes)| *bytes > 0).collect();
+        traffic.sort_unstable_by_key(|(_, bytes)| Reverse(*bytes));
+        traffic.truncate(BUSIEST);
+        traffic
+    }
+
     async fn try_beat(&self) -> bool {
         let beat = self.beat(Instant::now() + BEAT_TIMEOUT).await;
         self.view.prepare_near_nodes();
@@ -81,11 +101,18 @@ impl Beater {
 
     async fn beat(&self, deadline: Instant) -> Result<()> {
         let counts = self.counters.read();
-        let pulse = self.catalog.heartbeat(self.report(&counts), self.view.is_due(), deadline).await?;
-        match (pulse.map, pulse.silent) {
-            (Some(map), _) => self.view.update(&map),
-            (None, Some(silent)) => self.view.update_silent(silent),
-            (None, None) => {}
+        let (map, traffic) = (Some(self.map.lock().0), self.take_traffic().into());
+        let beat = ClientBeat { map, traffic, ..self.catalog.beat(self.report(&counts)) };
+        let pulse = self.catalog.heartbeat(beat, self.view.is_due(), deadline).await?;
+        if let Some(changes) = pulse.changes {
+            let ((revision, nodes), lease_ttl) = (&mut *self.map.lock(), changes.lease_ttl);
+            *revision = changes.revision;
+            changes.apply_to(nodes);
+            self.view.update_nodes(nodes.values(), lease_ttl);
+        } else if let Some(map) = pulse.map {
+            self.view.update(&map);
+        } else if let Some(silent) = pulse.silent {
+            self.view.update_silent(silent);
         }
         self.catalog
             .leader()

@@ -8,6 +8,7 @@ mod mover;
 mod pending;
 mod remote;
 mod search;
+mod shortlist;
 mod spares;
 mod transfers;
 

@@ -55,19 +55,8 @@ pub(crate) struct NewObject {
 }
 
 impl PendingWrite {
-    /// Finds room anywhere in the cluster.
-    pub async fn allocate(
-        connection: &Connection,
-        sizes: Vec<u64>,
-        placement: Placement<'_>,
-        urgency: Urgency,
-        deadline: Instant,
-    ) -> Self {
-        Self::allocate_among(connection, connection.view.peers(), sizes, placement, urgency, deadline).await
-    }
-
     /// Finds room on some of the nodes.
-    pub async fn allocate_among(
+    pub async fn allocate(
         connection: &Connection,
         peers: Peers,
         sizes: Vec<u64>,

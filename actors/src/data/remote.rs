@@ -158,6 +158,7 @@ impl RemoteSender {
             match timeout_at(deadline, watched).await.map(|watched| watched?) {
                 Ok(Ok(valid)) => {
                     peer.note_answer();
+                    peer.traffic.fetch_add(request.data.payload_len(), Relaxed);
                     let stale = replicas.iter().zip(valid).filter(|(_, valid)| !valid);
                     return stale.for_each(|(replica, _)| faults.record(*replica, &Fault::Stale));
                 }

@@ -2,6 +2,7 @@
 
 mod allotments;
 mod auditor;
+mod cached;
 mod config;
 mod disk;
 mod heartbeat;

@@ -1,4 +1,4 @@
-//! Brings objects from a node's disk back into its memory, for readers that wait or are about to come.
+//! Brings objects into a node's memory for readers that wait or are about to come: from its disk, or hot ones from other nodes.
 
 use std::collections::BTreeMap;
 

@@ -5,12 +5,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use shardwell_store::{Extent, Found, Namespace, Touch, catalog::Outcome, repair::Job};
+use shardwell_store::{
+    Extent, Found, Key, Namespace, Touch,
+    catalog::{Copied, Outcome, Purpose},
+    repair::Job,
+};
 use tokio::{sync::OnceCell, time::Instant};
 
-use super::{NodeConfig, REQUEST_TIMEOUT, spanning, storage::NodeStorage};
+use super::{NodeConfig, REQUEST_TIMEOUT, cached::CachedReplicas, spanning, storage::NodeStorage};
 use crate::{
     Env, Result, Transport,
+    batch::requests,
     cluster::{LeaderClient, LocalNode, Patience},
     data::{Connection, Fault, Heartbeat, PendingWrite, Room, SLOWEST_COPY},
     deadline::deadline_after,
@@ -27,6 +32,7 @@ pub(super) struct Replicator {
     transport: Option<Transport>,
     rdma_devices: Option<String>,
     env: Env,
+    cached: CachedReplicas,
     /// The first job opens it, since most nodes never get one.
     connection: OnceCell<(Connection, Heartbeat)>,
 }
@@ -47,7 +53,16 @@ impl Replicator {
         disk: Option<Arc<NodeStorage>>,
     ) -> Self {
         let NodeConfig { transport, rdma_devices, env, .. } = config.clone();
-        Self { memory, disk, leader, transport, rdma_devices, env, connection: OnceCell::new() }
+        Self {
+            memory,
+            disk,
+            leader,
+            transport,
+            rdma_devices,
+            env,
+            cached: CachedReplicas::default(),
+            connection: OnceCell::new(),
+        }
     }
 
     /// Copies each job's object into this node's memory, from any of its replicas.
@@ -76,7 +91,7 @@ impl Replicator {
         Ok(ends)
     }
 
-    /// Like [`replicate`](Self::replicate), from the disk. A job may have been planned well before, so those are left out
+    /// Like [`replicate`](Self::replicate), for readers. A job may have been planned well before, so those are left out
     /// whose object has gone or is in this memory by now.
     pub async fn promote(&self, jobs: &[Job]) -> Result<()> {
         let (keys, memory) = (jobs.iter().map(|job| job.key.clone()).collect(), self.memory.incarnation());
@@ -88,8 +103,27 @@ impl Replicator {
                     && part.extents.iter().all(|extent| Some(extent.node) != memory)
             })
         };
-        let due: Vec<_> = jobs.iter().zip(found).filter(is_due).map(|(job, _)| job.clone()).collect();
+        let mut due: Vec<_> = jobs.iter().zip(found).filter(is_due).map(|(job, _)| job.clone()).collect();
+        if due.first().is_some_and(|job| job.purpose == Purpose::Cache) {
+            self.drop_cached(self.cached.admit(&mut due, self.memory.segment.capacity())).await?;
+        }
         if due.is_empty() { Ok(()) } else { self.replicate(&due).await.map(drop) }
+    }
+
+    /// The catalog leaves a replica alone that has come to be needed.
+    async fn drop_cached(&self, keys: Vec<Key>) -> Result<()> {
+        let (catalog, deadline) = (&self.connection().await?.catalog, deadline_after(REQUEST_TIMEOUT));
+        let (found, memory) =
+            (catalog.lookup(keys.clone(), Touch::Peek, deadline).await?, self.memory.incarnation());
+        let drops = keys.iter().zip(&found).flat_map(|(key, found)| {
+            let here =
+                found.iter().flat_map(Found::extents).filter(move |extent| Some(extent.node) == memory);
+            here.map(|extent| Copied::dropping(key.clone(), *extent, Purpose::Cache))
+        });
+        for drops in requests(drops, |drop| drop.key.as_bytes().len()) {
+            catalog.add_replicas(drops.into_vec(), deadline).await?;
+        }
+        Ok(())
     }
 
     /// Copies replicas from this node's memory to its disk. `Unreachable` means that the disk failed.

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use shardwell_store::{Extent, catalog::Purpose, namespace::split, repair, v1::Convert};
+use shardwell_store::{Extent, Medium, catalog::Purpose, namespace::split, repair, v1::Convert};
 use shardwell_transport::{
     Owner,
     net::{Agreement, BoxStream, Grant, Role, Service, rpc},
@@ -70,7 +70,7 @@ fn authorise(grant: &Grant, request: &NodeRpcRequest) -> io::Result<()> {
     };
     match request {
         NodeRpcRequest::Masters {} => Ok(()),
-        NodeRpcRequest::Promote { jobs } => jobs.iter().try_for_each(on_key),
+        NodeRpcRequest::Promote { jobs } | NodeRpcRequest::Cache { jobs } => jobs.iter().try_for_each(on_key),
         NodeRpcRequest::Allocate { .. } => grant.require(Role::Write),
         NodeRpcRequest::Copy { job } => grant.require(Role::Write).and_then(|()| on_key(job)),
         NodeRpcRequest::Vouch { .. } => grant.require(Role::Node),
@@ -126,6 +126,15 @@ impl NodeRpc for Server {
         }
         promotions.promote(replicator, info.capacity, jobs).await;
         report_damage(disk).await;
+    }
+
+    /// A tenant gets none, since they count against no quota.
+    async fn cache(self, _: Context, jobs: Batch<Job>) {
+        let NodeState { promotions, replicator, info, .. } = &*self.state;
+        let mut jobs: Vec<repair::Job> = jobs.into_vec().convert();
+        jobs.retain(|_| self.grant.is_trusted() && info.medium == Medium::Dram);
+        jobs.iter_mut().for_each(|job| job.purpose = Purpose::Cache);
+        promotions.promote(replicator, info.capacity, jobs).await;
     }
 
     async fn vouch(self, _: Context, tenant: String, extents: Batch<Extent>) -> Vec<bool> {

@@ -45,8 +45,7 @@ pub(super) async fn replicate(connection: &Connection, job: &Job) -> Result<Resu
         spread: true,
     };
     let (sizes, deadline) = (vec![source.size], deadline_after(REQUEST_TIMEOUT));
-    let write =
-        PendingWrite::allocate_among(connection, others, sizes, placement, Urgency::Evict, deadline).await;
+    let write = PendingWrite::allocate(connection, others, sizes, placement, Urgency::Evict, deadline).await;
     let Ok(room) = write.room(0) else { return Ok(Err(CopyError::NoRoom)) };
 
     let mut buffer = connection.mover.engine().buffer(source.size.min(PART_BYTES))?;

@@ -13,7 +13,11 @@ use shardwell_transport::{
 use tokio::time::Instant;
 
 use super::{REQUEST_TIMEOUT, state::NodeState, storage::NodeStorage};
-use crate::{Result, deadline::deadline_after, protocol::request};
+use crate::{
+    Result,
+    deadline::deadline_after,
+    protocol::{LookupOptions, request},
+};
 
 /// A caller that is limited to namespaces.
 pub(super) struct Tenant<'a> {
@@ -44,9 +48,10 @@ impl Screen for Tenant<'_> {
 /// Keeps the jobs whose source is what their key holds. A forged one would copy others' bytes under that key.
 pub(super) async fn genuine(state: &NodeState, jobs: Vec<Job>) -> Result<Vec<Job>> {
     let keys = jobs.iter().map(|job| job.key.clone()).collect();
-    let lookup = request!(Client::Lookup { keys, touch: Touch::Peek });
+    let lookup =
+        request!(Client::Lookup { keys, options: LookupOptions { touch: Touch::Peek, may_be_early: false } });
     let found = state.leader.call(lookup, deadline_after(REQUEST_TIMEOUT)).await?;
-    let checked = jobs.into_iter().zip(found).filter_map(|(job, found)| {
+    let checked = jobs.into_iter().zip(found.found).filter_map(|(job, found)| {
         let (source, parts) = (Some(&job.source).filter(|source| source.is_well_formed())?, found?.parts);
         let mut alike = parts.iter().filter(|part| part.size == source.size);
         let is_stored =

@@ -1,9 +1,9 @@
 //! What a client asks of the leader. A node's replicator is such a client too.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use shardwell_raft::MasterInfo;
+use shardwell_raft::{MasterInfo, Receipt};
 use shardwell_store::{
     Found, Key, Millis, Namespace, NodeId, NodeInfo, Object, SessionId, Ticket, Touch, WriterId,
     catalog::{Copied, Cursor, EventPage, Interest, Mode, Outcome, Put, RequestId, Reserved},
@@ -34,7 +34,9 @@ pub(crate) trait ClientRpc {
     async fn engine_kinds(namespace: Namespace, model: String) -> Answer<Vec<Vec<u8>>>;
 
     /// Answers for as many of the first keys as fit in one reply.
-    async fn lookup(keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>>;
+    async fn lookup(keys: Batch<Key>, options: LookupOptions) -> Answer<Located>;
+    /// Whether an early answer stands.
+    async fn confirm(receipt: Receipt) -> Answer<bool>;
     async fn exists(keys: Batch<Key>, touch: Touch) -> Answer<Vec<bool>>;
     async fn list(prefix: Key, after: Option<Key>) -> Answer<Page>;
     /// Ends the leases that these tickets have on these versions.
@@ -58,6 +60,20 @@ pub(crate) trait ClientRpc {
         wait: Duration,
         nonce: u32,
     ) -> Answer<EventPage>;
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct LookupOptions {
+    pub touch: Touch,
+    /// Whether the leader may answer before it knows that it still leads.
+    pub may_be_early: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Located {
+    pub found: Vec<Option<Found>>,
+    /// Present if the answer is early. Nothing that follows from it may reach a user before this is confirmed.
+    pub receipt: Option<Receipt>,
 }
 
 /// What became of a change that takes effect at most once.
@@ -116,6 +132,59 @@ pub(crate) struct NodeReport {
     pub drain: Option<Drain>,
     /// Whether it should take the writes of its host even when it is full.
     pub keeps_own_writes: bool,
+    /// Whether it has far more than its share of the network's traffic.
+    pub is_busy: bool,
+}
+
+/// The part of a [`NodeReport`] that changes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct NodeHealth {
+    pub used: u64,
+    pub suspect: bool,
+    pub drain: Option<Drain>,
+    pub keeps_own_writes: bool,
+    pub is_busy: bool,
+}
+
+impl NodeReport {
+    pub fn new(id: NodeId, info: NodeInfo, health: NodeHealth) -> Self {
+        let NodeHealth { used, suspect, drain, keeps_own_writes, is_busy } = health;
+        Self { id, info, used, suspect, drain, keeps_own_writes, is_busy }
+    }
+}
+
+/// One state of one leader's cluster map. The default is no state at all.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct MapRevision {
+    /// Random for each term.
+    pub series: u64,
+    pub number: u64,
+}
+
+/// What takes a client from the map that it has to the leader's.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct MapChanges {
+    pub revision: MapRevision,
+    /// Whether they start from an empty map instead.
+    pub is_whole: bool,
+    pub joined: Vec<NodeReport>,
+    pub changed: Vec<(NodeId, NodeHealth)>,
+    pub departed: Vec<NodeId>,
+    pub masters: Vec<String>,
+    pub lease_ttl: Millis,
+}
+
+impl MapChanges {
+    pub fn apply_to(self, nodes: &mut BTreeMap<NodeId, NodeReport>) {
+        nodes.retain(|_, _| !self.is_whole);
+        self.departed.iter().for_each(|id| drop(nodes.remove(id)));
+        nodes.extend(self.joined.into_iter().map(|node| (node.id, node)));
+        for (id, health) in self.changed {
+            if let Some(known) = nodes.remove(&id) {
+                nodes.insert(id, NodeReport::new(id, known.info, health));
+            }
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -124,13 +193,18 @@ pub(crate) struct ClientBeat {
     pub writer: WriterId,
     pub progress: Progress,
     pub report: Report,
+    /// The map that it has. `None` from a client of version 1, which takes only whole ones.
+    pub map: Option<MapRevision>,
+    /// The bytes that it has moved over the network since its last beat, for the nodes with the most.
+    pub traffic: Batch<(NodeId, u64)>,
 }
 
 /// The answer to a client's heartbeat.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Pulse {
-    /// A leader that is asked for many gives only some.
+    /// A leader that is asked for many maps gives only some: whole in version 1, and else as changes.
     pub map: Option<ClusterMap>,
+    pub changes: Option<MapChanges>,
     /// The nodes that it has stopped hearing from. `None` from a master of version 1.
     pub silent: Option<Vec<NodeId>>,
     /// How many clients it hears from.

@@ -21,8 +21,8 @@ pub(crate) mod v1;
 
 pub(crate) use admin::AdminRpc;
 pub(crate) use client::{
-    Applied, ClientBeat, ClientRpc, ClusterMap, NodeReport, Page, Pulse, Report, ShardPage, Spared,
-    Whereabouts,
+    Applied, ClientBeat, ClientRpc, ClusterMap, Located, LookupOptions, MapChanges, MapRevision, NodeHealth,
+    NodeReport, Page, Pulse, Report, ShardPage, Spared, Whereabouts,
 };
 pub(crate) use envelope::{MasterRequest, MasterResponse, Request, request, requests, responses};
 pub(crate) use error::{Answer, MasterError};

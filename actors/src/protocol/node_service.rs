@@ -15,6 +15,8 @@ pub(crate) trait NodeRpc {
     async fn promote(jobs: Batch<Job>);
     /// For the leader, since version 2. Says of each extent whether the tenant was given just that one, and has written it.
     async fn vouch(tenant: String, extents: Batch<Extent>) -> Vec<bool>;
+    /// Since version 2. Has the node keep cached replicas of hot objects, whatever the jobs name as their purpose.
+    async fn cache(jobs: Batch<Job>);
 }
 
 /// Why a node has no copy to offer the catalog.

@@ -23,6 +23,7 @@ use super::{
     Change, Flushed, Log, LogState,
     image::Image,
     records::{self, Reader},
+    tail::Tail,
 };
 use crate::stored::{LogId, Payload};
 
@@ -33,6 +34,7 @@ pub(super) struct Chunks {
     folder: PathBuf,
     chunk_bytes: u64,
     image: Image<Place>,
+    tail: Tail,
     oldest: u64,
     newest: Arc<Chunk>,
     /// The newest file's length. It is unknown after a failed write, so none may follow that.
@@ -89,7 +91,9 @@ impl Chunks {
         let ((sender, syncs), place) = (mpsc::channel::<(Sync, Flushed)>(), folder.clone());
         let sync_each = move || syncs.into_iter().for_each(|(job, done)| done(sync(&place, job)));
         let syncer = Some((sender, thread::Builder::new().name("shardwell-sync".into()).spawn(sync_each)?));
-        let mut log = Self { folder, chunk_bytes, image, oldest, newest, end: Some(end), marked: 0, syncer };
+        let tail = Tail::default();
+        let mut log =
+            Self { folder, chunk_bytes, image, tail, oldest, newest, end: Some(end), marked: 0, syncer };
         // A crash may have come before the newest file had it all.
         log.restate().map(|()| log)
     }
@@ -129,6 +133,9 @@ impl Chunks {
         self.end = None;
         self.newest.file.write_all_at(&record, start)?;
         let bytes = start..*self.end.insert(start + record.len() as u64);
+        if let Change::Append(id, payload) = &change {
+            self.tail.push(*id, payload.clone());
+        }
         self.image.apply(change, |_| Place { chunk: self.newest.clone(), bytes });
         Ok(())
     }
@@ -145,7 +152,10 @@ impl Log for Chunks {
     }
 
     fn read(&self, range: Range<u64>) -> Box<dyn Iterator<Item = io::Result<(LogId, Payload)>> + '_> {
-        Box::new(self.image.entries.range(range).map(|(_, (_, Place { chunk, bytes }))| {
+        Box::new(self.image.entries.range(range).map(|(_, (id, Place { chunk, bytes }))| {
+            if let Some(entry) = self.tail.get(*id) {
+                return Ok(entry.clone());
+            }
             let mut record = vec![0; (bytes.end - bytes.start) as usize];
             chunk.file.read_exact_at(&mut record, bytes.start)?;
             match records::decode(&record) {

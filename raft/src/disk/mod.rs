@@ -5,6 +5,7 @@ mod files;
 mod image;
 mod memory;
 mod records;
+mod tail;
 #[cfg(test)]
 mod tear_tests;
 

@@ -2,9 +2,11 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use smallvec::SmallVec;
+
 use super::{
     Catalog, Command, Freed, Mode, Node, NodeState, Outcome, Put, Removal, Reply, RequestId, Reserved,
-    reservations::Reservation, slots::Slots,
+    reservations::Reservation, slots::Slots, table::Place,
 };
 use crate::{
     AllocationId, Entry, Extent, Found, Key, NodeId, NodeInfo, Object, SessionId, Ticket,
@@ -33,7 +35,13 @@ impl Catalog {
             }
             Command::Remove { request, removals } => {
                 return self.once(request, |catalog| {
-                    removals.iter().map(|removal| catalog.remove(removal, freed)).collect()
+                    let places =
+                        catalog.index.table.locate_all(removals.iter().map(|removal| removal.key.as_bytes()));
+                    removals
+                        .iter()
+                        .zip(places)
+                        .map(|(removal, place)| catalog.remove(removal, place, freed))
+                        .collect()
                 });
             }
             Command::CloseSessions(sessions) => {
@@ -59,9 +67,7 @@ impl Catalog {
             }
             Command::Sweep(node) => self.sweep(node, freed),
             Command::Evict(victims) => {
-                return Reply::Outcomes(
-                    victims.into_iter().map(|victim| self.evict(victim, freed)).collect(),
-                );
+                return Reply::Outcomes(self.evict_all(victims, freed));
             }
             Command::SetQuota(namespace, quota) => {
                 return Reply::Outcome(self.set_quota(namespace, quota));
@@ -141,6 +147,7 @@ impl Catalog {
     pub(super) fn put(
         &mut self,
         mut put: Put,
+        place: Place,
         access: Access,
         author: SessionId,
         max_keys: u64,
@@ -149,8 +156,7 @@ impl Catalog {
         if put.key.check_with_namespace().is_err() || !put.object.is_well_formed() {
             return Outcome::Malformed;
         }
-        let hash = self.index.hash(put.key.as_bytes());
-        let old = self.index.get_hashed(put.key.as_bytes(), hash).cloned();
+        let (hash, old) = (place.hash, self.index.table.get(place, put.key.as_bytes()).cloned());
         let stored = old.as_ref().and_then(|old| self.surviving(old));
         if let Some(stored) = stored.as_ref().filter(|_| put.mode == Mode::Update) {
             put.object.policy.keep_firmer_pin(stored.parts[0].policy);
@@ -183,9 +189,10 @@ impl Catalog {
             Some(reserved) if reserved.size == put.object.size => reserved.version,
             _ => self.new_version(put.object.size),
         };
-        let same_size = old.as_ref().is_some_and(|old| old.found.parts[0].size == put.object.size);
+        let same_size = old.as_ref().is_some_and(|old| old.found().parts[0].size == put.object.size);
+        self.descriptions.share(&mut put.object);
         parts.push(put.object);
-        let found = Found { version, parts: parts.into_iter().collect() };
+        let found = Found { version, parts };
         let stamp = match &old {
             Some(old) => self.history.used(hash, old.usage.stamp(), access),
             None => self.history.added(hash, access, self.key_count()),
@@ -198,7 +205,7 @@ impl Catalog {
             author,
         );
         self.recorder.wrote(put.key.as_bytes(), hash, access, &found);
-        self.install(Entry::new(put.key.as_bytes(), found, usage), freed);
+        self.install_at(place, Entry::new(put.key.as_bytes(), found, usage), freed);
         Outcome::Done
     }
 
@@ -247,24 +254,25 @@ impl Catalog {
         admitted.inspect_err(|_| freed.extend(claimed.iter().map(|extent| (extent.node, extent.id))))
     }
 
-    fn remove(&mut self, removal: &Removal, freed: &mut Freed) -> Outcome {
+    fn remove(&mut self, removal: &Removal, place: Place, freed: &mut Freed) -> Outcome {
         let entry = self
             .index
-            .get(removal.key.as_bytes())
+            .table
+            .get(place, removal.key.as_bytes())
             .filter(|entry| self.is_retained(entry) && models::parse_key(entry.key()).is_none())
             .cloned();
         let key = removal.key.as_bytes();
         match (entry, removal.only_on) {
             (None, Some(_)) => Outcome::Missing,
             (None, None) => {
-                self.recorder.removed(key, self.index.hash(key));
+                self.recorder.removed(key, place.hash);
                 Outcome::Missing
             }
             (Some(_), _) if removal.spare => Outcome::Leased,
             (Some(entry), Some(node)) => self.vacate(&entry, node, freed),
-            (Some(entry), None) => {
-                self.discard(entry.key(), freed);
-                self.recorder.removed(key, self.index.hash(key));
+            (Some(_), None) => {
+                self.discard_at(place, key, freed);
+                self.recorder.removed(key, place.hash);
                 if !self.index.accounts.contains_key(namespace::split(key).0) {
                     self.recorder.cleared(key);
                 }
@@ -284,25 +292,39 @@ impl Catalog {
 
     /// Puts an entry under its key, and frees what only its predecessor referred to.
     pub(super) fn install(&mut self, entry: Entry, freed: &mut Freed) {
-        for extent in entry.found.extents() {
-            self.nodes.entry(extent.node).and_modify(|node| node.slots.set(extent.id, Some(entry.clone())));
-        }
-        let lacks = |part: &Object| {
-            part.size > 0 && part.policy.replicas > 1 && self.copies(part, |_| true) < part.policy.replicas
-        };
-        let lacks_replicas = entry.found.parts.iter().any(lacks);
-        let new = self.feed.is_some().then(|| entry.clone());
-        let old = self.index.insert(entry, lacks_replicas);
-        self.record_change(old.as_ref(), new.as_ref());
+        self.install_at(self.index.table.locate(entry.key()), entry, freed);
+    }
+
+    fn install_at(&mut self, place: Place, entry: Entry, freed: &mut Freed) {
+        self.link(&entry);
+        let old = self.index.insert(place, &entry, self.lacks_replicas(&entry));
+        self.record_change(old.as_ref(), Some(&entry));
         if let Some(old) = old {
-            self.unlink(&old, old.found.extents(), freed);
+            self.unlink(&old, old.extents(), freed);
         }
     }
 
+    pub(super) fn link(&mut self, entry: &Entry) {
+        for extent in entry.extents() {
+            self.nodes.entry(extent.node).and_modify(|node| node.slots.set(extent.id, Some(entry.clone())));
+        }
+    }
+
+    pub(super) fn lacks_replicas(&self, entry: &Entry) -> bool {
+        let lacks = |part: &Object| {
+            part.size > 0 && part.policy.replicas > 1 && self.copies(part, |_| true) < part.policy.replicas
+        };
+        entry.outline().any(|(_, policy)| policy.replicas > 1) && entry.found().parts.iter().any(lacks)
+    }
+
     pub(super) fn discard(&mut self, key: &[u8], freed: &mut Freed) {
-        if let Some(old) = self.index.remove(key) {
+        self.discard_at(self.index.table.locate(key), key, freed);
+    }
+
+    pub(super) fn discard_at(&mut self, place: Place, key: &[u8], freed: &mut Freed) {
+        if let Some(old) = self.index.remove(place, key) {
             self.record_change(Some(&old), None);
-            self.unlink(&old, old.found.extents(), freed);
+            self.unlink(&old, old.extents(), freed);
         }
     }
 
@@ -314,10 +336,9 @@ impl Catalog {
         freed: &mut Freed,
     ) {
         for &Extent { node, id, .. } in extents {
-            let Some(slot) = self.nodes.get_mut(&node).map(|node| node.slots.get_mut(id.slot())) else {
-                continue;
-            };
-            if slot.entry.take_if(|entry| entry.is(old)).is_some() && self.is_member(node) {
+            if self.nodes.get_mut(&node).is_some_and(|node| node.slots.clear(id.slot(), old))
+                && self.is_member(node)
+            {
                 freed.push((node, id));
             }
         }
@@ -325,16 +346,16 @@ impl Catalog {
 }
 
 /// The stored parts that stay beside a new object, or the reason to refuse it.
-fn siblings(put: &Put, old: Option<Found>) -> Result<Vec<Object>, Outcome> {
-    let Some(old) = old else { return Ok(Vec::new()) };
-    let refuse = |outcome| if put.mode.replaces() { Ok(Vec::new()) } else { Err(outcome) };
+fn siblings(put: &Put, old: Option<Found>) -> Result<SmallVec<[Object; 1]>, Outcome> {
+    let Some(old) = old else { return Ok(SmallVec::new()) };
+    let refuse = |outcome| if put.mode.replaces() { Ok(SmallVec::new()) } else { Err(outcome) };
     let Some(shard) = put.object.tensor.as_deref().filter(|_| put.object.policy.shard) else {
         return refuse(Outcome::Exists);
     };
     if !old.is_sharded() || !old.parts[0].tensor.as_ref().is_some_and(|stored| stored.same_layout(shard)) {
         return refuse(Outcome::Conflict);
     }
-    let mut kept = Vec::with_capacity(old.parts.len() + 1);
+    let mut kept = SmallVec::<[Object; 1]>::with_capacity(old.parts.len() + 1);
     for part in old.parts {
         match part.tensor.as_deref() {
             Some(stored) if stored.same_shard(shard) => refuse(Outcome::Exists).map(drop)?,

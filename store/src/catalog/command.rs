@@ -123,6 +123,7 @@ impl Command {
                 | models::Change::Lose(_)
                 | models::Change::Rely { .. },
             ) => 2,
+            Self::AddReplicas(copies) if copies.iter().any(|copy| copy.purpose == Purpose::Cache) => 2,
             Self::Put { puts, .. } => puts.iter().map(|put| put.object.first_version()).max().unwrap_or(1),
             _ => 1,
         }
@@ -240,6 +241,9 @@ pub enum Purpose {
     Move,
     /// It is on the disk of the process that has the source in memory, or the other way round. The two count as one.
     ChangeTier,
+    /// It is near readers, and its node may evict it. Without new extents, the source goes if it is such a one. Since
+    /// cluster version 2.
+    Cache,
 }
 
 /// A finished job. It is a stored format.
@@ -250,4 +254,11 @@ pub struct Copied {
     pub source: Extent,
     pub extents: Extents,
     pub purpose: Purpose,
+}
+
+impl Copied {
+    /// For a `Move` or a `Cache` that only drops the replica with this extent.
+    pub fn dropping(key: Key, source: Extent, purpose: Purpose) -> Self {
+        Self { key, source, extents: Extents::new(), purpose }
+    }
 }

@@ -79,7 +79,7 @@ impl Interest {
 
 impl Placed {
     fn of(entry: &Entry) -> Option<Self> {
-        let found = Some(&entry.found).filter(|found| found.is_complete())?;
+        let found = Some(entry.found()).filter(|found| found.is_complete())?;
         let mut nodes: SmallVec<_> = found.extents().map(|extent| extent.node).collect();
         nodes.sort_unstable();
         nodes.dedup();
@@ -142,7 +142,7 @@ impl Catalog {
         let Some(listed) = cursor.listed.take() else { return };
         let prefix = interest.namespace.as_ref().map(|namespace| namespace.add_to_prefix(&interest.prefix));
         let entries: Box<dyn Iterator<Item = &Entry>> = match prefix.as_ref().map(Key::as_bytes) {
-            None => Box::new(self.index.starting_at(Bound::Excluded(listed.as_bytes()))),
+            None => Box::new(self.index.table.starting_at(Bound::Excluded(listed.as_bytes()))),
             Some(prefix) if listed.as_bytes() < prefix => {
                 Box::new(self.index.with_prefix(prefix, Bound::Included(prefix)))
             }

@@ -28,7 +28,7 @@ impl Change {
 }
 
 pub(super) fn weight_of(entry: &Entry) -> u64 {
-    (entry.key().len() + entry.found.parts.iter().map(|part| part.encoded_len()).sum::<usize>()) as u64
+    (entry.key().len() + entry.found().parts.iter().map(|part| part.encoded_len()).sum::<usize>()) as u64
 }
 
 #[derive(Debug)]

@@ -9,7 +9,7 @@ use shardwell_tensor::{Axis, TensorMeta};
 
 use super::{Catalog, Freed, Mode, Outcome, Put, revision::Revision};
 use crate::{
-    GroupId, Key, Object, SessionId,
+    Found, GroupId, Key, Object, SessionId,
     eviction::history::Access,
     limits::{MAX_KEY_EXTENTS, MAX_SHARDS},
     models,
@@ -76,7 +76,9 @@ impl Catalog {
         let (mut outcomes, accesses) = (Vec::with_capacity(puts.len()), self.history.batch(puts.len()));
         // `None` after a key's first put, since one alone is not worth the index.
         let mut large = BTreeMap::<Key, Option<Joining>>::new();
-        for (put, access) in puts.into_iter().zip(accesses) {
+        let places = self.index.table.locate_all(puts.iter().map(|put| put.key.as_bytes()));
+        self.history.prefetch(places.iter().map(|place| place.hash));
+        for ((put, place), access) in puts.into_iter().zip(places).zip(accesses) {
             if let Some(joining) = large.get_mut(&put.key) {
                 if joining.is_none() {
                     *joining = self.begin_joining(&put.key);
@@ -90,11 +92,15 @@ impl Catalog {
                     .into_iter()
                     .for_each(|joining| self.finish(joining.revision, joining.usage, freed));
             } else if put.object.policy.shard
-                && self.index.get(put.key.as_bytes()).is_some_and(|old| old.found.parts.len() >= MANY_SHARDS)
+                && self
+                    .index
+                    .table
+                    .get(place, put.key.as_bytes())
+                    .is_some_and(|old| old.part_count() >= MANY_SHARDS)
             {
                 large.insert(put.key.clone(), None);
             }
-            outcomes.push(self.put(put, access, author, max_keys, freed));
+            outcomes.push(self.put(put, place, access, author, max_keys, freed));
         }
         large.into_values().flatten().for_each(|joining| self.finish(joining.revision, joining.usage, freed));
         outcomes
@@ -105,22 +111,22 @@ impl Catalog {
         let is_plain =
             models::parse_key(key.as_bytes()).is_none() && !self.reservations.by_key.contains_key(key);
         let entry = self.index.get(key.as_bytes()).filter(|entry| is_plain && self.is_intact(entry))?;
-        let shards: Vec<_> =
-            entry.found.parts.iter().map(|part| part.tensor.as_ref()).collect::<Option<_>>()?;
+        let found = entry.found();
+        let shards: Vec<_> = found.parts.iter().map(|part| part.tensor.as_ref()).collect::<Option<_>>()?;
         let starts =
             |dim: &usize| BTreeSet::from_iter(shards.iter().map(|shard| shard.region.offset.get(*dim))).len();
         let mut joining = Joining {
-            revision: Revision::of(entry, entry.found.clone()),
+            revision: Revision::of(entry, Found::clone(&found)),
             usage: entry.usage.inherited(),
             layout: shards[0].clone(),
-            group: entry.found.group(),
+            group: entry.group(),
             first: 0,
             dim: (0..shards[0].shape.len()).max_by_key(starts).unwrap_or(0),
             longest: 0,
             by_start: BTreeSet::new(),
         };
         shards.iter().enumerate().for_each(|(position, shard)| joining.list(position, shard));
-        entry.found.parts.iter().all(|part| joining.takes(part)).then_some(joining)
+        found.parts.iter().all(|part| joining.takes(part)).then_some(joining)
     }
 
     fn join_shard(

@@ -1,7 +1,10 @@
 //! The replicated state machine: nodes, sessions, and every key with the places of its bytes.
 
 mod apply;
+mod bounds;
+mod cached;
 mod command;
+mod descriptions;
 mod events;
 mod feed;
 mod index;
@@ -10,10 +13,12 @@ mod quotas;
 mod rejoining;
 mod replicas;
 mod reservations;
+mod restorer;
 mod revision;
 mod shards;
 mod slots;
 mod snapshot;
+mod table;
 mod tiers;
 mod unsaved;
 
@@ -23,6 +28,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+pub use cached::CACHING_STOPS_AT;
 pub use command::{
     Command, Copied, Mode, NEWEST_VERSION, Outcome, Purpose, Put, Removal, Reply, RequestId, Reserved,
     Victim, check_version,
@@ -30,12 +36,13 @@ pub use command::{
 pub use events::{Cursor, EventPage, Interest, KeyEvent, Placed};
 pub use index::Account;
 pub use quotas::Demand;
+pub use restorer::Restorer;
 use serde::{Deserialize, Serialize};
 pub use slots::Standing;
 pub use snapshot::{Image, Record};
 pub use unsaved::Unsaved;
 
-use self::{feed::Feed, index::Index, reservations::Reservations, slots::Slots};
+use self::{descriptions::Descriptions, feed::Feed, index::Index, reservations::Reservations, slots::Slots};
 use crate::{
     AllocationId, Entry, Found, Key, Millis, Namespace, NodeId, NodeInfo, SessionId, Ticket, Touch,
     eviction::{history::History, stamp::Stamp},
@@ -83,6 +90,7 @@ pub struct Counters {
 #[derive(Debug)]
 pub struct Catalog {
     index: Index,
+    descriptions: Descriptions,
     nodes: BTreeMap<NodeId, Node>,
     sessions: imbl::OrdMap<SessionId, Session>,
     reservations: Reservations,
@@ -110,6 +118,7 @@ impl Catalog {
     pub fn new(seed: u64) -> Self {
         Self {
             index: Index::new(seed),
+            descriptions: Descriptions::default(),
             nodes: BTreeMap::new(),
             sessions: imbl::OrdMap::new(),
             counters: Counters::default(),
@@ -146,7 +155,7 @@ impl Catalog {
 
     /// Keys, counting those on nodes that are away, and those of an expired node until it is swept.
     pub fn key_count(&self) -> u64 {
-        self.index.ordered.len() as u64
+        self.index.table.len() as u64
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &NodeInfo, NodeState)> {
@@ -222,13 +231,13 @@ impl Catalog {
         ttl: Millis,
     ) -> Result<Vec<bool>, EvictionInFlight> {
         let complete = |entry: &Entry| match self.is_intact(entry) {
-            true => entry.found.is_complete(),
+            true => entry.is_complete(),
             false => self.surviving(entry).is_some_and(|found| found.is_complete()),
         };
         let mut sharded = BTreeMap::new();
-        let mut once = |entry: &Entry| match entry.found.parts.len() {
+        let mut once = |entry: &Entry| match entry.part_count() {
             1 => complete(entry),
-            _ => *sharded.entry(entry.found.version).or_insert_with(|| complete(entry)),
+            _ => *sharded.entry(entry.version()).or_insert_with(|| complete(entry)),
         };
         self.touch(keys, touch, now, ttl).map(|entry| Ok(entry?.is_some_and(&mut once))).collect()
     }
@@ -238,7 +247,7 @@ impl Catalog {
         let mut groups = BTreeMap::new();
         let mut watched = |entry: &Entry| {
             let any = || self.with_its_group(entry).any(|member| member.usage.watched_until() > now);
-            entry.found.group().map_or_else(any, |group| *groups.entry(group).or_insert_with(any))
+            entry.group().map_or_else(any, |group| *groups.entry(group).or_insert_with(any))
         };
         keys.iter().map(|key| self.index.get(key.as_bytes()).is_some_and(&mut watched)).collect()
     }
@@ -265,30 +274,27 @@ impl Catalog {
     pub fn validate(&self) -> Result<(), String> {
         let (mut referenced, mut accounts) = (0, BTreeMap::<Box<[u8]>, Account>::new());
         let mut hard_pinned = BTreeMap::<Box<[u8]>, u64>::new();
-        for entry in self.index.starting_at(Bound::Unbounded) {
+        for entry in self.index.table.starting_at(Bound::Unbounded) {
             let same = |other: &Entry| entry.is(other);
-            let linked = entry.found.extents().all(|extent| {
-                let slot = self.nodes.get(&extent.node).and_then(|node| node.slots.get(extent.id.slot()));
-                slot.is_some_and(|slot| {
-                    slot.generation == extent.id.generation() && slot.entry.iter().any(same)
-                })
+            let linked = entry.extents().all(|extent| {
+                self.nodes.get(&extent.node).and_then(|node| node.slots.holder(extent.id)).is_some_and(same)
             });
             if !linked || !self.index.get(entry.key()).is_some_and(same) {
                 return Err(format!("key {entry:?} and its slots disagree"));
             }
-            if !entry.found.is_well_formed() {
+            if !entry.found().is_well_formed() {
                 return Err(format!("key {entry:?} has a malformed object"));
             }
             if !self.with_its_group(entry).any(same) {
                 return Err(format!("key {entry:?} is not in its group"));
             }
-            referenced += entry.found.extents().count();
+            referenced += entry.extents().count();
             let name = crate::namespace::split(entry.key()).0;
-            if entry.found.is_hard_pinned() && entry.found.charge() > 0 {
-                *hard_pinned.entry(name.into()).or_default() += entry.found.charge();
+            if entry.is_hard_pinned() && entry.charge() > 0 {
+                *hard_pinned.entry(name.into()).or_default() += entry.charge();
             }
             let account = accounts.entry(name.into()).or_default();
-            *account = Account { keys: account.keys + 1, bytes: account.bytes + entry.found.charge() };
+            *account = Account { keys: account.keys + 1, bytes: account.bytes + entry.charge() };
         }
         if accounts != self.index.accounts {
             return Err("the namespaces' accounts do not match their keys".into());
@@ -296,8 +302,11 @@ impl Catalog {
         if hard_pinned != self.index.hard_pinned {
             return Err("the namespaces' hard-pinned bytes do not match their keys".into());
         }
-        let pages = self.nodes.values().flat_map(|node| node.slots.pages.iter().flatten());
-        match pages.flat_map(|page| page.iter()).filter(|slot| slot.entry.is_some()).count() {
+        let imaged = self.image().entries().count() as u64;
+        if imaged != self.key_count() {
+            return Err(format!("a snapshot would have {imaged} of the {} keys", self.key_count()));
+        }
+        match self.nodes.values().flat_map(|node| node.slots.occupied()).count() {
             occupied if occupied == referenced => Ok(()),
             occupied => Err(format!("{occupied} slots are occupied, but keys refer to {referenced}")),
         }
@@ -305,8 +314,8 @@ impl Catalog {
 
     /// The members of an entry's group, or the entry alone.
     pub(crate) fn with_its_group<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a Entry> {
-        let group = entry.found.group().and_then(|group| self.index.groups.get(&group));
-        group.into_iter().flatten().chain(entry.found.group().is_none().then_some(entry))
+        let group = entry.group().and_then(|group| self.index.groups.get(&group));
+        group.into_iter().flatten().chain(entry.group().is_none().then_some(entry))
     }
 
     pub(crate) fn entry(&self, key: &[u8]) -> Option<&Entry> {
@@ -322,7 +331,7 @@ impl Catalog {
         self.kept(node).into_iter().flat_map(move |node| {
             let from = from.min(node.slots.len());
             let order = (from..node.slots.len()).chain(0..from);
-            order.map(|slot| (slot, node.slots.get(slot).and_then(|slot| slot.entry.as_ref())))
+            order.map(|slot| (slot, node.slots.get(slot).1))
         })
     }
 
@@ -342,7 +351,7 @@ impl Catalog {
         let after = after.map_or(&[][..], Key::as_bytes);
         let from = move |(start, end): (Vec<u8>, Option<Vec<u8>>), after: &[u8]| {
             let start = if after < &start[..] { Bound::Included(&start[..]) } else { Bound::Excluded(after) };
-            let entries = self.index.ordered.range::<_, [u8]>((start, Bound::Unbounded));
+            let entries = self.index.table.starting_at(start);
             entries.take_while(move |entry| end.as_ref().is_none_or(|end| entry.key() < end))
         };
         let earlier = ranges.clone().into_iter().flat_map(move |range| from(range, &[]));
@@ -360,8 +369,9 @@ impl Catalog {
         let (mut tally, asks) = (self.recorder.tally(keys), matches!(touch, Touch::Lease(_) | Touch::Ask(_)));
         // A missing key goes by the last one found.
         let mut was_asked_for = false;
-        keys.iter().zip(self.history.batch(keys.len())).map(move |(key, access)| {
-            let hash = self.index.hash(key.as_bytes());
+        let places = self.index.table.locate_all(keys.iter().map(Key::as_bytes));
+        keys.iter().zip(places).zip(self.history.batch(keys.len())).map(move |((key, place), access)| {
+            let hash = place.hash;
             let restamp = |old: Stamp| {
                 was_asked_for = old.is_asked_for();
                 match touch {
@@ -370,14 +380,14 @@ impl Catalog {
                     _ => self.history.used(hash, old, access),
                 }
             };
-            let entry = self.index.get_hashed(key.as_bytes(), hash);
+            let entry = self.index.table.get(place, key.as_bytes());
             if entry.is_some_and(|entry| !entry.usage.record(touch, restamp, now, ttl)) {
                 tally.cancel();
                 return Err(EvictionInFlight);
             }
             if asks || (matches!(touch, Touch::Read(_) | Touch::Hold(..)) && !was_asked_for) {
                 let is_readable = || entry.is_some_and(|entry| self.survives(entry));
-                tally.count(hash, access, entry.map(|entry| &entry.found), is_readable);
+                tally.count(hash, access, entry, is_readable);
             }
             Ok(entry)
         })
@@ -393,7 +403,7 @@ impl Catalog {
     }
 
     fn is_intact(&self, entry: &Entry) -> bool {
-        entry.found.extents().all(|extent| self.is_member(extent.node))
+        entry.extents().all(|extent| self.is_member(extent.node))
     }
 
     fn survives(&self, entry: &Entry) -> bool {
@@ -406,17 +416,18 @@ impl Catalog {
 
     /// The entry without what was on expired nodes.
     fn retained(&self, entry: &Entry) -> Option<Found> {
-        let parts =
-            entry.found.parts.iter().filter_map(|part| part.surviving(|node| self.kept(node).is_some()));
-        entry.found.with_parts(parts)
+        let found = entry.found();
+        found.with_parts(
+            found.parts.iter().filter_map(|part| part.surviving(|node| self.kept(node).is_some())),
+        )
     }
 
     /// What can be read of the entry: also without what is on nodes that are away.
     pub(crate) fn surviving(&self, entry: &Entry) -> Option<Found> {
+        let found = entry.found();
         if self.is_intact(entry) {
-            return Some(entry.found.clone());
+            return Some(found.into_owned());
         }
-        let parts = entry.found.parts.iter().filter_map(|part| part.surviving(|node| self.is_member(node)));
-        entry.found.with_parts(parts)
+        found.with_parts(found.parts.iter().filter_map(|part| part.surviving(|node| self.is_member(node))))
     }
 }

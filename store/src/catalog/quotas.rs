@@ -49,13 +49,12 @@ impl Catalog {
         let quota =
             puts.first().and_then(|put| self.quotas.get_key_value(namespace::split(put.key.as_bytes()).0));
         let bytes = quota.map(|(name, &limit)| {
-            let growth = |put: &Put| match old(put)
-                .filter(|old| !put.object.policy.shard && self.survives(old))
-            {
-                Some(old) if put.mode.replaces() => put.object.charge().saturating_sub(old.found.charge()),
-                Some(_) => 0,
-                None => put.object.charge(),
-            };
+            let growth =
+                |put: &Put| match old(put).filter(|old| !put.object.policy.shard && self.survives(old)) {
+                    Some(old) if put.mode.replaces() => put.object.charge().saturating_sub(old.charge()),
+                    Some(_) => 0,
+                    None => put.object.charge(),
+                };
             let growths: Vec<_> =
                 puts.iter().map(growth).filter(|growth| (1..=limit).contains(growth)).collect();
             Demand {
@@ -107,7 +106,7 @@ impl Catalog {
         if old.is_none() && self.key_count() >= max_keys {
             return Err(Outcome::TooManyKeys);
         }
-        self.check_quota(key, charge.saturating_sub(old.map_or(0, |old| old.found.charge())))
+        self.check_quota(key, charge.saturating_sub(old.map_or(0, |old| old.charge())))
     }
 
     pub(super) fn check_quota(&self, key: &[u8], growth: u64) -> Result<(), Outcome> {

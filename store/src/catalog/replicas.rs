@@ -54,6 +54,13 @@ impl Catalog {
             .part(position)
             .filter(|part| part.extents.contains(&copy.source))
             .ok_or(Outcome::Missing)?;
+        match (copy.purpose, copy.extents.first()) {
+            (Purpose::Cache, Some(new)) => self.check_caching(old, new)?,
+            (Purpose::Cache, None) => {
+                return self.without_cached(old, copy.source.node).ok_or(Outcome::Missing);
+            }
+            _ => {}
+        }
         let needless = copy.purpose == Purpose::Restore && self.staying(old) >= old.policy.replicas;
         // A repair replaces the replicas in memory that is away. They would be too many if it came back.
         let is_replaced = |node| copy.purpose == Purpose::Restore && self.is_absent_memory(node);
@@ -67,7 +74,7 @@ impl Catalog {
             return Err(Outcome::Malformed);
         }
         match copy.purpose {
-            Purpose::Restore | Purpose::ChangeTier => {}
+            Purpose::Restore | Purpose::ChangeTier | Purpose::Cache => {}
             Purpose::Add => object.policy.replicas = object.policy.replicas.max(self.staying(&object)),
             Purpose::Move => {
                 let moved = object.surviving(|node| node != copy.source.node);
@@ -81,7 +88,7 @@ impl Catalog {
     }
 
     /// The replicas that are on no draining node.
-    fn staying(&self, object: &Object) -> u8 {
+    pub(super) fn staying(&self, object: &Object) -> u8 {
         self.copies(object, |node| self.is_serving(node))
     }
 
@@ -92,6 +99,8 @@ impl Catalog {
             return Outcome::Missing;
         };
         let keep = |part: &Object| {
+            // A cached replica must not keep the key alive.
+            let part = &if lies_there(part) { self.without_any_cached(part) } else { part.clone() };
             let mut kept = part.surviving(|other| other != node)?;
             if lies_there(part) {
                 kept.want_one_replica_fewer();
@@ -108,7 +117,7 @@ impl Catalog {
         };
         let (start, end, total) = (*swept, swept + SWEEP_SLOTS, slots.len());
         for slot in start..end {
-            if let Some(entry) = self.nodes[&id].slots.get(slot).and_then(|slot| slot.entry.clone()) {
+            if let Some(entry) = self.nodes[&id].slots.get(slot).1.cloned() {
                 self.rearrange(&entry, self.retained(&entry), freed);
             }
         }

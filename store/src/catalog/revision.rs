@@ -29,7 +29,7 @@ impl Revision {
             part_count: found.parts.len(),
             extent_count: found.extents().count(),
             charge: found.charge(),
-            charged: base.found.charge(),
+            charged: base.charge(),
             parts: found.parts.into_iter().map(Some).collect(),
             is_changed: false,
         }
@@ -91,7 +91,7 @@ impl Catalog {
     pub(super) fn finish(&mut self, revision: Revision, usage: Usage, freed: &mut Freed) {
         let Revision { base, version, parts, charged, is_changed, .. } = revision;
         if is_changed {
-            self.index.recharge(base.key(), charged, base.found.charge());
+            self.index.recharge(base.key(), charged, base.charge());
             let found = Found { version, parts: parts.into_iter().flatten().collect() };
             self.install(Entry::new(base.key(), found, usage), freed);
         }

@@ -55,10 +55,8 @@ impl Catalog {
     ) -> impl Iterator<Item = &'a Entry> + use<'a> {
         let prefix = models::key_prefix(id);
         let after = after.map(Key::as_bytes).filter(|after| **after >= *prefix);
-        let entries = self.index.ordered.range::<_, [u8]>((
-            after.map_or(Bound::Included(&prefix[..]), Bound::Excluded),
-            Bound::Unbounded,
-        ));
+        let entries =
+            self.index.table.starting_at(after.map_or(Bound::Included(&prefix[..]), Bound::Excluded));
         entries.take_while(move |entry| models::parse_key(entry.key()).is_some_and(|(owner, _)| owner == id))
     }
 }

@@ -5,19 +5,10 @@ use std::{borrow::Cow, collections::BTreeMap};
 use serde::{Deserialize, Serialize};
 use serde_bytes::Bytes;
 
-use super::{
-    Catalog, Counters, Node, NodeState, Session,
-    command::check_version,
-    feed::Feed,
-    reservations::Reservation,
-    slots::{PAGE, Slots},
-};
+use super::{Catalog, Counters, Node, NodeState, Session, reservations::Reservation, slots::PAGE};
 use crate::{
-    AllocationId, Entry, Found, Key, Namespace, NodeId, NodeInfo, SessionId,
-    eviction::stamp::Stamp,
-    limits::MAX_SLOTS,
+    Entry, Found, Key, Namespace, NodeId, NodeInfo, SessionId,
     models::{Models, Provenance, Reliance, Version},
-    usage::Usage,
     v1,
 };
 
@@ -58,7 +49,8 @@ pub struct Image {
     cluster_version: u16,
     sessions: imbl::OrdMap<SessionId, Session>,
     nodes: BTreeMap<NodeId, Node>,
-    entries: imbl::OrdSet<Entry>,
+    empty: imbl::OrdSet<Entry>,
+    key_count: usize,
     reservations: imbl::OrdMap<Key, Reservation>,
     models: Models,
     quotas: BTreeMap<Namespace, u64>,
@@ -66,11 +58,22 @@ pub struct Image {
 }
 
 impl Image {
+    /// Each at the slot of its first extent, and then those that have none.
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        let placed = self.nodes.iter().flat_map(|(&id, node)| {
+            let is_first = move |(slot, entry): &(u32, &Entry)| {
+                entry.extents().next().is_some_and(|first| (first.node, first.id.slot()) == (id, *slot))
+            };
+            node.slots.occupied().filter(is_first).map(|(_, entry)| entry)
+        });
+        placed.chain(&self.empty)
+    }
+
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
         let sessions = self.sessions.iter().map(|(id, session)| Record::Session(*id, Cow::Borrowed(session)));
         let nodes = self.nodes.iter().flat_map(|(&id, node)| {
             let pages = node.slots.pages.iter().enumerate().filter_map(move |(number, page)| {
-                let generations = page.as_ref()?.iter().map(|slot| slot.generation).collect();
+                let generations = page.as_ref()?.generations.to_vec();
                 Some(Record::Generations { node: id, first_slot: (number * PAGE) as u32, generations })
             });
             [Record::Node(id, Cow::Borrowed(&node.info), node.state, node.slots.floor)]
@@ -78,10 +81,7 @@ impl Image {
                 .chain((node.epoch > 0).then_some(Record::Epoch(id, node.epoch)))
                 .chain(pages)
         });
-        let entries = self
-            .entries
-            .iter()
-            .map(|entry| Record::Entry(Bytes::new(entry.key()), Cow::Borrowed(&entry.found)));
+        let entries = self.entries().map(|entry| Record::Entry(Bytes::new(entry.key()), entry.found()));
         let reservations = self
             .reservations
             .iter()
@@ -92,7 +92,7 @@ impl Image {
             let reliance = version.reliance.iter().map(move |of| Record::Reliance(id, Cow::Borrowed(of)));
             [Record::Version(id, Cow::Borrowed(version))].into_iter().chain(provenance).chain(reliance)
         });
-        [Record::Counters(self.counters, self.entries.len())]
+        [Record::Counters(self.counters, self.key_count)]
             .into_iter()
             .chain((self.cluster_version > 1).then_some(Record::ClusterVersion(self.cluster_version)))
             .chain(sessions)
@@ -113,64 +113,12 @@ impl Catalog {
             cluster_version: self.cluster_version,
             sessions: self.sessions.clone(),
             nodes: self.nodes.clone(),
-            entries: self.index.ordered.clone(),
+            empty: self.index.empty.clone(),
+            key_count: self.index.table.len(),
             reservations: self.reservations.by_key.clone(),
             models: self.models.clone(),
             quotas: self.quotas.clone(),
             feed: self.feed_state(),
         }
-    }
-
-    /// Adds the next record of an image to a new catalog.
-    pub fn restore(&mut self, record: Record<'_>) -> Result<(), String> {
-        match record {
-            Record::Counters(counters, entries) => {
-                self.index.reserve(entries);
-                self.counters = counters;
-                self.history.start_at(Stamp::at(counters.versions).tick());
-            }
-            Record::ClusterVersion(version) => self.cluster_version = check_version(version)?,
-            Record::Session(id, session) => drop(self.sessions.insert(id, session.into_owned())),
-            Record::Node(id, info, state, floor) => {
-                let mut slots = Slots::default();
-                slots.floor = floor;
-                self.nodes.insert(id, Node { info: info.into_owned(), state, slots, epoch: 0 });
-            }
-            Record::Epoch(node, epoch) => {
-                self.nodes.get_mut(&node).ok_or("the epoch of an unknown node")?.epoch = epoch
-            }
-            Record::Generations { node, first_slot, generations } => {
-                let in_range = first_slot as usize + generations.len() <= MAX_SLOTS as usize;
-                let node =
-                    self.nodes.get_mut(&node).filter(|_| in_range).ok_or("slots of an unknown node")?;
-                for (slot, generation) in (first_slot..).zip(generations) {
-                    node.slots.set(AllocationId::new(slot, generation), None);
-                }
-            }
-            Record::Entry(key, found) => {
-                if !found.is_well_formed() {
-                    return Err(format!("key {:?} has a malformed object", Key::from(key)));
-                }
-                // Access times are not stored; the order of writing is the best guess at them.
-                let usage = Usage::used_at(found.version);
-                self.install(Entry::new(key, found.into_owned(), usage), &mut Vec::new());
-            }
-            Record::Quota(name, quota) => drop(self.quotas.insert(name.into_owned(), quota)),
-            Record::Feed(last, limit) => self.feed = Some(Feed::new(last, limit)),
-            Record::ModelRevision(revision) => self.models.revision = revision,
-            Record::Version(id, version) => drop(self.models.versions.insert(id, version.into_owned())),
-            Record::Provenance(id, provenance) => {
-                let version = self.models.versions.get_mut(&id).ok_or("the ranks of an unknown version")?;
-                version.provenance = Some(provenance.into_owned());
-            }
-            Record::Reliance(id, reliance) => {
-                let version = self.models.versions.get_mut(&id).ok_or("the bases of an unknown version")?;
-                version.reliance = Some(reliance.into_owned());
-            }
-            Record::Reservation(key, reserved) => {
-                self.reservations.insert(key.into_owned(), reserved.into_owned())
-            }
-        }
-        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Catalog, Freed, NodeState, Outcome, Victim};
+use super::{Catalog, Freed, NodeState, Outcome, Victim, table::Place};
 use crate::{AllocationId, Entry, Extent, Found, GroupId, Medium, NodeId, NodeInfo, Object};
 
 impl Catalog {
@@ -17,9 +17,9 @@ impl Catalog {
         let Some(slots) = self.kept(node).map(|node| &node.slots) else { return (Vec::new(), None) };
         let end = from.saturating_add(limit).min(slots.len());
         let mut seen = BTreeSet::new();
-        let entries = (from..end).filter_map(|slot| slots.get(slot)?.entry.as_ref());
+        let entries = (from..end).filter_map(|slot| slots.get(slot).1);
         let of_entries =
-            entries.filter(|entry| seen.insert(entry.found.version)).flat_map(|entry| entry.found.extents());
+            entries.filter(|entry| seen.insert(entry.version())).flat_map(|entry| entry.extents());
         let mut extents: Vec<_> = of_entries
             .filter(|extent| extent.node == node && (from..end).contains(&extent.id.slot()))
             .copied()
@@ -28,13 +28,17 @@ impl Catalog {
         (extents, (end < slots.len()).then_some(end))
     }
 
-    /// The entry without its copies on a node, if each object there lives on in another tier.
+    /// The entry without its copies on a node, if each of them is cached, or its object lives on in another tier.
     pub(crate) fn shed(&self, entry: &Entry, node: NodeId) -> Option<Found> {
         let is_disk = |node| self.info(node).is_some_and(|info| info.medium == Medium::Disk);
         let mut found = self.retained(entry)?;
         for part in
             found.parts.iter_mut().filter(|part| part.extents.iter().any(|extent| extent.node == node))
         {
+            if let Some(kept) = self.without_cached(part, node) {
+                *part = kept;
+                continue;
+            }
             let mut kept = part.surviving(|other| other != node)?;
             kept.extents
                 .iter()
@@ -57,19 +61,30 @@ impl Catalog {
         processes.len() as u8
     }
 
-    pub(super) fn evict(&mut self, Victim { key, version, only_on }: Victim, freed: &mut Freed) -> Outcome {
+    pub(super) fn evict_all(&mut self, victims: Vec<Victim>, freed: &mut Freed) -> Vec<Outcome> {
+        let places = self.index.table.locate_all(victims.iter().map(|victim| victim.key.as_bytes()));
+        self.history.prefetch(places.iter().map(|place| place.hash));
+        victims.into_iter().zip(places).map(|(victim, place)| self.evict(victim, place, freed)).collect()
+    }
+
+    fn evict(
+        &mut self,
+        Victim { key, version, only_on }: Victim,
+        place: Place,
+        freed: &mut Freed,
+    ) -> Outcome {
         let Some(entry) =
-            self.index.get(key.as_bytes()).filter(|entry| entry.found.version == version).cloned()
+            self.index.table.get(place, key.as_bytes()).filter(|entry| entry.version() == version)
         else {
             return Outcome::Missing;
         };
-        match only_on.map(|node| self.shed(&entry, node)) {
+        match only_on.map(|node| self.shed(entry, node)) {
             Some(Some(found)) => self.install(entry.rearranged(found), freed),
             // The other copy has gone meanwhile, so the choice no longer stands.
             Some(None) => return Outcome::Missing,
             None => {
-                self.history.evicted(self.index.hash(entry.key()), entry.usage.stamp(), self.key_count());
-                self.discard(entry.key(), freed);
+                self.history.evicted(place.hash, entry.usage.stamp(), self.key_count());
+                self.discard_at(place, key.as_bytes(), freed);
             }
         }
         Outcome::Done
@@ -83,13 +98,13 @@ impl Catalog {
         freed: &mut Freed,
     ) -> Vec<Outcome> {
         let is_due = |member: &&Entry| {
-            let is_here = |node| member.found.extents().any(|extent| extent.node == node);
-            member.found.version <= newest && only_on.is_none_or(is_here)
+            let is_here = |node| member.extents().any(|extent| extent.node == node);
+            member.version() <= newest && only_on.is_none_or(is_here)
         };
-        let victim = |member: &Entry| Victim { key: member.to_key(), version: member.found.version, only_on };
+        let victim = |member: &Entry| Victim { key: member.to_key(), version: member.version(), only_on };
         let victims: Vec<_> =
             self.index.groups.get(&group).into_iter().flatten().filter(is_due).map(victim).collect();
-        victims.into_iter().map(|victim| self.evict(victim, freed)).collect()
+        self.evict_all(victims, freed)
     }
 
     /// Of two attempts that saw the same floor only the first counts, so a dead process's cannot come late.
@@ -115,18 +130,16 @@ impl Catalog {
     pub(super) fn lose(&mut self, node: NodeId, ids: &[AllocationId], freed: &mut Freed) {
         let damaged = BTreeSet::from_iter(ids);
         for id in ids {
-            let slot = self.member(node).and_then(|node| node.slots.get(id.slot()));
-            let Some(entry) =
-                slot.filter(|slot| slot.generation == id.generation()).and_then(|slot| slot.entry.clone())
-            else {
+            let Some(entry) = self.member(node).and_then(|node| node.slots.holder(*id)).cloned() else {
                 continue;
             };
-            let parts = entry.found.parts.iter().filter_map(|part| {
+            let found = entry.found();
+            let parts = found.parts.iter().filter_map(|part| {
                 let is_damaged =
                     part.extents.iter().any(|extent| extent.node == node && damaged.contains(&extent.id));
                 part.surviving(|other| self.kept(other).is_some() && !(is_damaged && other == node))
             });
-            let left = entry.found.with_parts(parts);
+            let left = found.with_parts(parts);
             self.rearrange(&entry, left, freed);
         }
     }

@@ -44,10 +44,9 @@ impl Catalog {
             }
             // A key counts at the slot of its first extent on the node.
             let mut is_first = |entry: &&Entry| {
-                let first = || {
-                    entry.found.extents().find(|extent| extent.node == node).map(|extent| extent.id.slot())
-                };
-                *first_slots.entry(entry.found.version).or_insert_with(first) == Some(slot)
+                let first =
+                    || entry.extents().find(|extent| extent.node == node).map(|extent| extent.id.slot());
+                *first_slots.entry(entry.version()).or_insert_with(first) == Some(slot)
             };
             let Some(entry) = entry.filter(&mut is_first) else { continue };
             let version = models::parse_key(entry.key()).map(|(id, _)| self.models.terms(*needed.get(&id)?));
@@ -55,7 +54,7 @@ impl Catalog {
                 continue;
             }
             let mut listed = Vec::new();
-            for part in entry.found.parts.iter().filter(is_unsaved) {
+            for part in entry.found().parts.iter().filter(is_unsaved) {
                 let worth = if is_cache { Worth::of(part) } else { Worth::Vital };
                 let (count, size) = page.totals.entry(worth).or_default();
                 (*count, *size) = (*count + 1, *size + part.size);

@@ -113,6 +113,13 @@ impl History {
         self.ghosts.remember(hash, stamp, (keys.max(16) * GHOSTS_PER_KEY).min(MAX_GHOSTS) as usize);
     }
 
+    /// Brings what is remembered of these keys into the CPU's caches. A short loop lets the misses overlap.
+    pub fn prefetch(&self, hashes: impl Iterator<Item = u64> + Clone) {
+        for table in [&self.ghosts.newer, &self.ghosts.older] {
+            std::hint::black_box(hashes.clone().filter(|hash| table.find(*hash, |_| true).is_some()).count());
+        }
+    }
+
     pub fn has_evicted(&self, hash: u64) -> bool {
         self.ghosts.recall(hash).is_some()
     }

@@ -3,6 +3,7 @@
 pub(crate) mod history;
 mod protection;
 pub(crate) mod ranking;
+mod sampling;
 mod scope;
 pub(crate) mod stamp;
 mod survival;
@@ -10,6 +11,7 @@ mod survival;
 use std::collections::BTreeSet;
 
 pub use protection::Protection;
+use sampling::{ascending, prefetching};
 pub use scope::Scope;
 use serde::{Deserialize, Serialize};
 use stamp::Moment;
@@ -89,13 +91,13 @@ impl Victims {
         });
         let victim = |(entry, only_on): &(Entry, _)| Victim {
             key: entry.to_key(),
-            version: entry.found.version,
+            version: entry.version(),
             only_on: *only_on,
         };
         let listed: Vec<_> = listed.map(victim).collect();
-        match self.0.get(listed.len()).and_then(|(entry, only_on)| Some((entry.found.group()?, *only_on))) {
+        match self.0.get(listed.len()).and_then(|(entry, only_on)| Some((entry.group()?, *only_on))) {
             Some((group, only_on)) if cluster_version >= 2 => {
-                let newest = self.0.iter().map(|(entry, _)| entry.found.version).max().unwrap_or(0);
+                let newest = self.0.iter().map(|(entry, _)| entry.version()).max().unwrap_or(0);
                 Command::EvictGroup { group, newest, only_on }
             }
             _ => Command::Evict(listed),
@@ -105,8 +107,7 @@ impl Victims {
     /// Ends the reservations. A key whose replicas changed meanwhile has a new entry, which took its reservation over.
     pub fn release(&mut self, catalog: &Catalog) {
         for (victim, _) in self.0.drain(..) {
-            let current =
-                catalog.entry(victim.key()).filter(|entry| entry.found.version == victim.found.version);
+            let current = catalog.entry(victim.key()).filter(|entry| entry.version() == victim.version());
             current.into_iter().for_each(|entry| entry.usage.pardon());
         }
     }
@@ -169,7 +170,6 @@ impl<'a> Chooser<'a> {
             Ok(candidates) => candidates,
             Err(choice) => return (choice, Vec::new()),
         };
-        candidates.sort_unstable_by_key(|(rank, ..)| *rank);
         let Need { required, wanted, .. } = self.need;
         let goal = |rank: Rank, wanted: u64| match rank {
             Rank { pin: Pin::None, shelter: 0, .. } => wanted.max(required),
@@ -178,8 +178,9 @@ impl<'a> Chooser<'a> {
         };
         let (mut victims, mut saves, reach) = (Victims::default(), Vec::new(), self.reach());
         let (mut passed, mut freed, mut unsaved, mut encoded) = (0, 0, 0, 0);
-        for (rank, weight, entry) in candidates {
-            if passed >= goal(rank, reach) || encoded >= REQUEST_BYTES_TARGET {
+        for (rank, weight, entry) in ascending(&mut candidates, |(rank, ..)| *rank) {
+            let is_complete = victims.0.len() >= MAX_REQUEST_KEYS && self.need.disk.is_none();
+            if is_complete || passed >= goal(rank, reach) || encoded >= REQUEST_BYTES_TARGET {
                 break;
             }
             passed += weight;
@@ -223,10 +224,10 @@ impl<'a> Chooser<'a> {
         match self.scope {
             Scope::Node(node) => {
                 let grain = self.catalog.info(*node).map_or(1, |info| info.medium.grain());
-                let here = entry.found.extents().filter(|extent| extent.node == *node);
+                let here = entry.extents().filter(|extent| extent.node == *node);
                 here.map(|extent| extent.len.next_multiple_of(grain)).sum()
             }
-            Scope::Namespace(_) => entry.found.charge(),
+            Scope::Namespace(_) => entry.charge(),
             Scope::Keys => 1,
         }
     }
@@ -254,7 +255,7 @@ impl<'a> Chooser<'a> {
         };
 
         let after = hand.after.take();
-        let (place_count, mut places): (_, Box<dyn Iterator<Item = _>>) = match self.scope {
+        let (place_count, places): (_, Box<dyn Iterator<Item = _>>) = match self.scope {
             Scope::Node(node) => (catalog.slot_count(*node), Box::new(catalog.entries_on(*node, hand.slot))),
             Scope::Namespace(namespace) => (
                 catalog.account(namespace).keys as usize,
@@ -265,21 +266,27 @@ impl<'a> Chooser<'a> {
                 Box::new(catalog.entries_in(None, after.as_ref()).map(|entry| (0, Some(entry)))),
             ),
         };
+        let mut places = prefetching(places);
         let (mut candidates, mut counted_keys, mut counted_groups) =
             (Vec::new(), BTreeSet::new(), BTreeSet::new());
         let (mut exposed, mut evictable, mut evictable_soon, mut last) = ((0, 0), 0, 0, None);
         for (slot, entry) in places.by_ref().take(MAX_VISITED) {
             (hand.slot, hand.fruitless, last) = (slot + 1, hand.fruitless + 1, entry);
             let Some(entry) = entry else { continue };
-            let counted = match entry.found.group() {
+            let counted = match entry.group() {
                 Some(group) => !counted_groups.insert(group),
-                None => entry.found.extents().nth(1).is_some() && !counted_keys.insert(entry.found.version),
+                None => entry.extents().nth(1).is_some() && !counted_keys.insert(entry.version()),
             };
             if counted {
                 continue;
             }
-            let Unit { rank, lease_end, condemned, weight } =
-                catalog.with_its_group(entry).fold(Unit::default(), add);
+            let Unit { mut rank, lease_end, condemned, weight } = match entry.group() {
+                None => add(Unit::default(), entry),
+                Some(_) => catalog.with_its_group(entry).fold(Unit::default(), add),
+            };
+            if rank.pin > Pin::None && self.is_only_cached(entry) {
+                rank.pin = Pin::None;
+            }
             if rank.pin == Pin::Hard || lease_end > now + LEASE_PATIENCE || weight == 0 {
                 continue;
             }
@@ -318,12 +325,23 @@ impl<'a> Chooser<'a> {
     fn saves(self, entry: &'a Entry) -> impl Iterator<Item = Job> {
         let disk = self.need.disk.filter(|disk| self.catalog.is_serving(*disk));
         let route = disk.and_then(|disk| Some((self.node()?, disk, self.catalog.info(disk)?.capacity)));
-        entry.found.parts.iter().filter_map(move |part| {
-            let (node, disk, capacity) = route?;
+        let parts = route.into_iter().flat_map(|_| entry.found().into_owned().parts);
+        parts.filter_map(move |part| {
+            let (node, disk, capacity) =
+                route.filter(|(node, ..)| self.catalog.without_cached(&part, *node).is_none())?;
             let replica = part.replicas().find(|replica| replica.iter().all(|extent| extent.node == node))?;
             (part.size <= capacity && part.extents.iter().all(|extent| extent.node != disk))
-                .then(|| Job::change_tier(entry.to_key(), part, replica))
+                .then(|| Job::change_tier(entry.to_key(), &part, replica))
         })
+    }
+
+    /// Whether all that a unit has on the scope's node is cached replicas, which no pin protects.
+    fn is_only_cached(self, entry: &Entry) -> bool {
+        let is_cached = |member: &Entry, node| {
+            self.catalog.is_only_cached_on(member, node) && !self.protection.is_held(member)
+        };
+        self.node()
+            .is_some_and(|node| self.catalog.with_its_group(entry).all(|member| is_cached(member, node)))
     }
 
     /// Whether a key has a copy in another tier than the scope's, or can be given one.
@@ -336,8 +354,10 @@ impl<'a> Chooser<'a> {
     fn condemn(self, entry: &Entry, victims: &mut Victims, encoded: &mut usize) -> u64 {
         let members = || self.catalog.with_its_group(entry);
         let here = || members().filter(|member| self.weight(member) > 0);
-        let only_on =
-            self.node().filter(|node| here().all(|member| self.catalog.shed(member, *node).is_some()));
+        let lives_on = |member: &Entry, node| {
+            member.extents().nth(1).is_some() && self.catalog.shed(member, node).is_some()
+        };
+        let only_on = self.node().filter(|node| here().all(|member| lives_on(member, *node)));
         if self.policy == Eviction::Off && only_on.is_none() {
             return 0;
         }

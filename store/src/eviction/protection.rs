@@ -14,17 +14,18 @@ pub struct Protection<'a> {
 }
 
 impl Protection<'_> {
+    /// Whether an explicit lease covers it.
+    pub(super) fn is_held(&self, entry: &Entry) -> bool {
+        !self.leases.is_empty() && entry.extents().any(|extent| self.leases.covers(extent.node, extent.id))
+    }
+
     pub(super) fn pin(&self, entry: &Entry) -> Pin {
-        if !self.leases.is_empty()
-            && entry.found.extents().any(|extent| self.leases.covers(extent.node, extent.id))
-        {
+        if self.is_held(entry) {
             return Pin::Hard;
         }
         let idle = self.now.saturating_sub(entry.usage.watched_until().max(self.since));
-        let in_force = entry.found.parts.iter().map(|part| match part.policy.pin {
-            Pin::Soft
-                if idle >= part.policy.soft_pin_ttl.map_or(self.soft_pin_ttl, |ttl| ttl.get().into()) =>
-            {
+        let in_force = entry.outline().map(|(_, policy)| match policy.pin {
+            Pin::Soft if idle >= policy.soft_pin_ttl.map_or(self.soft_pin_ttl, |ttl| ttl.get().into()) => {
                 Pin::None
             }
             Pin::Soft if !self.soft_pins_yield => Pin::Hard,

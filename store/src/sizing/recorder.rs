@@ -11,7 +11,9 @@ use std::{
 
 use twox_hash::XxHash3_64;
 
-use crate::{Found, Key, allocator::ALIGNMENT, eviction::history::Access, key_format::parse_key, namespace};
+use crate::{
+    Entry, Found, Key, allocator::ALIGNMENT, eviction::history::Access, key_format::parse_key, namespace,
+};
 
 /// The keys whose mixed hashes are below this. A smaller sample is part of a larger one.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -169,15 +171,17 @@ impl Tally<'_> {
         &mut self,
         hash: u64,
         access: Access,
-        found: Option<&Found>,
+        entry: Option<&Entry>,
         is_readable: impl FnOnce() -> bool,
     ) {
         self.uses += 1;
-        self.misses += u64::from(found.is_none());
+        self.misses += u64::from(entry.is_none());
         if self.sample.has(hash) {
-            let action = match found {
+            let action = match entry {
                 None => Some(Action::Miss(access)),
-                Some(found) if is_readable() => footprint(found).map(|size| Action::Hit(access, size)),
+                Some(entry) if is_readable() => {
+                    footprint(&entry.found()).map(|size| Action::Hit(access, size))
+                }
                 Some(_) => Some(Action::Unreadable),
             };
             self.sampled.extend(action.map(|action| (hash, action)));

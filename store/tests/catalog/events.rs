@@ -8,7 +8,7 @@ use shardwell_store::{
     namespace,
 };
 
-use crate::Fixture;
+use crate::{Fixture, restore};
 
 type Index = BTreeMap<Key, (u64, Vec<NodeId>)>;
 
@@ -72,12 +72,6 @@ impl Reader {
 
 fn key_in(space: &str, name: impl ToString) -> Key {
     space.parse::<Namespace>().unwrap().add_namespace(name.to_string().into())
-}
-
-fn restored(catalog: &Catalog) -> Catalog {
-    let mut restored = Catalog::new(1);
-    catalog.image().records().for_each(|record| restored.restore(record).unwrap());
-    restored
 }
 
 #[test]
@@ -149,7 +143,7 @@ fn numbers_outlast_a_snapshot_and_belong_to_one_cluster() {
     fixture.store(&["a", "b"], &[0], Pin::None);
     ahead.check(&fixture.catalog);
 
-    fixture.catalog = restored(&fixture.catalog);
+    fixture.catalog = restore(&fixture.catalog, 1);
     fixture.apply(Command::KeepEvents { nonce: 8, limit: 50 });
     fixture.store(&["c"], &[0], Pin::None);
     [&mut ahead, &mut behind].into_iter().for_each(|reader| reader.check(&fixture.catalog));

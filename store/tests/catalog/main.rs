@@ -1,5 +1,6 @@
 //! The catalog against a map, and the protocols that rest on it.
 
+mod cached;
 mod events;
 mod hit_ratio;
 mod large;
@@ -175,16 +176,7 @@ fn random_commands_agree_with_a_map_and_free_each_extent_once() {
                     fixture.join();
                 }
                 1..4 => drop(fixture.apply(Command::Sweep(*rng.choice(&fixture.nodes).unwrap()))),
-                4 => {
-                    let (image, mut restored) = (fixture.catalog.image(), Catalog::new(rng.u64(..)));
-                    for record in image.records() {
-                        restored
-                            .restore(bincode::deserialize(&bincode::serialize(&record).unwrap()).unwrap())
-                            .unwrap();
-                    }
-                    assert!(restored.image().records().eq(image.records()), "seed {seed}");
-                    fixture.catalog = restored;
-                }
+                4 => fixture.catalog = restore(&fixture.catalog, rng.u64(..)),
                 5..9 => {
                     let (request, removals) = (
                         fixture.request(),
@@ -463,4 +455,15 @@ fn a_copy_raises_the_replica_count_and_a_move_never_drops_the_last_replica() {
     assert_eq!(step(Purpose::Add, Some(1)), (vec![0, 1], 2));
     assert_eq!(step(Purpose::Move, Some(2)), (vec![1, 2], 2));
     assert_eq!([None; 2].map(|to| step(Purpose::Move, to)), [(vec![2], 1), (vec![2], 1)]);
+}
+
+/// A copy that has come through the bytes of a snapshot.
+fn restore(catalog: &Catalog, seed: u64) -> Catalog {
+    let (image, mut restorer) = (catalog.image(), shardwell_store::catalog::Restorer::new(seed));
+    for record in image.records() {
+        restorer.add(bincode::deserialize(&bincode::serialize(&record).unwrap()).unwrap()).unwrap();
+    }
+    let restored = restorer.finish().unwrap();
+    assert!(restored.image().records().eq(image.records()));
+    restored
 }

@@ -1,11 +1,11 @@
 use shardwell_store::{
     Medium, NodeId, NodeInfo, Pin, Touch,
-    catalog::{Catalog, Command, Mode, Outcome, Put, Removal, Reply, Standing},
+    catalog::{Command, Mode, Outcome, Put, Removal, Reply, Standing},
     liveness::{Liveness, Patience},
     repair::{Copied, Repairs},
 };
 
-use crate::{Fixture, node_info};
+use crate::{Fixture, node_info, restore};
 
 const PATIENCE: Patience =
     Patience { suspect: 1500, node: 8000, rejoin: 60_000, disk: 600_000, client: u64::MAX / 2 };
@@ -134,9 +134,7 @@ fn only_a_later_process_takes_over_the_memory() {
             [Done, Conflict, Done, Done, Conflict]
         }
     );
-    let mut restored = Catalog::new(0);
-    fixture.catalog.image().records().for_each(|record| restored.restore(record).unwrap());
-    fixture.catalog = restored;
+    fixture.catalog = restore(&fixture.catalog, 1);
     assert_eq!(fixture.rejoin(0, 2, 7), Outcome::Conflict);
 
     let info = NodeInfo { medium: Medium::Disk, process: 8, ..info(0) };

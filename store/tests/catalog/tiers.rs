@@ -40,7 +40,7 @@ impl Fixture {
         victims.release(&self.catalog);
     }
 
-    fn holders(&self, key: &str) -> Vec<usize> {
+    pub fn holders(&self, key: &str) -> Vec<usize> {
         let extents = self.extents(key).unwrap_or_default();
         extents.iter().map(|extent| self.nodes.binary_search(&extent.node).unwrap()).collect()
     }

@@ -11,7 +11,8 @@ use super::Client;
 use crate::{
     Error, Result,
     client::{
-        Fill, Get, Got, Lease, Presence, Put, PutOptions, Removal, Shard, Staged, Stat, Tensor, TensorSource,
+        Fill, Get, Got, Lease, Presence, Put, PutOptions, Removal, Shard, Staged, StartedPut, Stat, Tensor,
+        TensorSource,
         call::ClientCore,
         keys, lease,
         read::read,
@@ -31,6 +32,12 @@ impl Client {
     /// Stores bytes in place of whatever the key holds.
     pub async fn upsert(&self, key: impl Into<Key>, bytes: &[u8]) -> Result<()> {
         only(self.write(&[Put::bytes(key, bytes)], &PutOptions::upsert()).await).map(drop)
+    }
+
+    /// Begins a put of at most 16 MiB of bytes, and returns once it has copied them aside. Started puts are committed in batches, and those of one
+    /// key in order. Other calls see a value only once its put has ended. This waits while 64 MiB are queued.
+    pub async fn start_put(&self, put: &Put<'_>, options: &PutOptions) -> Result<StartedPut> {
+        self.core.pipeline().submit(self.core.begin(1)?, put, options.clone()).await
     }
 
     /// Stores a whole tensor unless the key exists, and says whether it stored it.

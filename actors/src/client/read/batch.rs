@@ -1,10 +1,11 @@
 use std::collections::{HashMap, VecDeque};
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use shardwell_store::{Found, Medium, Object, Touch};
+use futures::{StreamExt, future::join, stream::FuturesUnordered};
+use shardwell_store::{Extent, Found, Key, Medium, Object, Touch};
 
 use super::{
     Get, Got, Locations,
+    heat::plan_caching,
     promote::{Promotion, WAVE_BYTES, WAVES_AT_ONCE, disk_bytes, is_on_disk, plan_promotion, promote},
 };
 use crate::{
@@ -14,6 +15,7 @@ use crate::{
     cluster::Peers,
     data::{Fault, Fetch, fetch, rank_replicas},
     deadline::Backoff,
+    protocol::LookupOptions,
     statistics::{CallKind, Counter},
 };
 
@@ -126,7 +128,9 @@ async fn attempt(
         }
     };
     let starts: Vec<_> = unfinished.iter().map(start).collect();
-    let (found, peers) = call.locate(keys, Touch::Read(call.catalog.writer()), call.deadline).await?;
+    let options = LookupOptions { touch: Touch::Read(call.catalog.writer()), may_be_early: true };
+    let (found, receipts) = call.catalog.lookup_with(keys, options, call.deadline).await?;
+    let peers = call.peers_for(&found, call.deadline).await?;
     let source = |(read, start): (&Unfinished, usize)| {
         let newer = &found[start..][..wanted(read).len()];
         gets[read.position]
@@ -139,30 +143,45 @@ async fn attempt(
 
     let mut gots: Vec<_> = unfinished.iter().map(|_| Got { size: 0, buffer: None, tensor: None }).collect();
     let (mut faults, mut fetches) = (vec![None; unfinished.len()], Vec::with_capacity(unfinished.len()));
+    let mut hot = Vec::new();
     for (number, (read, got)) in unfinished.iter_mut().zip(&mut gots).enumerate() {
         let get = &gets[read.position];
         match get.plan(found[number], call.mover.engine(), got) {
             Ok(mut planned) => {
                 planned.retain(|(_, plan)| !plan.is_empty());
                 if read.may_promote && get.may_promote && call.view.has_disks() {
-                    let promotions = planned
-                        .iter()
-                        .filter_map(|(object, _)| promotion_for(call, get, found[number], object, &peers));
+                    let promotions = planned.iter().filter_map(|(object, _)| {
+                        plan_promotion(&call, key_of(get, found[number], object)?, object, &peers)
+                    });
                     read.promotions.extend(promotions);
                 }
                 let first = fetches.len();
-                let fetch = |(object, plan)| Fetch {
-                    read: number,
-                    plan,
-                    untried: rank_replicas(object, &peers, &call.env),
-                };
-                fetches.extend(planned.into_iter().filter(|_| read.promotions.is_empty()).map(fetch));
+                for (object, plan) in planned.into_iter().filter(|_| read.promotions.is_empty()) {
+                    let untried = rank_replicas(object, &peers, &call.env);
+                    let is_hot = |best: &&[Extent]| {
+                        call.prefetcher.heat.count(&call, &peers, object, best, plan.len())
+                    };
+                    // A version's readers relay its shards themselves.
+                    if !matches!(get.locations, Locations::Fixed(_)) && untried.last().is_some_and(is_hot) {
+                        let key = key_of(get, found[number], object);
+                        hot.extend(key.and_then(|key| plan_caching(&call, key, object, &peers)));
+                    }
+                    fetches.push(Fetch { read: number, plan, untried });
+                }
                 read.note_tier(&fetches[first..], &peers);
             }
             Err(error) => faults[number] = Some(Fault::Fatal(error)),
         }
     }
-    fetch(&call.mover, fetches, &peers, &mut faults, call.deadline).await;
+    call.prefetcher.queue(hot);
+    let fetching = fetch(&call.mover, fetches, &peers, &mut faults, call.deadline);
+    if receipts.is_empty() {
+        fetching.await;
+    } else if !join(Box::pin(call.catalog.confirm(receipts, call.deadline)), fetching).await.0? {
+        let deposed = || Some(Fault::Node("the master that named its replicas has lost its quorum".into()));
+        unfinished.iter_mut().for_each(|read| read.fault = deposed());
+        return Ok(());
+    }
 
     for (((read, got), fault), found) in unfinished.iter_mut().zip(gots).zip(faults).zip(found) {
         let get = &gets[read.position];
@@ -180,16 +199,9 @@ async fn attempt(
     Ok(())
 }
 
-fn promotion_for(
-    call: Call<'_>,
-    get: &Get<'_>,
-    found: &[Option<Found>],
-    object: &Object,
-    peers: &Peers,
-) -> Option<Promotion> {
+fn key_of<'g>(get: &'g Get<'_>, found: &[Option<Found>], object: &Object) -> Option<&'g Key> {
     let holds = |found: &Found| found.parts.iter().any(|part| std::ptr::eq(part, object));
-    let (key, _) = get.keys.iter().zip(found).find(|(_, found)| found.as_ref().is_some_and(holds))?;
-    plan_promotion(&call, key, object, peers)
+    Some(get.keys.iter().zip(found).find(|(_, found)| found.as_ref().is_some_and(holds))?.0)
 }
 
 impl Unfinished {

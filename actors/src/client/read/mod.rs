@@ -4,6 +4,7 @@
 //! extent still has the id that the lookup named. A read that fails or is dropped leaves its target's contents undefined.
 
 mod batch;
+mod heat;
 mod prefetch;
 mod promote;
 mod request;

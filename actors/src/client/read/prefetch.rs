@@ -1,12 +1,16 @@
-//! The actor that has what a KV lookup found on disks brought into memory, before its load is asked for.
+//! The actor that has objects brought nearer before they are asked for: what a KV lookup found on disks into memory, and hot
+//! objects to this host.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
 use shardwell_store::{Found, Key, repair::PROMOTION_SHARE};
 use tokio::time::Instant;
 
-use super::promote::{Promotion, WAVE_BYTES, WAVES_AT_ONCE, disk_bytes, plan_promotion, promote};
+use super::{
+    heat::Heat,
+    promote::{Promotion, WAVE_BYTES, WAVES_AT_ONCE, disk_bytes, plan_promotion, promote},
+};
 use crate::{
     Result,
     batch::cut,
@@ -20,7 +24,11 @@ const MAX_OBJECTS: usize = 1 << 14;
 /// By then the load has come, or never will.
 const USEFUL_FOR: Duration = Duration::from_secs(10);
 
-pub(in crate::client) struct Prefetcher(Mailbox<Prefix>);
+#[derive(Clone)]
+pub(in crate::client) struct Prefetcher {
+    mailbox: Mailbox<Prefix>,
+    pub(super) heat: Arc<Heat>,
+}
 
 struct Prefix {
     promotions: Vec<Promotion>,
@@ -34,7 +42,7 @@ impl Prefetcher {
     pub async fn start(connection: &Connection) -> Result<(Self, Supervised)> {
         let (mailbox, connection) = (Mailbox::new(MAX_QUEUED), connection.reconnected());
         let actor = mailbox.supervise(move || Promoter(connection.clone())).await?;
-        Ok((Self(mailbox), actor))
+        Ok((Self { mailbox, heat: Arc::default() }, actor))
     }
 
     /// Takes values in the order in which they will be read, and does not wait. It leaves out what would fill more than
@@ -51,9 +59,13 @@ impl Prefetcher {
         };
         let objects = values.flat_map(|(key, found)| found.parts.iter().map(move |object| (key, object)));
         let planned = objects.filter_map(|(key, object)| plan_promotion(connection, key, object, &peers));
-        let promotions: Vec<_> = planned.filter(fits).take(MAX_OBJECTS).collect();
+        self.queue(planned.filter(fits).take(MAX_OBJECTS).collect());
+    }
+
+    pub(super) fn queue(&self, mut promotions: Vec<Promotion>) {
+        promotions.truncate(MAX_OBJECTS);
         if !promotions.is_empty() {
-            self.0.offer(Prefix { promotions, useful_until: Instant::now() + USEFUL_FOR });
+            self.mailbox.offer(Prefix { promotions, useful_until: Instant::now() + USEFUL_FOR });
         }
     }
 }

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures::future::join_all;
-use shardwell_store::{DISK_PAGE, Key, Medium, NodeId, Object, repair::Job};
+use shardwell_store::{
+    DISK_PAGE, Key, Medium, NodeId, Object,
+    repair::{Job, Purpose},
+};
 use tokio::time::Instant;
 
 use crate::{
@@ -49,7 +52,7 @@ pub(super) fn plan_promotion(
     ))
 }
 
-/// Whatever stays on a disk is read from there.
+/// The jobs are all of one purpose. Whatever is not brought is read from where it is.
 pub(super) async fn promote(connection: &Connection, promotions: Vec<Promotion>, deadline: Instant) {
     let (peers, mut by_node) = (connection.view.peers(), BTreeMap::<_, Vec<_>>::new());
     promotions.into_iter().for_each(|(node, job)| by_node.entry(node).or_default().push(job));
@@ -59,7 +62,10 @@ pub(super) async fn promote(connection: &Connection, promotions: Vec<Promotion>,
         let bytes: u64 = jobs.iter().map(|job| job.source.size).sum();
         let limit = (PATIENCE + Duration::from_secs(bytes / SLOWEST_COPY))
             .min(deadline.saturating_duration_since(Instant::now()) / 2);
-        connection.nodes.promote(peers.get(&node)?, jobs, limit).await.ok()
+        match jobs[0].purpose {
+            Purpose::Cache => connection.nodes.cache(peers.get(&node)?, jobs, limit).await.ok(),
+            _ => connection.nodes.promote(peers.get(&node)?, jobs, limit).await.ok(),
+        }
     };
     join_all(by_node.into_iter().map(ask)).await;
 }

@@ -69,8 +69,9 @@ impl Batch<'_> {
     fn may_be_wasted(&self) -> bool {
         let bytes = self.contents.iter().map(|content| content.size).fold(0, u64::saturating_add);
         let has_room = |peer: &&Arc<Peer>| peer.takes_writes() && peer.candidate().free >= bytes;
+        let replicas = usize::from(self.options.replicas);
         let would_evict =
-            || self.call.view.peers().values().filter(has_room).count() < self.options.replicas.into();
+            || self.call.view.peers().values().filter(has_room).take(replicas).count() < replicas;
         bytes >= WORTH_ASKING_FIRST && (self.call.last_write_repeated.load(Relaxed) || would_evict())
     }
 

@@ -7,12 +7,15 @@
 mod batch;
 mod fp8;
 mod outcome;
+mod pipeline;
 mod request;
 mod rounds;
 pub(super) mod staged;
 
 pub(super) use batch::write;
 pub(super) use outcome::{commit_result, not_of_a_draft};
+pub(super) use pipeline::Pipeline;
+pub use pipeline::StartedPut;
 pub(super) use request::Form;
 pub use request::{Put, PutOptions, Shard, Tier};
 pub use staged::{Fill, Staged};

@@ -29,7 +29,7 @@ pub enum Tier {
 }
 
 /// How the items of a write are stored.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct PutOptions {
     /// Whether to replace what a key holds. A shard replaces the same shard, and any that it cannot join.

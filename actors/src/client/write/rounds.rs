@@ -66,9 +66,16 @@ impl<'c, T> Rounds<'c, T> {
     ) -> (PendingWrite, Vec<(usize, usize)>) {
         // A slow disk must cost hits, and not the write.
         let urgency = if self.backoff.is_past_halfway() { Urgency::EvictAtOnce } else { Urgency::Evict };
-        let sizes = self.open().iter().map(|position| size_of(*position)).collect();
-        let write =
-            PendingWrite::allocate(&self.call, sizes, options.placement(), urgency, self.call.deadline).await;
+        let (sizes, placement) =
+            (Vec::from_iter(self.open().iter().map(|position| size_of(*position))), options.placement());
+        let call = self.call;
+        // A refusal stands only once every node has been asked.
+        let peers = if self.map_is_fresh {
+            call.view.peers()
+        } else {
+            call.allocator.likely_nodes(&sizes, placement)
+        };
+        let write = PendingWrite::allocate(&call, peers, sizes, placement, urgency, call.deadline).await;
         let mut placed = Vec::with_capacity(self.open.len());
         for (number, position) in self.open.iter().copied().enumerate() {
             match write.room(number) {

@@ -160,7 +160,7 @@ impl Role for LeaderActor {
                 reply.send(()).ok();
             }
             Message::ClientBeat { beat, wants_map, reply } => {
-                reply.send(term.state.hear_client(beat, wants_map, now)).ok();
+                reply.send(term.state.hear_client(&replica.catalog(), beat, wants_map, now)).ok();
             }
             Message::TakeRepairs(node, reply) => drop(reply.send(term.state.repairs.take(node))),
             Message::Nodes(reply) => drop(reply.send(term.state.nodes(&replica.catalog(), now))),

@@ -79,7 +79,7 @@ impl LeaderHandle {
         self.ask(|reply| Message::Returning(node, reply)).await
     }
 
-    /// With whether the client may have the map that it wants.
+    /// With whether the client may have the whole map.
     pub async fn hear_client(&self, beat: ClientBeat, wants_map: bool) -> Answer<(Pulse, bool)> {
         self.ask(|reply| Message::ClientBeat { beat, wants_map, reply }).await
     }

@@ -5,6 +5,7 @@
 
 mod actor;
 mod handle;
+mod roster;
 mod state;
 
 pub(super) use actor::{LeaderActor, LeaderSetup};

@@ -1,21 +1,25 @@
 use shardwell_store::{
-    Millis, NodeId,
+    Medium, Millis, NodeId, NodeInfo,
     catalog::{Catalog, Command},
     census::Census,
     frees::FreeQueues,
     liveness::{Liveness, Patience},
+    load::Load,
     models::Summary,
     repair::{Drain, Repairs},
     turnover::Turnover,
 };
 
-use crate::protocol::{BEAT_HOLD, ClientBeat, NodeBeat, NodeReport, Orders, Pulse};
+use super::roster::Roster;
+use crate::protocol::{BEAT_HOLD, ClientBeat, NodeBeat, NodeHealth, NodeReport, Orders, Pulse};
 
 /// Nodes that the maps in the heartbeats of one tick describe together. Otherwise the leader's load would grow with clients
 /// times nodes.
 const MAPPED_PER_TICK: usize = 4096;
 /// Any map costs as much as this many nodes.
 const SMALLEST_MAP: usize = 64;
+/// The roster may be a millisecond old for each so many nodes, since refreshing it visits them all.
+const NODES_PER_STALE_MILLI: usize = 16;
 /// With more nodes they beat less often.
 const NODES_AT_FULL_PACE: usize = 256;
 const MAX_SLOWDOWN: u8 = 3;
@@ -27,6 +31,9 @@ pub(super) struct LeaderState {
     pub repairs: Repairs,
     census: Census,
     turnover: Turnover,
+    load: Load,
+    roster: Roster,
+    roster_is_due: Millis,
     /// As of the last tick.
     silent: Vec<NodeId>,
     node_count: usize,
@@ -41,6 +48,9 @@ impl LeaderState {
             repairs: Repairs::default(),
             census: Census::default(),
             turnover: Turnover::default(),
+            load: Load::default(),
+            roster: Roster::new(seed),
+            roster_is_due: now,
             silent: Vec::new(),
             node_count: 0,
             mapped: 0,
@@ -61,13 +71,32 @@ impl LeaderState {
         heard + hold
     }
 
-    /// With whether the client may have the map that it wants.
-    pub fn hear_client(&mut self, beat: ClientBeat, wants_map: bool, now: Millis) -> (Pulse, bool) {
+    /// With whether the client may have the whole map.
+    pub fn hear_client(
+        &mut self,
+        catalog: &Catalog,
+        beat: ClientBeat,
+        wants_map: bool,
+        now: Millis,
+    ) -> (Pulse, bool) {
         self.liveness.heard_client(beat.session, beat.writer, beat.progress, now);
+        beat.traffic.iter().for_each(|(node, bytes)| self.load.hear(*node, *bytes));
         let gets_map = wants_map && self.mapped < MAPPED_PER_TICK;
-        self.mapped += if gets_map { self.node_count.max(SMALLEST_MAP) } else { 0 };
+        let changes = beat.map.filter(|_| gets_map).map(|known| {
+            if now >= self.roster_is_due {
+                let members: Vec<_> = self.members(catalog, now).collect();
+                self.roster_is_due = now + (members.len() / NODES_PER_STALE_MILLI) as Millis;
+                self.roster.refresh(members.into_iter());
+            }
+            self.roster.changes_since(known)
+        });
+        let described = changes.as_ref().map_or(self.node_count, |changes| changes.joined.len());
+        self.mapped += if gets_map { described.max(SMALLEST_MAP) } else { 0 };
         let clients = self.liveness.session_count() as u64;
-        (Pulse { map: None, silent: Some(self.silent.clone()), clients }, gets_map)
+        (
+            Pulse { map: None, changes, silent: Some(self.silent.clone()), clients },
+            gets_map && beat.map.is_none(),
+        )
     }
 
     pub fn orders(&mut self, catalog: &Catalog, node: NodeId, masters: Vec<String>) -> Orders {
@@ -88,19 +117,9 @@ impl LeaderState {
     }
 
     pub fn nodes(&self, catalog: &Catalog, now: Millis) -> Vec<NodeReport> {
-        let members = catalog.nodes().filter(|(id, ..)| catalog.is_member(*id)).map(|(id, info, _)| {
-            let (used, suspect) = self.liveness.node_health(id, now);
-            let keeps_own_writes = self.turnover.keeps_own_writes(id);
-            NodeReport {
-                id,
-                info: info.clone(),
-                used,
-                suspect,
-                keeps_own_writes,
-                drain: self.drain(catalog, id),
-            }
-        });
-        members.collect()
+        self.members(catalog, now)
+            .map(|(id, info, health)| NodeReport::new(id, info.clone(), health))
+            .collect()
     }
 
     /// Plans repairs, and returns the commands that end whoever has been silent for too long.
@@ -108,6 +127,9 @@ impl LeaderState {
         self.repairs.plan(catalog, |node| self.liveness.node_health(node, now), seed);
         self.frees.retain(|node| catalog.is_kept(node));
         self.turnover.tick(catalog);
+        let memory =
+            catalog.nodes().filter(|(id, info, _)| catalog.is_serving(*id) && info.medium != Medium::Disk);
+        self.load.tick(memory.map(|(id, ..)| id), now);
         let commands = self.liveness.tick(catalog, now);
         let members: Vec<_> =
             catalog.nodes().map(|(id, ..)| id).filter(|id| catalog.is_member(*id)).collect();
@@ -119,6 +141,22 @@ impl LeaderState {
     /// Goes on looking for a published version that has lost a shard.
     pub fn find_lost_version(&mut self, catalog: &Catalog) -> Option<Summary> {
         self.census.step(catalog)
+    }
+
+    fn members<'a>(
+        &self,
+        catalog: &'a Catalog,
+        now: Millis,
+    ) -> impl Iterator<Item = (NodeId, &'a NodeInfo, NodeHealth)> {
+        catalog.nodes().filter(|(id, ..)| catalog.is_member(*id)).map(move |(id, info, _)| {
+            let (used, suspect) = self.liveness.node_health(id, now);
+            let (keeps_own_writes, is_busy) = (self.turnover.keeps_own_writes(id), self.load.is_busy(id));
+            (
+                id,
+                info,
+                NodeHealth { used, suspect, drain: self.drain(catalog, id), keeps_own_writes, is_busy },
+            )
+        })
     }
 
     fn drain(&self, catalog: &Catalog, node: NodeId) -> Option<Drain> {

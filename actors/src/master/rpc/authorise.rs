@@ -21,6 +21,7 @@ pub(super) fn authorise(grant: &Grant, request: &MasterRequest) -> io::Result<()
             | Client::Heartbeat { .. }
             | Client::CloseSession { .. }
             | Client::ReportEngine { kind: None, .. }
+            | Client::Confirm { .. }
             | Client::Release { .. }
             | Client::Unreserve { .. }
             | Client::Shards { .. }

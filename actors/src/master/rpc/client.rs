@@ -1,10 +1,11 @@
 use std::{sync::Arc, time::Duration};
 
+use shardwell_raft::Receipt;
 use shardwell_store::{
-    Found, Key, Millis, Namespace, Object, SessionId, Ticket, Touch, WriterId,
+    Key, Millis, Namespace, Object, SessionId, Ticket, Touch, WriterId,
     catalog::{
-        Command, Copied, Cursor, EventPage, Interest, Mode, NodeState, Outcome, Put, Removal, RequestId,
-        Reserved,
+        Catalog, Command, Copied, Cursor, EventPage, Interest, Mode, NodeState, Outcome, Put, Removal,
+        RequestId, Reserved,
     },
     limits::{MAX_HELD_EXTENTS, MAX_KEY_BYTES, MAX_REQUEST_KEYS, MAX_TTL, REQUEST_BYTES_TARGET},
     models,
@@ -20,8 +21,8 @@ use crate::{
     batch::Batch,
     monitor::ModelActivity,
     protocol::{
-        Answer, Applied, BEAT_HOLD, ClientBeat, ClientRpc, ClusterMap, MasterError, Page, Pulse, ShardPage,
-        Spared, Whereabouts, v1::types::recognise_report,
+        Answer, Applied, BEAT_HOLD, ClientBeat, ClientRpc, ClusterMap, Located, LookupOptions, MasterError,
+        Page, Pulse, ShardPage, Spared, Whereabouts, v1::types::recognise_report,
     },
 };
 
@@ -43,7 +44,7 @@ impl ClientService {
         })
     }
 
-    /// With whether the client may have the map that it wants.
+    /// With whether the client may have the whole map.
     async fn hear_client(&self, beat: ClientBeat, wants_map: bool) -> Answer<(Pulse, bool)> {
         let (writer, report) = (beat.writer, beat.report.clone());
         let answer = self.0.leader.hear_client(beat, wants_map).await?;
@@ -75,7 +76,10 @@ impl ClientRpc for ClientService {
     }
 
     async fn heartbeat(self, _: Context, beat: ClientBeat, wants_map: bool) -> Answer<Pulse> {
-        let (pulse, gets_map) = self.hear_client(beat, wants_map).await?;
+        let (mut pulse, gets_map) = self.hear_client(beat, wants_map).await?;
+        if let Some(changes) = &mut pulse.changes {
+            (changes.masters, changes.lease_ttl) = (self.0.replica.master_addresses(), self.0.lease_ttl);
+        }
         Ok(Pulse { map: if gets_map { Some(self.map().await?) } else { None }, ..pulse })
     }
 
@@ -101,8 +105,9 @@ impl ClientRpc for ClientService {
         Ok(self.0.engines.lock().kinds(&namespace, &model, self.0.clock.now()))
     }
 
-    async fn lookup(self, _: Context, keys: Batch<Key>, touch: Touch) -> Answer<Vec<Option<Found>>> {
+    async fn lookup(self, _: Context, keys: Batch<Key>, options: LookupOptions) -> Answer<Located> {
         check_keys(&keys)?;
+        let LookupOptions { touch, may_be_early } = options;
         let hold = match touch {
             Touch::Hold(..) if self.0.leases.lock().is_full() => {
                 return Err(MasterError::LimitReached(format!(
@@ -112,29 +117,34 @@ impl ClientRpc for ClientService {
             Touch::Hold(ticket, ttl) => Some((ticket, ttl.min(MAX_TTL.as_millis() as Millis))),
             _ => None,
         };
-        self.0
-            .read(|catalog| {
-                let (mut answers, mut bytes, now) = (Vec::with_capacity(keys.len()), 0, self.0.clock.now());
-                // The table is locked throughout, so that the evictor sees a key either held or not yet looked up.
-                let mut hold = hold.map(|(ticket, ttl)| (self.0.leases.lock(), ticket, now + ttl));
-                for found in catalog.lookup(&keys, touch, now, self.0.lease_ttl) {
-                    let found = found?;
-                    if let (Some((leases, ticket, until)), Some(found)) = (&mut hold, &found) {
-                        leases.hold(*ticket, found, *until);
-                    }
-                    bytes += found
-                        .iter()
-                        .flat_map(|found| &found.parts)
-                        .map(|part| part.encoded_len())
-                        .sum::<usize>();
-                    answers.push(found);
-                    if bytes >= REQUEST_BYTES_TARGET {
-                        break;
-                    }
+        let look_up = |catalog: &Catalog| {
+            let (mut answers, mut bytes, now) = (Vec::with_capacity(keys.len()), 0, self.0.clock.now());
+            // The table is locked throughout, so that the evictor sees a key either held or not yet looked up.
+            let mut hold = hold.map(|(ticket, ttl)| (self.0.leases.lock(), ticket, now + ttl));
+            for found in catalog.lookup(&keys, touch, now, self.0.lease_ttl) {
+                let found = found?;
+                if let (Some((leases, ticket, until)), Some(found)) = (&mut hold, &found) {
+                    leases.hold(*ticket, found, *until);
                 }
-                Ok(answers)
-            })
-            .await
+                bytes +=
+                    found.iter().flat_map(|found| &found.parts).map(|part| part.encoded_len()).sum::<usize>();
+                answers.push(found);
+                if bytes >= REQUEST_BYTES_TARGET {
+                    break;
+                }
+            }
+            Ok(answers)
+        };
+        if let Some(receipt) = may_be_early.then(|| self.0.replica.begin_slow_barrier()).flatten()
+            && let Ok(found) = look_up(&self.0.replica.catalog())
+        {
+            return Ok(Located { found, receipt: Some(receipt) });
+        }
+        Ok(Located { found: self.0.read(look_up).await?, receipt: None })
+    }
+
+    async fn confirm(self, _: Context, receipt: Receipt) -> Answer<bool> {
+        Ok(self.0.replica.confirm(receipt).await.is_ok())
     }
 
     async fn exists(self, _: Context, keys: Batch<Key>, touch: Touch) -> Answer<Vec<bool>> {

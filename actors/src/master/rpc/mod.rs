@@ -29,7 +29,9 @@ use self::{
     admin::AdminService, authorise::authorise, client::ClientService, node::NodeService, seats::Seat,
     sessions::session_nonce, tenants::Tenant,
 };
-use crate::protocol::{AdminRpc, ClientRpc, MasterRequest, MasterResponse, NodeControlRpc, requests, v1};
+use crate::protocol::{
+    AdminRpc, ClientRpc, LookupOptions, MasterRequest, MasterResponse, NodeControlRpc, requests, v1,
+};
 
 /// Answers one connection, whose handshake agreed on the protocol `version`.
 pub(super) async fn serve(
@@ -86,7 +88,9 @@ async fn answer_tenant(
         if let Err(failure) = tenant.confine(request).await {
             return Ok(MasterResponse::Client(failure));
         }
-        if let requests::Client::Lookup { keys, touch: Touch::Hold(..) } = request {
+        if let requests::Client::Lookup { keys, options: LookupOptions { touch: Touch::Hold(..), .. } } =
+            request
+        {
             leased = Some(keys.clone());
         }
     }

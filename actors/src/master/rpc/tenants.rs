@@ -18,8 +18,8 @@ use super::Backend;
 use crate::{
     batch::Batch,
     protocol::{
-        Answer, ClientBeat, ClusterMap, MasterResponse, Pulse, requests::Client as Request, responses,
-        responses::Client as Response,
+        Answer, ClientBeat, Located, LookupOptions, MasterResponse, NodeReport, Pulse,
+        requests::Client as Request, responses, responses::Client as Response,
     },
 };
 
@@ -45,13 +45,16 @@ impl Tenant<'_> {
                 self.confine_beat(beat).await.map_err(|error| Response::CloseSession(Err(error)))?;
             }
             Request::ReportEngine { reporter, .. } => *reporter = grant.own_writer(*reporter),
-            Request::Lookup { touch, .. } | Request::Exists { touch, .. } => match touch {
-                Touch::Peek => {}
-                Touch::Read(writer) | Touch::Lease(writer) | Touch::Ask(writer) | Touch::Renew(writer) => {
-                    *writer = grant.own_writer(*writer)
+            Request::Lookup { options: LookupOptions { touch, .. }, .. } | Request::Exists { touch, .. } => {
+                match touch {
+                    Touch::Peek => {}
+                    Touch::Read(writer)
+                    | Touch::Lease(writer)
+                    | Touch::Ask(writer)
+                    | Touch::Renew(writer) => *writer = grant.own_writer(*writer),
+                    Touch::Hold(ticket, _) => *ticket = grant.own_ticket(*ticket),
                 }
-                Touch::Hold(ticket, _) => *ticket = grant.own_ticket(*ticket),
-            },
+            }
             Request::Release { leases } => {
                 *leases =
                     leases.iter().map(|(ticket, version)| (grant.own_ticket(*ticket), *version)).collect();
@@ -79,6 +82,7 @@ impl Tenant<'_> {
             // These name nothing but namespaces.
             Request::Locate {}
             | Request::ClusterMap {}
+            | Request::Confirm { .. }
             | Request::OpenSession { .. }
             | Request::EngineKinds { .. }
             | Request::List { .. }
@@ -97,8 +101,11 @@ impl Tenant<'_> {
             }
             MasterResponse::Client(
                 Response::ClusterMap(Ok(map)) | Response::Heartbeat(Ok(Pulse { map: Some(map), .. })),
-            ) => self.hide_closed_doors(map),
-            MasterResponse::Client(Response::Lookup(Ok(found))) => {
+            ) => self.hide_closed_doors(&mut map.nodes),
+            MasterResponse::Client(Response::Heartbeat(Ok(Pulse { changes: Some(changes), .. }))) => {
+                self.hide_closed_doors(&mut changes.joined);
+            }
+            MasterResponse::Client(Response::Lookup(Ok(Located { found, .. }))) => {
                 for (key, found) in leased.iter().flat_map(|keys| keys.iter()).zip(found) {
                     let namespace = split(key.as_bytes()).0;
                     found
@@ -132,8 +139,8 @@ impl Tenant<'_> {
     }
 
     /// The nodes refuse these paths themselves. Without them in its map, a client goes straight to one that is open.
-    fn hide_closed_doors(&self, map: &mut ClusterMap) {
-        for node in &mut map.nodes {
+    fn hide_closed_doors(&self, nodes: &mut [NodeReport]) {
+        for node in nodes {
             node.info.socket.take_if(|_| !self.grant.may_use(Service::Segment));
             node.info.nics *= u8::from(self.grant.may_use(Service::Rdma));
         }

@@ -13,9 +13,9 @@ pub(super) fn has_newer(request: &MasterRequest) -> bool {
 pub(super) fn refuse_newer(response: MasterResponse) -> MasterResponse {
     use responses::Client::{Lookup, Shards};
     match response {
-        MasterResponse::Client(Lookup(Ok(found))) => {
-            let checked = check(found.iter().flatten().flat_map(|found| &found.parts));
-            MasterResponse::Client(Lookup(checked.map(|()| found)))
+        MasterResponse::Client(Lookup(Ok(located))) => {
+            let checked = check(located.found.iter().flatten().flat_map(|found| &found.parts));
+            MasterResponse::Client(Lookup(checked.map(|()| located)))
         }
         MasterResponse::Client(Shards(Ok(page))) => {
             let checked = check(page.shards.iter().map(|(_, object)| object));
@@ -63,9 +63,13 @@ mod tests {
 
             let found = Found { version: 1, parts: [object.clone()].into() };
             let page = ShardPage { shards: vec![("k".into(), object)], after: None };
-            for answer in
-                [responses::Client::Lookup(Ok(vec![None, Some(found)])), responses::Client::Shards(Ok(page))]
-            {
+            for answer in [
+                responses::Client::Lookup(Ok(crate::protocol::Located {
+                    found: vec![None, Some(found)],
+                    receipt: None,
+                })),
+                responses::Client::Shards(Ok(page)),
+            ] {
                 let frozen = format!("{:?}", v1::Response::freeze(MasterResponse::Client(answer)).unwrap());
                 assert_eq!(
                     frozen.contains(&format!("Invalid(\"a tensor has dtype {dtype},")),

@@ -71,7 +71,7 @@ methods! {
     OpenSession { nonce: u32 } -> Answer<SessionId> = Client::OpenSession;
     ClientBeat { beat: ClientBeat, wants_map: bool } -> Answer<Option<ClusterMap>> = Client::Heartbeat;
     CloseSession { beat: ClientBeat } -> Answer<()> = Client::CloseSession;
-    Lookup { keys: Batch<Key>, touch: Touch } -> Answer<Vec<Option<Found>>> = Client::Lookup;
+    Lookup { keys: Batch<Key>, options: Touch } -> Answer<Vec<Option<Found>>> = Client::Lookup;
     Exists { keys: Batch<Key>, touch: Touch } -> Answer<Vec<bool>> = Client::Exists;
     List { prefix: Key, after: Option<Key> } -> Answer<Page> = Client::List;
     Put { request: RequestId, puts: Batch<Put> } -> Answer<Reply> = Client::Put;

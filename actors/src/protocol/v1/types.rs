@@ -24,9 +24,12 @@ frozen! {
         lease_ttl: u64,
     }
     struct NodeReport = protocol::NodeReport {
-        id: NodeId, info: NodeInfo, used: u64, suspect: bool, drain: Option<Drain>; without { keeps_own_writes: false }
+        id: NodeId, info: NodeInfo, used: u64, suspect: bool, drain: Option<Drain>; without { keeps_own_writes: false, is_busy: false }
     }
-    struct ClientBeat = protocol::ClientBeat { session: SessionId, writer: WriterId, progress: Progress, report: Report }
+    struct ClientBeat = protocol::ClientBeat {
+        session: SessionId, writer: WriterId, progress: Progress, report: Report;
+        without { map: None, traffic: Vec::new().into() }
+    }
     struct Progress = liveness::Progress { next: u64, open: Vec<u64> }
     struct Report = protocol::Report { round: u64, growth: Batch<(u8, u64)> }
 }
@@ -40,6 +43,30 @@ impl Convert<Option<ClusterMap>> for protocol::Pulse {
 impl Convert<protocol::Pulse> for Option<ClusterMap> {
     fn convert(self) -> protocol::Pulse {
         protocol::Pulse { map: self.convert(), ..Default::default() }
+    }
+}
+
+impl Convert<Touch> for protocol::LookupOptions {
+    fn convert(self) -> Touch {
+        self.touch.convert()
+    }
+}
+
+impl Convert<protocol::LookupOptions> for Touch {
+    fn convert(self) -> protocol::LookupOptions {
+        protocol::LookupOptions { touch: self.convert(), may_be_early: false }
+    }
+}
+
+impl Convert<Vec<Option<Found>>> for protocol::Located {
+    fn convert(self) -> Vec<Option<Found>> {
+        self.found.convert()
+    }
+}
+
+impl Convert<protocol::Located> for Vec<Option<Found>> {
+    fn convert(self) -> protocol::Located {
+        protocol::Located { found: self.convert(), receipt: None }
     }
 }
 
@@ -121,7 +148,9 @@ frozen! {
     struct Need = eviction::Need { required: u64, wanted: u64, disk: Option<NodeId> }
     enum Room = protocol::Room<frees::Frees> { Made(frees: Frees), Later, Impossible { evictable: u64 } }
     struct Job = repair::Job { key: Key, source: Object, evict: bool, purpose: Purpose }
-    enum Purpose = catalog::Purpose { Restore, Add, Move, ChangeTier }
+    enum Purpose = catalog::Purpose {
+        Restore, Add, Move, ChangeTier; freezing { Self::Cache => Purpose::Restore, } thawing {}
+    }
     struct Copied = catalog::Copied { key: Key, source: Extent, extents: Extents, purpose: Purpose }
 }
 
