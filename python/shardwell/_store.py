@@ -23,6 +23,7 @@ from ._reader import Reader
 from ._reports import Stat, Statistics, Traffic, VersionInfo, to_stat, to_statistics
 from ._routing import Route, to_route
 from ._staged import StagedWrite
+from ._started import StartedPuts
 from ._views import bytes_of, view_of
 from ._weights import Targets, Version
 from ._world import place_in_world, run_of_world
@@ -115,12 +116,14 @@ class Store(Reader):
         self._client = client
         self._close = weakref.finalize(self, client.close)
         self._background = Background()
+        self._started = StartedPuts()
 
     def close(self) -> None:
         """Leaves the cluster. It also happens when the store is collected or the program ends.
 
-        It first waits for the steps that `start_publish` has begun.
+        It first waits for what `start_put` and `start_publish` have begun.
         """
+        self._started.wait()
         self._background.wait()
         self._close()
 
@@ -137,6 +140,17 @@ class Store(Reader):
     def upsert(self, key: Key, value: Any, **options: Unpack[PutOptions]) -> None:
         """Stores bytes in place of whatever the key holds."""
         only(self._put_bytes([key], [value], True, options))
+
+    def start_put(
+        self, key: Key, value: Any, *, replace: bool = False, **options: Unpack[PutOptions]
+    ) -> Future[bool]:
+        """Like `put`, but returns once it has copied the value aside. With `replace`, it is an upsert.
+
+        Started puts are committed in batches, and those of one key in order. Other calls see a value only
+        once its future has ended. A value has at most 16 MiB, and the call waits while 64 MiB are queued.
+        """
+        value = value if type(value) is bytes else bytes_of(value)
+        return self._started.follow(self._client.start_put(key, value, to_options(replace, **options)), self)
 
     def exists(self, key: Key) -> bool:
         """Whether the key holds a whole value. If so, it is not evicted until read or its lease ends."""

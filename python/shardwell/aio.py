@@ -253,6 +253,7 @@ class AsyncStore(_Async[Store], _AsyncReader):
     versions = _threaded(Store.versions)
     remove_versions = _threaded(Store.remove_versions)
     put = _threaded(Store.put)
+    start_put = _threaded(Store.start_put)
     upsert = _threaded(Store.upsert)
     exists = _threaded(Store.exists)
     remove = _threaded(Store.remove)

@@ -21,6 +21,7 @@ use crate::{
     memory::{Value, View, pieces, register},
     reports,
     slices::{Raw, Slice, in_slices},
+    started::StartedPut,
 };
 
 pub type Items = PyResult<Vec<Py<PyAny>>>;
@@ -171,12 +172,20 @@ impl Client {
         in_slices(py, &items, self.timeout, |items: Vec<(PyKey, Value)>, slice| {
             let options = slice.options(&mut options.0);
             let mut classifier = self.registry.classifier();
-            let puts = items.iter().map(|(PyKey(key), value)| match value {
-                Value::Bytes(bytes) => Ok(Put::bytes(key.clone(), bytes)),
-                Value::View(view) => Ok(Put::elements(key.clone(), view.tensor(py, &mut classifier)?)),
-            });
+            let puts = items.iter().map(|(PyKey(key), value)| value.to_put(py, key.clone(), &mut classifier));
             per_item(py, self.write(py, &slice, puts.collect::<PyResult<_>>()?, &options)?, Ok)
         })
+    }
+
+    fn start_put(
+        &self,
+        py: Python<'_>,
+        key: PyKey,
+        value: Value,
+        options: PyOptions,
+    ) -> PyResult<StartedPut> {
+        let put = value.to_put(py, key.0, &mut self.registry.classifier())?;
+        self.run(py, async move |client| client.start_put(&put, &options.0).await).map(StartedPut::from)
     }
 
     /// Each item is `(key, view, shard or None, header, joins)`.

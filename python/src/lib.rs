@@ -21,6 +21,7 @@ mod publish;
 mod reports;
 mod routers;
 mod slices;
+mod started;
 mod views;
 mod weights;
 mod windows;
@@ -65,6 +66,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     views::add_to(module)?;
     publish::add_to(module)?;
     weights::add_to(module)?;
+    add_class::<started::StartedPut>(module)?;
     add_class::<interrupt::Cancellation>(module)?;
     module.add_function(wrap_pyfunction!(dlpack::describe_dlpack, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)?;

@@ -48,6 +48,6 @@ def test_the_manuals_python_runs(page):
 
 def test_every_planted_bug_still_has_its_place():
     bugs = runpy.run_path(ROOT / "sim-tests/plant_bugs.py")["BUGS"]
-    assert len(bugs) == 26
+    assert len(bugs) == 27
     for file, old, _ in (edit for edits in bugs.values() for edit in edits):
         assert (ROOT / file).read_text().count(old) == 1, (file, old)
