@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 PLAIN = ["stores", "clients", "bulk", "master", "growth", "nodes", "startup", "failover", "reshard", "direct"]
-PLAIN += ["weight_sync"]
+PLAIN += ["weight_sync", "cpu"]
 OTHERS = ["crowd", "many_keys", "disk_tier", "hit_ratio", "sizing", "paged_kv", "first_token"]
 OTHERS += ["weight_update", "relays", "routing", "warm_restart", "sparsity", "containers"]
-OTHERS += ["prefetch", "fp8_kv"]
+OTHERS += ["prefetch", "fp8_kv", "hot_key", "round_trips"]
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("name", nargs="?", choices=PLAIN + OTHERS)

@@ -2,19 +2,24 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import importlib.util
 import os
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from cluster import free_addresses, wait_for
+import shardwell as native
+from cluster import PROGRAM, free_addresses, wait_for
 
-from .harness import SPAWN, GiB, MiB, check, running
+from .harness import SPAWN, GiB, MiB, check
+from .hosts import Hosts, enter
 
 VALKEY = importlib.util.find_spec("redis") and (shutil.which("valkey-server") or shutil.which("redis-server"))
 MOONCAKE = importlib.util.find_spec("mooncake")
@@ -30,68 +35,121 @@ TUNING = {
 MEMORY = 2 * GiB
 
 
-def join(module: str, master: str, lent: int = 0, transport: str = "auto") -> Any:
-    os.environ.update(TUNING, SHARDWELL_TRANSPORT=transport)
+class Running(NamedTuple):
+    """A store whose servers are up. Its functions are for a process on the host `client`."""
+
+    connect: Callable[[], Any]
+    servers: list[int]
+    """Their process ids."""
+    connect_natively: Callable[[], native.Store] | None = None
+
+
+def stay_on_loopback() -> bool:
+    """Mooncake's clients listen on every interface, so this process starts again where there is only one."""
+    if [name for _, name in socket.if_nameindex()] == ["lo"] or os.environ.pop("SHARDWELL_ISOLATED", None):
+        return True
+    launcher = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    with contextlib.suppress(OSError):
+        if subprocess.run([*launcher, "true"]).returncode == 0:
+            os.execvpe("unshare", launcher + sys.orig_argv, os.environ | {"SHARDWELL_ISOLATED": "1"})
+    print("Mooncake is left out: it needs a network namespace of its own.")
+    return False
+
+
+def _join(module: str, own: str, master: str, lent: int, **settings: str) -> Any:
+    os.environ.update(TUNING, MC_TCP_BIND_ADDRESS=own, **settings)
     client = importlib.import_module(module).MooncakeDistributedStore()
-    check(client.setup("127.0.0.1", "P2PHANDSHAKE", lent, 64 * MiB, "tcp", "", master) == 0, "setup failed")
+    check(client.setup(own, "P2PHANDSHAKE", lent, 64 * MiB, "tcp", "", master) == 0, "setup failed")
     return client
 
 
-@contextlib.contextmanager
-def shardwell(masters: int = 1, transport: str = "auto", own: bool = False) -> Iterator[tuple[Any, ...]]:
-    """Like the others, it yields a function that makes a client, and its arguments."""
-    with running(*[MEMORY] * (not own), masters=masters) as cluster:
-        yield join, "shardwell.compat.mooncake.store", cluster.masters, MEMORY * own, transport
+def _ports(count: int) -> list[int]:
+    return [int(address.split(":")[1]) for address in free_addresses(count)]
 
 
-@contextlib.contextmanager
-def _server(command: list[Any], port: str) -> Iterator[None]:
+def _wait_for_port(address: str, port: int) -> None:
     def listens() -> bool:
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", int(port))) == 0
+            return probe.connect_ex((address, port)) == 0
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | TUNING) as process:
-        try:
-            wait_for(listens, f"{command[0]} listens")
-            yield
-        finally:
-            process.kill()
+    wait_for(listens, f"port {port} is open")
 
 
-def _lend(master: str, parent: Any) -> None:
-    with contextlib.closing(join("mooncake.store", master, MEMORY)):
+def _wait_for_nodes(connect: Callable[[], native.Store], count: int) -> None:
+    with connect() as store:
+        wait_for(lambda: len(store.status()["nodes"]) == count, "the nodes have joined")
+
+
+@contextlib.contextmanager
+def shardwell(
+    hosts: Hosts, masters: int = 1, transport: str = "auto", own: bool = False, tls: bool = False
+) -> Iterator[Running]:
+    places = {f"master{number}": port for number, port in enumerate(_ports(masters))}
+    listens = {host: f"{hosts.address(host)}:{port}" for host, port in places.items()}
+    peers, settings = ",".join(listens.values()), {"SHARDWELL_TLS": str(tls).lower()}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+
+        def serve(host: str, *arguments: object) -> int:
+            return stack.enter_context(hosts.server(host, PROGRAM, *arguments, env=os.environ | settings)).pid
+
+        flags = ["--peers", peers, "--http", "off"]
+        servers = [
+            serve(host, "master", "--listen", address, "--data-dir", Path(folder, host), *flags)
+            for host, address in listens.items()
+        ]
+        if not own:
+            flags = ["--masters", peers, "--memory", str(MEMORY), "--listen", f"{hosts.address('memory')}:0"]
+            servers.append(serve("memory", "node", *flags))
+        natively = functools.partial(native.connect, peers, transport=transport, tls=tls)
+        hosts.run("client", _wait_for_nodes, natively, int(not own))
+        arguments = "shardwell.compat.mooncake.store", hosts.address("client"), peers, MEMORY * own
+        connect = functools.partial(_join, *arguments, SHARDWELL_TRANSPORT=transport, **settings)
+        yield Running(connect, servers, None if own else natively)
+
+
+def _lend(namespace: str | None, own: str, master: str, parent: Any) -> None:
+    enter(namespace)
+    with contextlib.closing(_join("mooncake.store", own, master, MEMORY)):
         parent.send("ready")
         parent.recv()
 
 
 @contextlib.contextmanager
-def mooncake(own: bool = False) -> Iterator[tuple[Any, ...]]:
-    port, metrics = (address.split(":")[1] for address in free_addresses(2))
-    program = Path(MOONCAKE.submodule_search_locations[0], "mooncake_master")
+def mooncake(hosts: Hosts, own: bool = False) -> Iterator[Running]:
+    address, (port, metrics) = hosts.address("master0"), _ports(2)
+    program, master = Path(MOONCAKE.submodule_search_locations[0], "mooncake_master"), f"{address}:{port}"
     program.chmod(0o755)
-    flags = f"--rpc_address=127.0.0.1 --rpc_port={port} --metrics_host=127.0.0.1 --metrics_port={metrics}"
-    with _server([program, *flags.split()], port), contextlib.ExitStack() as stack:
+    flags = f"--rpc_address={address} --rpc_port={port} --metrics_host=127.0.0.1 --metrics_port={metrics}"
+    with contextlib.ExitStack() as stack:
+        options = {"stdout": subprocess.DEVNULL, "env": os.environ | TUNING}
+        servers = [stack.enter_context(hosts.server("master0", program, *flags.split(), **options)).pid]
+        hosts.run("client", _wait_for_port, address, port)
         if not own:
             ours, theirs = SPAWN.Pipe()
-            lender = SPAWN.Process(target=_lend, args=(f"127.0.0.1:{port}", theirs))
+            place = hosts.namespace("memory"), hosts.address("memory")
+            lender = SPAWN.Process(target=_lend, args=(*place, master, theirs))
             lender.start()
             stack.callback(lender.kill)
             check(ours.poll(60), "Mooncake's memory did not start")
-        yield join, "mooncake.store", f"127.0.0.1:{port}", MEMORY * own
+            servers.append(lender.pid)
+        connect = functools.partial(_join, "mooncake.store", hosts.address("client"), master, MEMORY * own)
+        yield Running(connect, servers)
 
 
 @contextlib.contextmanager
-def valkey() -> Iterator[tuple[Any, ...]]:
-    port = free_addresses(1)[0].split(":")[1]
-    with _server([VALKEY, "--bind", "127.0.0.1", "--port", port, "--save", ""], port):
-        yield Valkey, int(port)
+def valkey(hosts: Hosts) -> Iterator[Running]:
+    address, (port,) = hosts.address("memory"), _ports(1)
+    flags = "--bind", address, "--port", port, "--save", "", "--protected-mode", "no"
+    with hosts.server("memory", VALKEY, *flags, stdout=subprocess.DEVNULL) as server:
+        hosts.run("client", _wait_for_port, address, port)
+        yield Running(functools.partial(Valkey, address, port), [server.pid])
 
 
 class Valkey:
     """Batches are pipelines. It cannot gather or scatter, so the client does."""
 
-    def __init__(self, port: int) -> None:
-        self._server = importlib.import_module("redis").Redis("127.0.0.1", port)
+    def __init__(self, address: str, port: int) -> None:
+        self._server = importlib.import_module("redis").Redis(address, port)
         self.get, self.close = self._server.get, self._server.close
 
     def put(self, key: str, value: bytes) -> int:

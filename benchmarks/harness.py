@@ -53,6 +53,16 @@ def p99(times: list[float]) -> float:
     return sorted(times)[len(times) * 99 // 100]
 
 
+def medians(runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of each figure, or of each place in a tuple of them."""
+
+    def middle(figures: Any) -> Any:
+        is_tuple = isinstance(figures[0], tuple)
+        return tuple(map(middle, zip(*figures, strict=True))) if is_tuple else statistics.median(figures)
+
+    return {row: middle([run[row] for run in runs]) for row in runs[0]}
+
+
 def check(good: object, fault: str = "wrong bytes") -> None:
     if not good:
         raise AssertionError(fault)
@@ -63,8 +73,8 @@ def resident_bytes(pid: int) -> int:
 
 
 def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    # This is the clock that `clock_getcpuclockid` gives. The counts in /proc are in steps of 10 ms.
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def apart(work: Callable[..., Any], *arguments: Any) -> Any:

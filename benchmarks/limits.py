@@ -1,5 +1,6 @@
 """What the machine itself can do, in bytes or trips a second."""
 
+import functools
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .harness import CORES, SPAWN, KiB, MiB, median_seconds
+from .hosts import Hosts, enter
 
 
 def memcpy(threads: int = CORES, size: int = 1024 * MiB) -> float:
@@ -25,16 +27,17 @@ def pinned_copy() -> tuple[float, float]:
     return host.nbytes / median_seconds(host.copy_, gpu), host.nbytes / median_seconds(gpu.copy_, host)
 
 
-def _answer(address: Any, size: int) -> None:
+def _answer(namespace: str | None, address: Any, size: int) -> None:
+    enter(namespace)
     with socket.create_connection(address) as connection:
         payload = b"x" * size
         while connection.recv(1):
             connection.sendall(payload)
 
 
-def _trips(size: int, rounds: int) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        SPAWN.Process(target=_answer, args=(server.getsockname(), size)).start()
+def _trips(own: str, peer: str | None, size: int, rounds: int) -> float:
+    with socket.create_server((own, 0)) as server:
+        SPAWN.Process(target=_answer, args=(peer, server.getsockname(), size)).start()
         with server.accept()[0] as connection:
             room = bytearray(size)
 
@@ -45,9 +48,7 @@ def _trips(size: int, rounds: int) -> float:
             return 1 / median_seconds(trip, rounds=rounds)
 
 
-def stream() -> float:
-    return 256 * MiB * _trips(256 * MiB, 5)
-
-
-def round_trips() -> float:
-    return _trips(4 * KiB, 2000)
+def sockets(hosts: Hosts) -> tuple[float, float]:
+    """One connection's bytes a second, and its trips for 4 KiB."""
+    trips = functools.partial(hosts.run, "client", _trips, hosts.address("client"), hosts.namespace("memory"))
+    return 256 * MiB * trips(256 * MiB, 5), trips(4 * KiB, 1000)

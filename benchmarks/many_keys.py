@@ -11,11 +11,9 @@ from cluster import Cluster, wait_for
 from shardwell import Store
 
 from .harness import key, resident_bytes
-from .master import fill
+from .master import EXTENT, fill
 
 BATCH = 4096
-# The room that a node gives a value of one byte.
-EXTENT = 64
 
 
 def probe(store: Store, count: int, going_on: Callable[[], bool]) -> str:

@@ -1,8 +1,9 @@
-"""Saves and loads 32k tokens of Llama-8B-shaped KV, in shuffled 16-token pages on a GPU.
+"""Saves and loads 32k tokens of KV, in shuffled 16-token pages on a GPU.
 
 Rates count the engine's bytes, also where the store has them in FP8.
 """
 
+import argparse
 import statistics
 import tempfile
 import time
@@ -14,7 +15,14 @@ from cluster import Cluster, wait_for
 from paged import through_fp8
 from shardwell import KVCache
 
-LAYERS, TOKENS, PAGE, ROUNDS = 32, 32_768, 16, 7
+TOKENS, PAGE, ROUNDS = 32_768, 16, 7
+BLOCKS = 2 * TOKENS // PAGE
+# The layers, their format, and the shape of each.
+SHAPES = {
+    "llama-8b": (32, "NL_X_TWO_NB_BS_NH_HS", (2, BLOCKS, PAGE, 8, 128)),
+    "tp-8": (32, "NL_X_TWO_NB_BS_NH_HS", (2, BLOCKS, PAGE, 1, 128)),
+    "mla": (61, "NL_X_NB_BS_HS", (BLOCKS, PAGE, 576)),
+}
 
 
 def seconds(work: Callable[..., object], *arguments: object, **named: object) -> float:
@@ -25,10 +33,11 @@ def seconds(work: Callable[..., object], *arguments: object, **named: object) ->
     return time.perf_counter() - start
 
 
-def main() -> None:
-    shape = (2, 2 * TOKENS // PAGE, PAGE, 8, 128)
-    layers = [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(LAYERS)]
-    source, target = torch.randperm(shape[1]).view(2, -1).tolist()
+def measure(count: int, format: str, shape: tuple[int, ...]) -> None:
+    tensors = [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for _ in range(count)]
+    # These views have the blocks second in every format.
+    layers = [tensor.view(-1, *shape[shape.index(BLOCKS) :]) for tensor in tensors]
+    source, target = torch.randperm(BLOCKS).view(2, -1).tolist()
     rounded = [through_fp8(layer[:, source]) for layer in layers]
     size = sum(layer.nbytes for layer in layers) // 2
 
@@ -44,7 +53,7 @@ def main() -> None:
         wait_for(lambda: len(cluster.nodes()) == 2, "its GPU joins")
         store = cluster.connect()
         for tier, fp8 in [("dram", False), ("dram", True), ("gpu", False), ("gpu", True)]:
-            cache = KVCache(store, "llama", layers, fp8=fp8)
+            cache = KVCache(store, "model", tensors, format=format, fp8=fp8)
             expected = rounded if fp8 else [layer[:, source] for layer in layers]
             times: dict[str, list[float]] = {"save": [], "load": [], "load by layer": []}
             for _ in range(ROUNDS):
@@ -64,10 +73,14 @@ def main() -> None:
                 wait_for(lambda: cluster.used() == 0, "the memory is free")
             for what, measured in times.items():
                 report(f"{tier}{', FP8' * fp8}: {what}", measured)
-            print(f"  stored: {stored / size:.1%} of {size / 2**30:.0f} GiB")
+            print(f"  stored: {stored / size:.1%} of {size / 1e9:.2f} GB")
         if store.traffic().tcp_read:
             raise AssertionError("bytes went over TCP")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=SHAPES)
+    for name in parser.parse_args().shapes:
+        print(name)
+        measure(*SHAPES[name])

@@ -2,123 +2,126 @@
 
 import argparse
 import contextlib
-import functools
 import os
-import socket
 import statistics
-import subprocess
-import sys
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import numpy as np
+from . import contenders, limits, pages
+from .contenders import Running
+from .harness import KiB, check, key, median_seconds, medians, p99, seconds, table
+from .hosts import Hosts, namespaces
 
-from . import contenders, limits
-from .harness import KiB, MiB, apart, check, key, median_seconds, p99, seconds, table
-
-ROUNDS, SMALL_CALLS = 7, 3000
-LARGE, BLOCKS = "16 objects of 16 MiB, GB/s", "128 KV blocks of 64 x 32 KiB, GB/s"
+ROUNDS, SMALL_CALLS, SMALL_SECONDS, PIPELINED_CALLS = 5, 3000, 2, 20_000
+LARGE, BLOCKS = "16 MiB objects, GB/s", "KV blocks of 64 x 32 KiB, GB/s"
+SHAPES = {
+    LARGE: pages.LARGE,
+    BLOCKS: pages.BLOCKS,
+    "MLA: 61 x 18 KiB": pages.MLA,
+    "TP-8: 64 x 4 KiB": pages.TP8,
+}
 SMALL, TAIL, EXISTS = "4 KiB, 1,000 calls/s", "4 KiB, p99 in ms", "`exists` of 256 keys, million keys/s"
+PIPELINED = "`start_put` of 4 KiB, 1,000 calls/s"
 Rows = dict[str, Any]
 
 
-def scattered(client: Any, buffers: Any, objects: int, pages: int) -> tuple[float, ...]:
-    import torch
-
-    page = buffers[0].nbytes // objects // pages
-    order = np.random.default_rng(0).permutation(objects * pages).reshape(objects, pages) * page
-    sources, targets = ((order + buffer.data_ptr()).tolist() for buffer in buffers)
-    sizes, times = [[page] * pages] * objects, []
-    for number in range(ROUNDS + 1):
-        keys = [f"{pages}/{number}/{index}" for index in range(objects)]
-        # Reading a value back waits for a GPU.
-        buffers[1].zero_()[0].item()
-        put = seconds(client.batch_put_from_multi_buffers, keys, sources, sizes)
-        times.append((put, seconds(client.batch_get_into_multi_buffers, keys, targets, sizes)))
-        check(torch.equal(*buffers))
-        client.remove_all(True)
-    return tuple(buffers[0].nbytes / statistics.median(call) / 1e9 for call in zip(*times[1:], strict=True))
+def bulk(batch: pages.Batch) -> tuple[float, ...]:
+    times = []
+    for _ in range(ROUNDS + 1):
+        times.append((seconds(batch.put), seconds(batch.get)))
+        batch.end_round()
+    return tuple(batch.size / statistics.median(call) / 1e9 for call in zip(*times[1:], strict=True))
 
 
 def small(client: Any) -> Rows:
-    keys, value = list(map(key, range(SMALL_CALLS))), os.urandom(4 * KiB)
-    puts = [seconds(lambda name: check(client.put(name, value) == 0), name) for name in keys]
-    gets = [seconds(lambda name: check(client.get(name) == value), name) for name in keys]
+    keys, value, until = list(map(key, range(SMALL_CALLS))), os.urandom(4 * KiB), time.time() + SMALL_SECONDS
+    put, get = lambda name: check(client.put(name, value) == 0), lambda name: check(client.get(name) == value)
+    puts = [seconds(put, name) for number, name in enumerate(keys) if number < 128 or time.time() < until]
+    gets = [seconds(get, name) for name in keys[: len(puts)]]
     half_there = keys[:128] + [f"{name}?" for name in keys[:128]]
     check(sum(client.batch_is_exist(half_there)) == 128)
     return {
         SMALL: tuple(len(times) / sum(times) / 1e3 for times in (puts, gets)),
         TAIL: tuple(p99(times) * 1e3 for times in (puts, gets)),
-        EXISTS: 256 / median_seconds(client.batch_is_exist, half_there, rounds=300) / 1e6,
+        EXISTS: 256 / median_seconds(client.batch_is_exist, half_there, rounds=200) / 1e6,
     }
 
 
-def measure(device: str, connect: Callable[..., Any], *arguments: Any) -> Rows:
-    import torch
+def pipelined(connect: Callable[[], Any]) -> float:
+    """One thread, until its last put is committed."""
+    keys, value = [f"started/{key(number)}" for number in range(PIPELINED_CALLS)], os.urandom(4 * KiB)
+    with connect() as store:
+        began = time.perf_counter()
+        futures = [store.start_put(name, value) for name in keys]
+        check(all(future.result() for future in futures), "a put failed")
+        rate = len(keys) / (time.perf_counter() - began) / 1e3
+        check(store.batch_get(keys) == [value] * len(keys))
+    return rate
 
-    buffers = torch.randint(256, (2, 256 * MiB), dtype=torch.uint8, device=device)
-    with contextlib.closing(connect(*arguments)) as client:
-        check(client.register_buffer(buffers.data_ptr(), buffers.nbytes) == 0, "cannot register a buffer")
-        rows = {LARGE: scattered(client, buffers, 16, 1), BLOCKS: scattered(client, buffers, 128, 64)}
-        return rows | (small(client) if device == "cpu" else {})
+
+def measure(store: Running, device: str, shapes: int) -> Rows:
+    with contextlib.closing(store.connect()) as client:
+        buffers = pages.register_buffers(client, device)
+        rows = {row: bulk(pages.Batch(client, buffers, shape)) for row, shape in [*SHAPES.items()][:shapes]}
+        if device == "cuda":
+            return rows
+        return (
+            rows
+            | small(client)
+            | {PIPELINED: pipelined(store.connect_natively) if store.connect_natively else 0.0}
+        )
 
 
-def stay_on_loopback() -> bool:
-    """Mooncake's clients listen on every interface, so this process starts again where there is only one."""
-    if [name for _, name in socket.if_nameindex()] == ["lo"] or os.environ.pop("SHARDWELL_ISOLATED", None):
-        return True
-    launcher = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    with contextlib.suppress(OSError):
-        if subprocess.run([*launcher, "true"]).returncode == 0:
-            os.execvpe("unshare", launcher + sys.orig_argv, os.environ | {"SHARDWELL_ISOLATED": "1"})
-    print("Mooncake is left out: it needs a network namespace of its own.")
-    return False
+def line_up(is_between_hosts: bool, device: str) -> dict[str, Any]:
+    ours = contenders.shardwell
+    stores = {"Shardwell, 3 masters": partial(ours, masters=3), "Shardwell, 1 master": ours}
+    if is_between_hosts:
+        stores["Shardwell, 3 masters, TLS"] = partial(ours, masters=3, tls=True)
+    else:
+        stores["Shardwell, own memory"] = partial(ours, own=True)
+        stores["Shardwell, TCP"] = partial(ours, transport="tcp")
+    if contenders.MOONCAKE and (is_between_hosts or contenders.stay_on_loopback()):
+        stores["Mooncake"] = contenders.mooncake
+        stores |= {} if is_between_hosts else {"Mooncake, own memory": partial(contenders.mooncake, own=True)}
+    return stores | ({"Valkey": contenders.valkey} if contenders.VALKEY and device == "cpu" else {})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="of the caller's buffers")
+    parser.add_argument("--namespaces", action="store_true", help="one for each process; it needs root")
+    parser.add_argument("--delay", type=float, default=0, help="ms that are added to their round trips")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="the stores to run")
+    parser.add_argument("--shapes", type=int, default=len(SHAPES), help="how many of the bulk columns to run")
     parser.add_argument("--runs", type=int, default=3, help="each figure is their median")
     parser.add_argument("--chart", metavar="FILE.svg")
     options = parser.parse_args()
-    stores = {
-        "Shardwell": contenders.shardwell,
-        "Shardwell, own memory": functools.partial(contenders.shardwell, own=True),
-        "Shardwell, 3 masters": functools.partial(contenders.shardwell, masters=3),
-        "Shardwell, TCP": functools.partial(contenders.shardwell, transport="tcp"),
-    }
-    if contenders.MOONCAKE and stay_on_loopback():
-        stores["Mooncake"] = contenders.mooncake
-        stores["Mooncake, own memory"] = functools.partial(contenders.mooncake, own=True)
-    if contenders.VALKEY and options.device == "cpu":
-        stores["Valkey"] = contenders.valkey
+    is_between_hosts = options.namespaces or options.delay > 0
+    stores = line_up(is_between_hosts, options.device)
+    runs: dict[str, list[Rows]] = {name: [] for name in options.only or stores}
+    with (
+        namespaces(delay=options.delay / 1e3)
+        if is_between_hosts
+        else contextlib.nullcontext(Hosts()) as hosts
+    ):
+        for name in [*runs] * options.runs:
+            with stores[name](hosts) as store:
+                runs[name].append(hosts.run("client", measure, store, options.device, options.shapes))
+        stream, trips = limits.sockets(hosts)
 
-    runs: dict[str, list[Rows]] = {name: [] for name in stores}
-    for _ in range(options.runs):
-        for name, start in stores.items():
-            with start() as client:
-                runs[name].append(apart(measure, options.device, *client))
-
-    def median(figures: list[Any]) -> Any:
-        middle = np.median(figures, axis=0).tolist()
-        return tuple(middle) if isinstance(middle, list) else middle
-
-    results = {
-        name: {row: median([run[row] for run in repeats]) for row in repeats[0]}
-        for name, repeats in runs.items()
-    }
-    table(["Put / get", *results["Shardwell"]], ([name, *rows.values()] for name, rows in results.items()))
-    copy, trips = limits.memcpy() / 1e9, limits.round_trips() / 1e3
-    print(f"\nmemcpy on all cores: {copy:.1f} GB/s. One socket: {limits.stream() / 1e9:.1f} GB/s,", end=" ")
-    print(f"or {trips:.1f} thousand trips a second.")
+    results = {name: medians(repeats) for name, repeats in runs.items()}
+    heads = ["Put / get", *next(iter(results.values()))]
+    table(heads, ([name, *(cell or "" for cell in rows.values())] for name, rows in results.items()))
+    print(f"\nmemcpy on all cores: {limits.memcpy() / 1e9:.1f} GB/s.", end=" ")
+    print(f"One socket: {stream / 1e9:.2f} GB/s, or {trips / 1e3:.2f} thousand trips a second.")
     if options.device == "cuda":
         print("A pinned copy: {:.1f} / {:.1f} GB/s.".format(*(rate / 1e9 for rate in limits.pinned_copy())))
     elif options.chart:
         from .chart import draw
 
-        shown = {name: rows for name, rows in results.items() if "own" not in name}
-        panels = {LARGE: ("memcpy", copy), BLOCKS: ("memcpy", copy), SMALL: ("bare socket", trips)}
-        draw(options.chart, shown, panels)
+        draw(options.chart, results, [LARGE, BLOCKS, SMALL], PIPELINED)
 
 
 if __name__ == "__main__":
