@@ -31,7 +31,7 @@ use self::{
 /// It serves the Python module too. glibc's returns a large batch's plans to the kernel after every call,
 /// and faulting them in again costs as much as making them.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: shardwell_transport::Allocator = shardwell_transport::Allocator;
 
 /// Runs the program and returns its exit status. `shim` is the folder that `shardwell run` puts on
 /// `PYTHONPATH`, where the caller knows it.

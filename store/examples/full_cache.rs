@@ -10,6 +10,9 @@ use shardwell_store::{
     leases::LeaseTable,
 };
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const BATCH: u64 = 4096;
 const NODES: u32 = 4;
 
@@ -59,9 +62,10 @@ fn main() {
             let chosen = Instant::now();
             let command = victims.command(2);
             let listed = Instant::now();
-            catalog.apply(command, &mut freed);
-            victims.release(&catalog);
+            let Reply::Outcomes(outcomes) = catalog.apply(command, &mut freed) else { unreachable!() };
             (spent[0], spent[1]) = (spent[0] + (chosen - began), spent[1] + listed.elapsed());
+            victims.forget_removed(&outcomes);
+            victims.release(&catalog);
             freed.drain(..).map(|(_, id)| AllocationId::new(id.slot(), id.generation() + 1)).collect()
         };
         let put = |(number, id): (u64, AllocationId)| {

@@ -155,6 +155,11 @@ impl Entry {
         black_box((first_extent, self.key().last().copied()));
     }
 
+    /// The same, for a caller that needs no key.
+    pub(crate) fn prefetch_body(&self) {
+        black_box((self.usage.stamp(), self.forms().0.map(|plain| plain.extent.len)));
+    }
+
     pub fn key(&self) -> &[u8] {
         &self.0.slice
     }
@@ -163,8 +168,12 @@ impl Entry {
         self.key().into()
     }
 
+    pub(crate) fn address(&self) -> usize {
+        self.0.ptr().addr()
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
-        self.0.ptr() == other.0.ptr()
+        self.address() == other.address()
     }
 }
 

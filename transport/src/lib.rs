@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod access;
+mod allocator;
 mod buffer;
 pub mod codec;
 mod compute;
@@ -33,6 +34,7 @@ mod threads;
 pub mod window;
 
 pub use access::Access;
+pub use allocator::Allocator;
 pub use buffer::Buffer;
 pub use compute::{FP8_SCRATCH_BYTES, Float, Rows, Scratch, Task};
 pub use cuda::{Fence, prepare_gpu, wait_for_unpinning};

@@ -110,15 +110,16 @@ impl Role for Evictor {
             Choice::Impossible { evictable } => drop(reply.send((Room::Impossible { evictable }, saves))),
             Choice::Evict(victims) => {
                 let EvictorSetup { replica, proposer, activity, .. } = self.setup.clone();
-                let in_flight = InFlight(victims, replica);
+                let mut in_flight = InFlight(victims, replica);
                 // Waiting for the log here would make every node queue behind this one.
                 self.proposals.spawn(async move {
                     let Ok(outcomes) = proposer.evict(&in_flight.0).await else { return };
-                    for (stays, outcome) in in_flight.0.stay_in_another_tier().zip(outcomes) {
-                        if outcome == Outcome::Done {
+                    for (stays, outcome) in in_flight.0.stay_in_another_tier().zip(&outcomes) {
+                        if *outcome == Outcome::Done {
                             activity.lock().evicted(&scope, stays);
                         }
                     }
+                    in_flight.0.forget_removed(&outcomes);
                     drop(in_flight);
                     reply.send((Room::Made(()), saves)).ok();
                 });

@@ -1,12 +1,12 @@
 //! How each command changes the catalog.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::{iter::from_fn, sync::atomic::Ordering::Relaxed};
 
 use smallvec::SmallVec;
 
 use super::{
     Catalog, Command, Freed, Mode, Node, NodeState, Outcome, Put, Removal, Reply, RequestId, Reserved,
-    reservations::Reservation, slots::Slots, table::Place,
+    lookahead::Lookahead, reservations::Reservation, slots::Slots, table::Place,
 };
 use crate::{
     AllocationId, Entry, Extent, Found, Key, NodeId, NodeInfo, Object, SessionId, Ticket,
@@ -35,13 +35,11 @@ impl Catalog {
             }
             Command::Remove { request, removals } => {
                 return self.once(request, |catalog| {
-                    let places =
-                        catalog.index.table.locate_all(removals.iter().map(|removal| removal.key.as_bytes()));
-                    removals
-                        .iter()
-                        .zip(places)
-                        .map(|(removal, place)| catalog.remove(removal, place, freed))
-                        .collect()
+                    let mut removals = Lookahead::new(removals, |removal| &removal.key);
+                    from_fn(|| {
+                        removals.next(catalog).map(|(removal, place)| catalog.remove(&removal, place, freed))
+                    })
+                    .collect()
                 });
             }
             Command::CloseSessions(sessions) => {

@@ -7,7 +7,7 @@ use std::{
 
 use shardwell_tensor::{Axis, TensorMeta};
 
-use super::{Catalog, Freed, Mode, Outcome, Put, revision::Revision};
+use super::{Catalog, Freed, Mode, Outcome, Put, lookahead::Lookahead, revision::Revision};
 use crate::{
     Found, GroupId, Key, Object, SessionId,
     eviction::history::Access,
@@ -76,9 +76,9 @@ impl Catalog {
         let (mut outcomes, accesses) = (Vec::with_capacity(puts.len()), self.history.batch(puts.len()));
         // `None` after a key's first put, since one alone is not worth the index.
         let mut large = BTreeMap::<Key, Option<Joining>>::new();
-        let places = self.index.table.locate_all(puts.iter().map(|put| put.key.as_bytes()));
-        self.history.prefetch(places.iter().map(|place| place.hash));
-        for ((put, place), access) in puts.into_iter().zip(places).zip(accesses) {
+        let mut puts = Lookahead::new(puts, |put| &put.key);
+        for access in accesses {
+            let Some((put, place)) = puts.next(self) else { break };
             if let Some(joining) = large.get_mut(&put.key) {
                 if joining.is_none() {
                     *joining = self.begin_joining(&put.key);

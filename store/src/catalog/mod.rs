@@ -9,6 +9,7 @@ mod events;
 mod feed;
 mod index;
 mod joining;
+mod lookahead;
 mod quotas;
 mod rejoining;
 mod replicas;
@@ -369,7 +370,9 @@ impl Catalog {
         let (mut tally, asks) = (self.recorder.tally(keys), matches!(touch, Touch::Lease(_) | Touch::Ask(_)));
         // A missing key goes by the last one found.
         let mut was_asked_for = false;
-        let places = self.index.table.locate_all(keys.iter().map(Key::as_bytes));
+        let places = keys
+            .chunks(table::LOOKAHEAD)
+            .flat_map(|keys| self.index.table.locate_all(keys.iter().map(Key::as_bytes)));
         keys.iter().zip(places).zip(self.history.batch(keys.len())).map(move |((key, place), access)| {
             let hash = place.hash;
             let restamp = |old: Stamp| {

@@ -1,10 +1,7 @@
 //! Makes a catalog from the records of an image.
 
-use super::{Catalog, Node, Record, command::check_version, feed::Feed, slots::Slots};
+use super::{Catalog, Node, Record, command::check_version, feed::Feed, slots::Slots, table::LOOKAHEAD};
 use crate::{AllocationId, Entry, Key, eviction::stamp::Stamp, limits::MAX_SLOTS, usage::Usage};
-
-/// Entries whose places are fetched together.
-const BATCH: usize = 256;
 
 #[derive(Debug)]
 pub struct Restorer {
@@ -80,7 +77,7 @@ impl Restorer {
     pub fn finish(self) -> Result<Catalog, String> {
         let Self { mut catalog, entries } = self;
         catalog.index.table.prepare_for(&entries);
-        for batch in entries.chunks(BATCH) {
+        for batch in entries.chunks(LOOKAHEAD) {
             for (entry, place) in
                 batch.iter().zip(catalog.index.table.locate_all(batch.iter().map(Entry::key)))
             {

@@ -16,6 +16,8 @@ const RANGE: usize = if cfg!(test) { 28 } else { 1792 };
 /// What a range gets when many entries are loaded at once, and how many keys are sampled to find its bound.
 const LOADED_RANGE: usize = RANGE * 3 / 4;
 const SAMPLES_PER_RANGE: usize = 64;
+/// The keys to locate at once. What more of them need would not stay in the nearest cache.
+pub(super) const LOOKAHEAD: usize = 48;
 
 #[derive(Debug)]
 pub(super) struct Table {
@@ -70,6 +72,13 @@ impl Table {
     pub fn locate_all<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> Vec<Place> {
         let places: Vec<_> = keys.map(|key| self.locate(key)).collect();
         if self.ranges.len() > 1 {
+            // A new key goes beside the others of its bucket's cache line.
+            let neighbour = |place: &Place| {
+                let table = &self.ranges[place.range];
+                let first = place.hash as usize & (table.num_buckets() - 1) & !3;
+                (first..first + 4).find_map(|bucket| table.get_bucket(bucket)).map(Entry::address)
+            };
+            black_box(places.iter().filter_map(neighbour).max());
             let likely =
                 places.iter().filter_map(|place| self.ranges[place.range].find(place.hash, |_| true));
             black_box(Vec::from_iter(likely)).into_iter().for_each(Entry::prefetch);

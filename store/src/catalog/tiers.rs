@@ -1,9 +1,9 @@
 //! Disks. Each is a node of its own, in the process of the node whose memory it backs. The catalog is a disk's
 //! index, and keeps its extents while that process is down.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, iter::from_fn};
 
-use super::{Catalog, Freed, NodeState, Outcome, Victim, table::Place};
+use super::{Catalog, Freed, NodeState, Outcome, Victim, lookahead::Lookahead, table::Place};
 use crate::{AllocationId, Entry, Extent, Found, GroupId, Medium, NodeId, NodeInfo, Object};
 
 impl Catalog {
@@ -62,9 +62,8 @@ impl Catalog {
     }
 
     pub(super) fn evict_all(&mut self, victims: Vec<Victim>, freed: &mut Freed) -> Vec<Outcome> {
-        let places = self.index.table.locate_all(victims.iter().map(|victim| victim.key.as_bytes()));
-        self.history.prefetch(places.iter().map(|place| place.hash));
-        victims.into_iter().zip(places).map(|(victim, place)| self.evict(victim, place, freed)).collect()
+        let mut victims = Lookahead::new(victims, |victim| &victim.key);
+        from_fn(|| victims.next(self).map(|(victim, place)| self.evict(victim, place, freed))).collect()
     }
 
     fn evict(

@@ -11,14 +11,13 @@ mod survival;
 use std::collections::BTreeSet;
 
 pub use protection::Protection;
-use sampling::{ascending, prefetching};
+use sampling::{Candidate, Rank, ascending, prefetching};
 pub use scope::Scope;
 use serde::{Deserialize, Serialize};
-use stamp::Moment;
 
 use crate::{
     Entry, Key, Millis, NodeId, Pin,
-    catalog::{Catalog, Command, Victim},
+    catalog::{Catalog, Command, Outcome, Victim},
     limits::{MAX_REQUEST_KEYS, REQUEST_BYTES_TARGET},
     repair::Job,
 };
@@ -104,6 +103,15 @@ impl Victims {
         }
     }
 
+    /// Forgets those that the command has removed whole, since nothing is left of their reservations.
+    pub fn forget_removed(&mut self, outcomes: &[Outcome]) {
+        let mut outcomes = outcomes.iter();
+        // A group that goes by its id has its outcomes in another order.
+        self.0.retain(|(entry, only_on)| {
+            outcomes.next() != Some(&Outcome::Done) || only_on.is_some() || entry.group().is_some()
+        });
+    }
+
     /// Ends the reservations. A key whose replicas changed meanwhile has a new entry, which took its reservation over.
     pub fn release(&mut self, catalog: &Catalog) {
         for (victim, _) in self.0.drain(..) {
@@ -132,16 +140,6 @@ pub struct Hand {
 pub(crate) fn shelter(used: u64, quota: u64) -> u8 {
     const STEPS: u128 = 32;
     quota.checked_sub(used).map_or(0, |free| 1 + (u128::from(free) * STEPS / u128::from(quota.max(1))) as u8)
-}
-
-/// The lowest goes first.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Rank {
-    pin: Pin,
-    /// Above 0 in a namespace with a quota, and the higher the less of that is used.
-    shelter: u8,
-    worth: u32,
-    last_use: Moment,
 }
 
 /// A key or a group, which is as well protected and as valuable as the best of its members.
@@ -178,9 +176,8 @@ impl<'a> Chooser<'a> {
         };
         let (mut victims, mut saves, reach) = (Victims::default(), Vec::new(), self.reach());
         let (mut passed, mut freed, mut unsaved, mut encoded) = (0, 0, 0, 0);
-        for (rank, weight, entry) in ascending(&mut candidates, |(rank, ..)| *rank) {
-            let is_complete = victims.0.len() >= MAX_REQUEST_KEYS && self.need.disk.is_none();
-            if is_complete || passed >= goal(rank, reach) || encoded >= REQUEST_BYTES_TARGET {
+        for Candidate { rank, weight, entry } in ascending(&mut candidates) {
+            if passed >= goal(rank, reach) || encoded >= REQUEST_BYTES_TARGET {
                 break;
             }
             passed += weight;
@@ -188,6 +185,9 @@ impl<'a> Chooser<'a> {
                 self.catalog.with_its_group(entry).flat_map(|member| self.saves(member)).collect();
             if jobs.is_empty() && freed < goal(rank, wanted) && victims.0.len() < MAX_REQUEST_KEYS {
                 freed += self.condemn(entry, &mut victims, &mut encoded);
+            }
+            if victims.0.len() >= MAX_REQUEST_KEYS && self.need.disk.is_none() {
+                break;
             }
             for job in jobs {
                 if unsaved < MAX_SAVED_BYTES
@@ -232,8 +232,7 @@ impl<'a> Chooser<'a> {
         }
     }
 
-    /// The units that could go now, each with its rank, its weight and one member.
-    fn sample(self, hand: &mut Hand) -> Result<Vec<(Rank, u64, &'a Entry)>, Choice> {
+    fn sample(self, hand: &mut Hand) -> Result<Vec<Candidate<'a>>, Choice> {
         let (catalog, now, reach) = (self.catalog, self.protection.now, self.reach());
         let ranking =
             (self.policy == Eviction::Adaptive).then(|| catalog.history.ranking(catalog.key_count()));
@@ -300,7 +299,7 @@ impl<'a> Chooser<'a> {
                 continue;
             }
             evictable += weight;
-            candidates.push((rank, weight, entry));
+            candidates.push(Candidate { rank, weight, entry });
             if (rank.pin, rank.shelter) == (Pin::None, 0) {
                 exposed = (exposed.0 + 1, exposed.1 + weight);
             }
@@ -352,6 +351,13 @@ impl<'a> Chooser<'a> {
 
     /// Reserves a unit, and returns its weight. If all of it lives on in another tier, only its copies here go.
     fn condemn(self, entry: &Entry, victims: &mut Victims, encoded: &mut usize) -> u64 {
+        if entry.group().is_none() && entry.extents().nth(1).is_none() && self.policy != Eviction::Off {
+            // Nearly all victims are like this, and no key alone exceeds what a command lists.
+            let is_reserved = entry.usage.condemn(self.protection.now);
+            victims.0.extend(is_reserved.then(|| (entry.clone(), None)));
+            *encoded += if is_reserved { entry.key().len() } else { 0 };
+            return if is_reserved { self.weight(entry) } else { 0 };
+        }
         let members = || self.catalog.with_its_group(entry);
         let here = || members().filter(|member| self.weight(member) > 0);
         let lives_on = |member: &Entry, node| {

@@ -11,7 +11,7 @@ const PLACE_BITS: u32 = 8;
 /// When a key was used: its batch's tick, and then its place in the batch. The keys of a batch are of one age, or a
 /// range of ages that is worth little would cut the head off every prefix chain that passes through it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Moment(u64);
+pub(crate) struct Moment(pub(super) u64);
 
 impl Moment {
     /// The tail of a prefix chain is useless without its head, so it counts as earlier. In a long batch, neighbours

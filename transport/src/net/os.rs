@@ -6,13 +6,18 @@ use std::{
 
 use futures::future::BoxFuture;
 use rustix::net::sockopt;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::{
+    io::Interest,
+    net::{TcpListener, TcpSocket, TcpStream},
+};
 
 use super::wrapper::{Wrapped, Wrapper};
 use super::{BoxStream, Listener, Network, Resolver, Stream};
 use crate::fork::Uninherited;
 
 const SAME_HOST_SEND_BUFFER: usize = 256 << 10;
+/// What a socket takes beyond its bytes in flight. More would only grow cold before it is sent.
+const UNSENT_BYTES: u32 = 384 << 10;
 const BACKLOG: u32 = 1024;
 
 /// The operating system's TCP.
@@ -83,6 +88,7 @@ fn tuned(stream: TcpStream) -> io::Result<BoxStream> {
     // Without probes, an idle connection to a host that vanished would be held for ever.
     sockopt::set_socket_keepalive(&stream, true)?;
     sockopt::set_tcp_keepidle(&stream, std::time::Duration::from_secs(60))?;
+    socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES).ok();
     if stream.peer_addr().is_ok_and(|peer| stream.local_addr().is_ok_and(|own| own.ip() == peer.ip())) {
         // Within a host nothing congests, so pacing only costs; and few bytes in flight stay in the cache.
         sockopt::set_tcp_congestion(&stream, "reno").ok();
@@ -113,11 +119,21 @@ impl Stream for TcpStream {
         cx: &mut Context<'_>,
         buffers: &mut [IoSliceMut<'_>],
     ) -> Poll<io::Result<usize>> {
+        let (room, mut short): (usize, _) = (buffers.iter().map(|buffer| buffer.len()).sum(), None);
         loop {
             ready!(self.poll_read_ready(cx))?;
-            match self.try_read_vectored(buffers) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                read => return Poll::Ready(read),
+            // A short read has emptied the socket, so saying that it would block saves the call that finds that out.
+            let read = self.try_io(Interest::READABLE, || match rustix::io::readv(&*self, buffers)? {
+                len if len == 0 || len == room => Ok(len),
+                len => {
+                    short = Some(len);
+                    Err(io::ErrorKind::WouldBlock.into())
+                }
+            });
+            match (short, read) {
+                (Some(len), _) => return Poll::Ready(Ok(len)),
+                (None, Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+                (None, read) => return Poll::Ready(read),
             }
         }
     }

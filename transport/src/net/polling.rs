@@ -10,7 +10,7 @@ use std::{
 use futures::future::{Either, select};
 
 /// The longest that a thread polls, and that a quick wait takes.
-const WINDOW: Duration = Duration::from_micros(250);
+pub(super) const WINDOW: Duration = Duration::from_micros(400);
 /// A thread that pauses for longer between two waits has other work.
 const GAP: Duration = Duration::from_micros(100);
 /// The quick waits in a row from which a thread polls. No single call makes that many.

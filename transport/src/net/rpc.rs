@@ -34,8 +34,6 @@ use crate::codec::{self, malformed};
 const MAX_IN_FLIGHT: usize = 4096;
 /// Callers time requests out themselves, on a clock that can be simulated. This only backs them up.
 const BACKSTOP: Duration = Duration::from_secs(600);
-/// Requests this close together will probably be followed by another.
-const BUSY_GAP: Duration = Duration::from_micros(400);
 /// A larger buffer is let go before a small message. Otherwise a leader would keep a cluster map's room for every client.
 const KEPT_BUFFER: usize = 32 << 10;
 
@@ -188,7 +186,8 @@ where
         let since = tokio::time::Instant::now();
         let next = if is_busy { eagerly(requests.next()).await } else { requests.next().await };
         let Some(request) = next else { return Ok(()) };
-        is_busy = since.elapsed() < BUSY_GAP;
+        // Requests this close together will probably be followed by another.
+        is_busy = since.elapsed() < super::polling::WINDOW;
         let request = request.map_err(|error| match &error {
             ChannelError::Read(cause) => io::Error::new(cause.kind(), cause.to_string()),
             _ => io::Error::other(error),
