@@ -57,7 +57,8 @@ def stay_on_loopback() -> bool:
 
 
 def _join(module: str, own: str, master: str, lent: int, **settings: str) -> Any:
-    os.environ.update(TUNING, MC_TCP_BIND_ADDRESS=own, **settings)
+    """Shardwell has `settings`, and Mooncake its tuning."""
+    os.environ.update(settings or TUNING | {"MC_TCP_BIND_ADDRESS": own})
     client = importlib.import_module(module).MooncakeDistributedStore()
     check(client.setup(own, "P2PHANDSHAKE", lent, 64 * MiB, "tcp", "", master) == 0, "setup failed")
     return client

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use futures::{
     FutureExt, StreamExt,
     future::{BoxFuture, Shared},
@@ -34,8 +34,6 @@ use crate::codec::{self, malformed};
 const MAX_IN_FLIGHT: usize = 4096;
 /// Callers time requests out themselves, on a clock that can be simulated. This only backs them up.
 const BACKSTOP: Duration = Duration::from_secs(600);
-/// A larger buffer is let go before a small message. Otherwise a leader would keep a cluster map's room for every client.
-const KEPT_BUFFER: usize = 32 << 10;
 
 /// The calling end of a connection.
 pub trait Caller: Clone + Send + Sync + 'static {
@@ -243,10 +241,20 @@ impl<In, Out: Serialize> Encoder<Out> for Frames<In, Out> {
     type Error = io::Error;
 
     fn encode(&mut self, message: Out, bytes: &mut BytesMut) -> io::Result<()> {
-        let message = codec::encode(&message)?;
-        if message.len() < KEPT_BUFFER / 8 && bytes.is_empty() && bytes.try_reclaim(KEPT_BUFFER) {
-            *bytes = BytesMut::new();
+        let mut frame = Vec::with_capacity(256);
+        frame.extend([0; 4]);
+        codec::encode_into(&mut frame, &message)?;
+        let len = frame.len() - 4;
+        if len > MAX_FRAME_BYTES {
+            let cause = format!("a message has {len} bytes; the limit is {MAX_FRAME_BYTES}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, cause));
         }
-        self.lengths.encode(bytes::Bytes::from(message), bytes)
+        frame[..4].copy_from_slice(&(len as u32).to_be_bytes());
+        match bytes.is_empty() {
+            // This saves a copy, and lets the last message's room go. A leader would keep a whole map's for every client.
+            true => *bytes = Bytes::from(frame).into(),
+            false => bytes.extend_from_slice(&frame),
+        }
+        Ok(())
     }
 }
