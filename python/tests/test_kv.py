@@ -96,6 +96,19 @@ def test_an_indexer_block_changes_size_with_its_scales(local):
     assert torch.equal(loaded, blocks(2))
 
 
+def test_many_loads_whose_layers_each_take_several_threads():
+    saved = [random_bits((2, 128, 16, 2, 128), torch.float16) for _ in range(4)]
+    tokens, blocks = list(range(2048)), list(range(128))
+    with shardwell.open("32MiB") as store:
+        KVCache(store, "m", saved).save(tokens, blocks)
+        targets = [[torch.zeros_like(layer) for layer in saved] for _ in range(12)]
+        caches = [KVCache(store, "m", target) for target in targets]
+        for _ in range(10):
+            for load in [cache.start_load(tokens, blocks) for cache in caches]:
+                load.wait()
+    assert all(all(map(same_bits, target, saved)) for target in targets)
+
+
 def test_padded_numpy_blocks_with_k_and_v_as_layers(local):
     saved, loaded = (np.random.rand(2, 10, 5, 2, 3)[:, :, :4] for _ in range(2))
     KVCache(local, "m", list(saved), chunk=8, format=" nl_x_nb_bs_nh_hs").save(TOKENS, BLOCKS)

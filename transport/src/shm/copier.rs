@@ -12,7 +12,11 @@ use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use shardwell_tensor::StridedCopy;
 
 use super::runs::{self, Stores};
-use crate::{Access, TransferError, plan::Copies, threads::copy_threads};
+use crate::{
+    Access, TransferError,
+    plan::Copies,
+    threads::{copy_threads, run_with_helpers},
+};
 
 /// The payload that a thread takes at a time.
 const SHARE: u64 = 512 << 10;
@@ -75,10 +79,7 @@ impl HostCopier {
     pub fn share(&self, bytes: u64, work: impl Fn() + Sync) {
         let helpers = ((bytes / BYTES_PER_THREAD) as usize).clamp(1, copy_threads()) - 1;
         match (helpers > 0).then(|| self.helpers()).flatten() {
-            Some(pool) => pool.in_place_scope(|scope| {
-                (0..helpers).for_each(|_| scope.spawn(|_| work()));
-                work();
-            }),
+            Some(pool) => run_with_helpers(pool, helpers, &work),
             None => work(),
         }
     }
