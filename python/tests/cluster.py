@@ -1,7 +1,9 @@
 """Real masters and nodes on loopback, as child processes."""
 
+import collections
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -28,10 +30,26 @@ def wait_for(condition, what, seconds=60):
         time.sleep(0.02)
 
 
+_claims = collections.deque()
+
+
 def free_addresses(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
+    return [f"127.0.0.1:{_free_port()}" for _ in range(count)]
+
+
+def _free_port():
+    """It is below those that connections get, and a name in the abstract namespace keeps other tests off it."""
+    claim = socket.socket(socket.AF_UNIX)
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            claim.bind(f"\0shardwell-test-port-{port}")
+            break
+    _claims.append(claim)
+    if len(_claims) > 64:
+        _claims.popleft().close()
+    return port
 
 
 def run(*arguments, **options):

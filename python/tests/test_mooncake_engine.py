@@ -1,5 +1,6 @@
 """`mooncake.engine.TransferEngine`, called as vLLM and SGLang call it."""
 
+import importlib.metadata
 import signal
 import socket
 import sys
@@ -161,6 +162,8 @@ def test_without_a_token_engines_stay_on_loopback_and_still_find_each_other():
 def test_an_installed_mooncake_keeps_its_engine_unless_ours_is_asked_for(
     tmp_path, monkeypatch, is_installed, flags, is_ours
 ):
+    if not is_installed and "mooncake" in importlib.metadata.packages_distributions():
+        pytest.skip("the real Mooncake is installed")
     if is_installed:
         (tmp_path / "mooncake").mkdir()
         (tmp_path / "mooncake/__init__.py").touch()
