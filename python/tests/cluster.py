@@ -38,7 +38,7 @@ def free_addresses(count):
 
 
 def _free_port():
-    """It is below those that connections get, and a name in the abstract namespace keeps other tests off it."""
+    """It is below those that connections get, and an abstract socket keeps other tests off it."""
     claim = socket.socket(socket.AF_UNIX)
     while True:
         port = 20_000 + secrets.randbelow(12_000)
