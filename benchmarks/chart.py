@@ -24,7 +24,7 @@ def draw(path: str, results: dict[str, dict[str, Any]], panels: list[str], pipel
     rates = [rows[pipelined] for rows in results.values()]
     bars = last.barh(places + 0.2, rates, 0.38, color=colours, alpha=0.55)
     last.bar_label(bars, [figure(rate) if rate else "" for rate in rates], padding=2, fontsize=8)
-    last.set(title="The same by start_put")
+    last.set(title="By start_put")
     for axes in *pairs, last:
         axes.set(xticks=[], ylim=(len(results) - 0.3, -0.3))
         axes.set_yticks(places + 0.2, results)
