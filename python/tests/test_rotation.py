@@ -112,7 +112,7 @@ def test_the_tokens_of_a_tenant_and_of_the_nodes_are_replaced(make_cluster, tmp_
     with under_load(round_trips(store), round_trips(store)) as advance:
         replace(grants, "[broken")
         # `readouterr` empties the capture, and so would lose a line that arrives while it reads.
-        # The master follows the file once, and each node twice.
+        # The master follows the file three times, and each node once.
         wait_for(lambda: os.pread(2, 1 << 20, 0).count(b"keeping the credentials") == 5, "all warn")
         advance()
         grant("1", "2")
