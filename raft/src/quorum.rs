@@ -15,7 +15,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use shardwell_transport::net::Service;
+use shardwell_transport::net::{Network, Service};
 use tokio::{
     sync::{Notify, watch},
     task::JoinSet,
@@ -23,7 +23,7 @@ use tokio::{
 };
 
 use crate::{
-    NotLeader, Replica,
+    log_store::LogStore,
     network::{PeerLink, PeersClient},
     timing::CALL_TIMEOUT,
 };
@@ -80,21 +80,32 @@ impl Rounds {
         Receipt { master, term, round }
     }
 
-    /// A receipt may come from a client, and so name a round that nobody has asked for.
-    pub async fn wait(&self, master: u64, receipt: Receipt) -> Result<(), NotLeader> {
+    /// Whether the round confirmed its term. A receipt may come from a client, and so name a round that nobody has asked for.
+    pub async fn wait(&self, master: u64, receipt: Receipt) -> bool {
         if receipt.master != master || receipt.round > self.begun.load(SeqCst) + 1 {
-            return Err(NotLeader);
+            return false;
         }
         let mut progress = self.progress.subscribe();
         let ended =
             timeout(2 * CALL_TIMEOUT, progress.wait_for(|progress| progress.ended >= receipt.round)).await;
-        let Progress { confirmed, term, .. } = *ended.ok().and_then(Result::ok).ok_or(NotLeader)?;
-        (confirmed >= receipt.round && term == receipt.term).then_some(()).ok_or(NotLeader)
+        let progress = ended.ok().and_then(Result::ok);
+        progress.is_some_and(|progress| progress.confirmed >= receipt.round && progress.term == receipt.term)
     }
 }
 
-pub(crate) struct Confirmer {
-    replica: Replica,
+/// What the rounds need of their master.
+pub(crate) trait Leadership: Clone {
+    fn id(&self) -> u64;
+    fn leading_term(&self) -> Option<u64>;
+    fn followers(&self) -> Option<Followers>;
+    fn read_index(&self) -> impl Future<Output = Option<()>> + Send;
+    fn log(&self) -> &LogStore;
+    fn network(&self) -> &Arc<dyn Network>;
+    fn rounds(&self) -> &Rounds;
+}
+
+pub(crate) struct Confirmer<R> {
+    replica: R,
     links: BTreeMap<u64, Arc<PeerLink>>,
     /// The followers that made the last majority.
     nearest: Vec<u64>,
@@ -104,8 +115,8 @@ pub(crate) struct Confirmer {
     calls: JoinSet<(u64, Option<u64>)>,
 }
 
-impl Confirmer {
-    pub fn new(replica: Replica) -> Self {
+impl<R: Leadership> Confirmer<R> {
+    pub fn new(replica: R) -> Self {
         Self {
             replica,
             links: BTreeMap::new(),
@@ -147,7 +158,7 @@ impl Confirmer {
             return Some(term);
         }
         let began = Instant::now();
-        self.replica.read_index().await.ok()?;
+        self.replica.read_index().await?;
         self.quickest = began.elapsed();
         self.replica.leading_term().filter(|now| *now == term)
     }

@@ -23,7 +23,7 @@ use crate::{
     log_store::LogStore,
     machine::{Machine, Shared},
     network::Dialer,
-    quorum::{Confirmer, Followers, Receipt, Rounds},
+    quorum::{Confirmer, Followers, Leadership, Receipt, Rounds},
     stored::Proposal,
     timing::raft_config,
 };
@@ -239,7 +239,7 @@ impl Replica {
     }
 
     pub async fn confirm(&self, receipt: Receipt) -> Result<(), NotLeader> {
-        self.rounds().wait(self.id(), receipt).await
+        self.rounds().wait(self.id(), receipt).await.then_some(()).ok_or(NotLeader)
     }
 
     pub(crate) async fn read_index(&self) -> Result<(), NotLeader> {
@@ -384,5 +384,35 @@ impl Replica {
                 self.raft().trigger().snapshot().await.ok();
             }
         }
+    }
+}
+
+impl Leadership for Replica {
+    fn id(&self) -> u64 {
+        self.id()
+    }
+
+    fn leading_term(&self) -> Option<u64> {
+        self.leading_term()
+    }
+
+    fn followers(&self) -> Option<Followers> {
+        self.followers()
+    }
+
+    async fn read_index(&self) -> Option<()> {
+        self.read_index().await.ok()
+    }
+
+    fn log(&self) -> &LogStore {
+        self.log()
+    }
+
+    fn network(&self) -> &Arc<dyn Network> {
+        self.network()
+    }
+
+    fn rounds(&self) -> &Rounds {
+        self.rounds()
     }
 }

@@ -10,7 +10,7 @@ use shardwell_store::{
 };
 use tokio::time::Instant;
 
-use super::call::ClientCore;
+use super::lifetime::ClientCore;
 use crate::{Error, Result, address::host_of, deadline::deadline_after};
 
 /// Which events to read, and from where on.

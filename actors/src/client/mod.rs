@@ -10,6 +10,7 @@ mod events;
 mod keys;
 pub(crate) mod kv;
 mod lease;
+mod lifetime;
 mod opened;
 mod read;
 mod relocate;

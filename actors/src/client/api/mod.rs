@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use shardwell_transport::{Access, Buffer, Engine, Fence, Plan};
 
-use super::{Call, Config, call::ClientCore};
+use super::{Call, Config, lifetime::ClientCore};
 use crate::{Error, Result, Statistics, Status, Traffic, data::Connection, idle::Sweeper};
 
 /// A connection to a cluster. Clones share it, and any number of tasks may use it at once.

@@ -12,9 +12,8 @@ use crate::{
     Error, Result,
     client::{
         Fill, Get, Got, Lease, Presence, Put, PutOptions, Removal, Shard, Staged, StartedPut, Stat, Tensor,
-        TensorSource,
-        call::ClientCore,
-        keys, lease,
+        TensorSource, keys, lease,
+        lifetime::ClientCore,
         read::read,
         relocate::relocate,
         write::{staged, write},

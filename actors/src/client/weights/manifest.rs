@@ -6,7 +6,7 @@ use shardwell_store::{Found, Key, Object, models};
 use shardwell_tensor::{DType, GeometryError, Origin, Region, TensorMeta, check_tiling};
 
 use super::encoding::{Edition, Encoding, Header};
-use crate::{Error, Result, client::call::ClientCore, error::invalid};
+use crate::{Error, Result, client::lifetime::ClientCore, error::invalid};
 
 /// One tensor of a version.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Error, Result,
-    client::{Call, call::ClientCore},
+    client::{Call, lifetime::ClientCore},
     cluster::OpenTicket,
 };
 

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Error, Put, PutOptions, Result,
     client::{
-        call::ClientCore,
+        lifetime::ClientCore,
         weights::{loans::Loan, manifest::Listing, versions},
     },
     cluster::OpenTicket,

@@ -6,7 +6,7 @@ use crate::{
     Error, Get, Result,
     batch::cut,
     client::{
-        call::ClientCore,
+        lifetime::ClientCore,
         read::read,
         weights::{
             encoding::Encoding,

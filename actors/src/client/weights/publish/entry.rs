@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    client::{call::ClientCore, weights::versions},
+    client::{lifetime::ClientCore, weights::versions},
     deadline::deadline_after,
 };
 

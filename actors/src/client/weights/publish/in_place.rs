@@ -9,7 +9,7 @@ use super::items::{Body, Item, Label, describe};
 use crate::{
     Put, Result,
     client::{
-        call::ClientCore,
+        lifetime::ClientCore,
         weights::{
             CHUNK_BYTES,
             encoding::{Encoding, chunk},

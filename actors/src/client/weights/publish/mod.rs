@@ -22,7 +22,7 @@ use self::{
     items::{Item, items},
     snapshot::Snapshot,
 };
-use crate::{Error, Put, Result, Target, client::call::ClientCore, direct::Region, error::invalid};
+use crate::{Error, Put, Result, Target, client::lifetime::ClientCore, direct::Region, error::invalid};
 
 /// A step whose tensors have been copied aside, from [`Client::start_publish`](crate::Client::start_publish). Nothing more
 /// happens until it is given to [`Client::finish_publish`](crate::Client::finish_publish).

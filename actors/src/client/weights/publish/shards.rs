@@ -18,7 +18,7 @@ use crate::{
     Error, Put, PutOptions, Result,
     batch::cut,
     client::{
-        call::ClientCore,
+        lifetime::ClientCore,
         weights::{
             SCRATCH_WAVE_BYTES, WAVE_BYTES,
             encoding::{Encoding, Header},

@@ -7,7 +7,7 @@ use shardwell_transport::{Alias, Engine, Scratch, Source, Target};
 use super::items::{Item, Packed, pack, unpack};
 use crate::{
     Result,
-    client::{call::ClientCore, weights::waves},
+    client::{lifetime::ClientCore, weights::waves},
 };
 
 /// Host memory is taken in pieces of about this size.

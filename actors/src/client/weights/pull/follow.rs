@@ -9,7 +9,7 @@ use shardwell_store::{
 
 use crate::{
     Error, Result,
-    client::{call::ClientCore, weights::versions},
+    client::{lifetime::ClientCore, weights::versions},
     deadline::deadline_after,
 };
 

@@ -15,7 +15,7 @@ use crate::{
     Error, Result,
     batch::cut,
     client::{
-        call::ClientCore,
+        lifetime::ClientCore,
         weights::{
             CHUNK_BYTES, PART_BYTES, SCRATCH_WAVE_BYTES, VersionInfo,
             encoding::{Encoding, chunk, chunks_under},

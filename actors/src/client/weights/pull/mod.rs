@@ -37,7 +37,7 @@ use self::{
 use super::{TensorSpec, VersionInfo, manifest::Manifest, versions, view::View};
 use crate::{
     Error, Result, Tensor, TensorInfo,
-    client::{call::ClientCore, targets::TargetClaim},
+    client::{lifetime::ClientCore, targets::TargetClaim},
     cluster::OpenTicket,
     error::invalid,
 };

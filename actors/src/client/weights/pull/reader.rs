@@ -6,7 +6,7 @@ use super::{
     relay,
     shards::{Listings, Read},
 };
-use crate::{Result, client::call::ClientCore};
+use crate::{Result, client::lifetime::ClientCore};
 
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {

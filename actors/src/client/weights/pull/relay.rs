@@ -28,7 +28,7 @@ use super::{
 use crate::{
     Error, Put, PutOptions, Result,
     client::{
-        call::ClientCore,
+        lifetime::ClientCore,
         read::read,
         weights::{
             SCRATCH_WAVE_BYTES,

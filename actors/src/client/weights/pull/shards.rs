@@ -12,7 +12,7 @@ use shardwell_transport::{Alias, Target};
 use crate::{
     Error, Get, Result,
     client::{
-        call::ClientCore,
+        lifetime::ClientCore,
         read::read,
         weights::{
             VersionInfo, WAVE_BYTES,
