@@ -146,8 +146,9 @@ class Store(Reader):
     ) -> Future[bool]:
         """Like `put`, but returns once it has copied the value aside. With `replace`, it is an upsert.
 
-        Started puts are committed in batches, and those of one key in order. Other calls see a value only
-        once its future has ended. A value has at most 16 MiB, and the call waits while 64 MiB are queued.
+        Started puts are committed in batches, and those of one key in order. Other calls are sure to see a
+        value only once its future has ended. A value has at most 16 MiB, and the call waits while 64 MiB are
+        queued.
         """
         value = value if type(value) is bytes else bytes_of(value)
         return self._started.follow(self._client.start_put(key, value, to_options(replace, **options)), self)

@@ -2,6 +2,6 @@ apiVersion: v2
 name: shardwell
 description: A distributed store for tensors, with replicated masters and a node on every host
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.25.0-0"

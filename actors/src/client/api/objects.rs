@@ -34,7 +34,7 @@ impl Client {
     }
 
     /// Begins a put of at most 16 MiB of bytes, and returns once it has copied them aside. Started puts are committed in batches, and those of one
-    /// key in order. Other calls see a value only once its put has ended. This waits while 64 MiB are queued.
+    /// key in order. Other calls are sure to see a value only once its put has ended. This waits while 64 MiB are queued.
     pub async fn start_put(&self, put: &Put<'_>, options: &PutOptions) -> Result<StartedPut> {
         self.core.pipeline().submit(self.core.begin(1)?, put, options.clone()).await
     }
