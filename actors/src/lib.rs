@@ -38,6 +38,9 @@ pub mod direct;
 mod embedded;
 mod env;
 mod error;
+#[cfg(test)]
+#[path = "../../golden/check.rs"]
+mod golden;
 mod idle;
 mod master;
 #[doc(hidden)]

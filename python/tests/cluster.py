@@ -106,14 +106,16 @@ class Cluster:
         return self.spawn(address, [*command, *(flags or ["--peers", self.masters]), *self.master_flags])
 
     def start_node(self, name, memory="64MiB", *flags, **options):
-        known = {node["id"] for node in self.observer.status()["nodes"]}
+        # A node that takes up its memory file keeps its id.
+        known = {(node["id"], node["address"]) for node in self.observer.status()["nodes"]}
         self.spawn(
             name,
             [*self.program, "node", "--masters", self.masters, "--memory", memory, "--name", name, *flags],
             **options,
         )
         wait_for(
-            lambda: any(n["name"] == name and n["id"] not in known for n in self.nodes()), f"{name} joins"
+            lambda: any(n["name"] == name and (n["id"], n["address"]) not in known for n in self.nodes()),
+            f"{name} joins",
         )
 
     def python(self, name, script, *arguments):

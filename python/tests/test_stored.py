@@ -4,6 +4,7 @@ As a script this adds the running version's directories to `stored/`. Those are 
 """
 
 import itertools
+import os
 import random
 import shutil
 import tarfile
@@ -18,6 +19,7 @@ from cluster import Cluster, run, wait_for
 from shardwell import Shard, dp, tp
 
 STORED = Path(__file__).with_name("stored")
+MEMORY_FILE = "shardwell.memory"
 PHASES = ("in-snapshot", "in-log")
 WEIGHT = np.arange(48, dtype="float16").reshape(6, 8)
 
@@ -73,7 +75,41 @@ def write_archive():
             archive.add(disk, "disk")
 
 
-@pytest.mark.parametrize("release", ["0.1.0"])
+def write_memory_archive():
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        with Cluster(folder, master_flags=["--sync", "always"]) as cluster:
+            store, data, values = cluster.observer, cluster.data_dir(cluster.masters), objects("in-memory")
+            cluster.start_node("a", "256KiB", "--memory-dir", memory)
+            store.batch_put(list(values), list(values.values()))
+            store.publish("model", 7, {"weight": WEIGHT})
+        with tarfile.open(STORED / f"{shardwell.__version__}-memory.tar.xz", "x:xz") as archive:
+            archive.add(data, "master")
+            archive.add(Path(memory, MEMORY_FILE), MEMORY_FILE)
+
+
+@pytest.mark.parametrize("release", ["0.2.0"])
+def test_a_node_takes_up_a_releases_memory_file(release, tmp_path):
+    shutil.unpack_archive(STORED / f"{release}-memory.tar.xz", tmp_path, filter="data")
+    with (
+        tempfile.TemporaryDirectory(dir="/dev/shm") as memory,
+        Cluster(tmp_path, master_flags=["--node-ttl", "1h"], inherit=tmp_path / "master") as cluster,
+    ):
+        path = Path(shutil.move(tmp_path / MEMORY_FILE, memory))
+        path.chmod(0o600)
+        # A node discards a copy, which it tells by the inode's number in the header's fourth word.
+        with path.open("r+b") as file:
+            file.seek(-(2 << 20) + 3 * 8, os.SEEK_END)
+            file.write(path.stat().st_ino.to_bytes(8, "little"))
+        cluster.start_node("a", "256KiB", "--memory-dir", memory)
+        store, values = cluster.observer, objects("in-memory")
+        assert store.put("later", bytes(5000))
+        assert store.batch_get(list(values)) == list(values.values())
+        pulled = np.zeros_like(WEIGHT)
+        store.pull("model", {"weight": pulled})
+        assert (pulled == WEIGHT).all()
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_a_releases_log_snapshot_and_disk_open_whole(release, tmp_path):
     shutil.unpack_archive(STORED / f"{release}.tar.xz", tmp_path, filter="data")
     assert (tmp_path / "master/snapshot").exists()
@@ -97,3 +133,4 @@ def test_a_releases_log_snapshot_and_disk_open_whole(release, tmp_path):
 
 if __name__ == "__main__":
     write_archive()
+    write_memory_archive()

@@ -2,6 +2,9 @@
 
 pub mod disk;
 #[cfg(test)]
+#[path = "../../golden/check.rs"]
+mod golden;
+#[cfg(test)]
 mod golden_tests;
 mod log_store;
 mod machine;

@@ -3,6 +3,10 @@
 //! All of Shardwell's `unsafe` code is here, apart from the Python binding's pointer boundary.
 #![allow(unsafe_code)]
 
+// The shared test code in `golden/` names this crate as the others do.
+#[cfg(test)]
+extern crate self as shardwell_transport;
+
 mod access;
 mod allocator;
 mod buffer;
@@ -13,6 +17,9 @@ pub mod direct;
 pub mod disk;
 mod engine;
 pub mod fork;
+#[cfg(test)]
+#[path = "../../golden/check.rs"]
+mod golden;
 #[cfg(test)]
 mod golden_tests;
 pub mod host;

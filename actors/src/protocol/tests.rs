@@ -1,15 +1,12 @@
-#[path = "../../../golden/check.rs"]
-mod golden;
-
 use std::convert::identity;
 
 use shardwell_store::{
     models::{Change, Failure},
     v1::Convert,
 };
-use shardwell_transport::codec;
 
-use super::{NodeRpcRequest, NodeRpcResponse, v1};
+use super::{MasterRequest, MasterResponse, NodeRpcRequest, NodeRpcResponse, v1};
+use crate::golden;
 
 #[test]
 fn version_1_keeps_its_bytes_through_the_newest_types() {
@@ -19,6 +16,14 @@ fn version_1_keeps_its_bytes_through_the_newest_types() {
     });
     golden::check::<NodeRpcRequest>("v1/node-requests", identity);
     golden::check::<NodeRpcResponse>("v1/node-responses", identity);
+}
+
+#[test]
+fn version_2_keeps_its_bytes() {
+    golden::check::<MasterRequest>("v2/master-requests", identity);
+    golden::check::<MasterResponse>("v2/master-responses", identity);
+    golden::check::<NodeRpcRequest>("v2/node-requests", identity);
+    golden::check::<NodeRpcResponse>("v2/node-responses", identity);
 }
 
 #[test]

@@ -91,3 +91,17 @@ pub(super) enum Mapping {
 
 /// The start of sharing an export.
 pub(super) type Share = (Serial, Handle);
+
+#[cfg(test)]
+mod tests {
+    use std::convert::identity;
+
+    use super::*;
+    use crate::golden;
+
+    #[test]
+    fn released_messages_keep_their_bytes() {
+        golden::check::<Ask<'_>>("v2/direct-requests", identity);
+        golden::check::<Reply>("v2/direct-responses", identity);
+    }
+}

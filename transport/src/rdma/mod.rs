@@ -99,7 +99,7 @@ pub(crate) struct NicInfo {
 
 /// The first message from protocol version 2 on. In version 1 that is a bare [`Hello`].
 #[derive(Debug, Serialize, Deserialize)]
-enum Opening {
+pub(crate) enum Opening {
     ListNics(NodeId),
     /// A port may drop packets that differ from its own in having a global routing header, so the client decides.
     Connect {

@@ -111,6 +111,11 @@ mod tests {
     use super::*;
 
     #[test]
+    fn released_headers_keep_their_bytes() {
+        crate::golden::check::<Header>("v2/weight-headers", std::convert::identity);
+    }
+
+    #[test]
     fn the_format_stays_and_a_header_must_fit_its_object() {
         let meta = TensorMeta::describe(DType::BF16, &[5], &[], Some(&[9]), Some(&[4])).unwrap();
         let delta =

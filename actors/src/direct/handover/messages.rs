@@ -57,3 +57,18 @@ pub(super) enum Event {
     /// Nothing follows.
     Complete,
 }
+
+#[cfg(test)]
+mod tests {
+    use std::convert::identity;
+
+    use super::*;
+    use crate::golden;
+
+    #[test]
+    fn released_messages_keep_their_bytes() {
+        golden::check::<Question>("v2/handover-questions", identity);
+        golden::check::<Description>("v2/handover-descriptions", identity);
+        golden::check::<News>("v2/handover-news", identity);
+    }
+}
