@@ -48,6 +48,7 @@ class _Attempt:
     """What was looked up. None if the request cannot use the store."""
     lookup: _native.Lookup | None = None
     stamp: list[bytes] = field(default_factory=list)
+    handover_scope: bytes = b""
     began: float = field(default_factory=time.monotonic)
     hit_chunks: int = 0
     overwrite: bool = False
@@ -169,7 +170,7 @@ class Scheduler:
             end = local_tokens + tokens_to_load
             tables = handed_blocks(self._groups, blocks.get_block_ids(), self._null_block, local_tokens, end)
             self._takes.append(
-                Take(request.request_id, prefill, digest(request, attempt.prompt.scope), tables)
+                Take(request.request_id, prefill, digest(request, attempt.handover_scope), tables)
             )
             self._taken.add(request)
             # The prefill engine saves the prompt.
@@ -184,7 +185,7 @@ class Scheduler:
         if attempt.may_save:
             self._unsaved[request.request_id] = request
             if self._offers is not None:
-                self._offers.admit(request, attempt.prompt.scope, attempt.generation)
+                self._offers.admit(request, attempt.handover_scope, attempt.generation)
         if tokens_to_load:
             end = local_tokens + tokens_to_load
             prompt = Prompt(attempt.prompt.scope, attempt.prompt.hashes[: -(-end // self._chunk)])
@@ -237,17 +238,16 @@ class Scheduler:
             self._embedded.close()
 
     def _begin(self, request: Any) -> _Attempt:
-        generation, scope = self._scope.generation, self._scope.value
-        if lora := request.lora_request:
-            if (adapter := self._adapters.digest(lora)) is None:
-                return _Attempt(generation, request.num_preemptions, None)
-            scope += adapter
+        generation, lora = self._scope.generation, request.lora_request
+        if (adapter := self._adapters.digest(lora) if lora else b"") is None:
+            return _Attempt(generation, request.num_preemptions, None)
+        scope = self._scope.value + adapter
         # vLLM always computes the last token.
         prompt = Prompt(scope, self._hashes.of(request, (request.num_tokens - 1) // self._chunk))
         is_wanted = prompt.hashes and not self._prefill_of(request)
         lookup = self.store.lookup(self._stages, prompt) if is_wanted else None
         stamp = self._hashes.stamp(request, len(prompt.hashes))
-        return _Attempt(generation, request.num_preemptions, prompt, lookup, stamp)
+        return _Attempt(generation, request.num_preemptions, prompt, lookup, stamp, self._scope.own + adapter)
 
     def _prefill_of(self, request: Any) -> Prefill | None:
         return prefill_of(request) if self._is_consumer and request not in self._taken else None

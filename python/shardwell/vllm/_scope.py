@@ -30,6 +30,8 @@ class Scope:
         )
         self._settings, self._weights_version = _settings_of(config, weights_version), weights_version
         self._obstacle, self._digest_weights, self._announce = obstacle, digest_weights, announce
+        self.own = b""
+        """What hand-overs compare. Unlike `value`, it is the same whether or not the KV can be shared."""
         self.value = self._compute()
         self.generation = 0
         """Grows whenever what requests have looked up or computed must no longer be loaded or saved."""
@@ -57,8 +59,8 @@ class Scope:
 
     def _compute(self) -> bytes:
         ranks = self._digest_weights()
+        value = self.own = own_identity(self._architecture, self._longest, self._settings, ranks)
         if self._obstacle:
-            value = own_identity(self._architecture, self._longest, self._settings, ranks)
             logger.info("Shardwell shares this model's KV only among vLLM engines, since %s", self._obstacle)
         else:
             value = shared_identity(self._architecture, ranks, self._weights_version).encode()
