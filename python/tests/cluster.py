@@ -113,10 +113,10 @@ class Cluster:
             [*self.program, "node", "--masters", self.masters, "--memory", memory, "--name", name, *flags],
             **options,
         )
-        wait_for(
-            lambda: any(n["name"] == name and (n["id"], n["address"]) not in known for n in self.nodes()),
+        return wait_for(
+            lambda: [n for n in self.nodes() if n["name"] == name and (n["id"], n["address"]) not in known],
             f"{name} joins",
-        )
+        )[0]
 
     def python(self, name, script, *arguments):
         """Runs a script that has `store`, a client of this cluster."""

@@ -46,14 +46,7 @@ def memory():
 
 def start(cluster, name, memory, *flags, size="16MiB"):
     """Returns when the node serves from its new process."""
-    known = {node["address"] for node in cluster.nodes()}
-    command = ["node", "--masters", cluster.masters, "--memory", size, "--name", name, *flags]
-    cluster.spawn(name, [*cluster.program, *command, "--memory-dir", memory / name])
-
-    def joined():
-        return [node for node in cluster.nodes() if node["name"] == name and node["address"] not in known]
-
-    return wait_for(joined, f"{name} serves")[0]
+    return cluster.start_node(name, size, *flags, "--memory-dir", memory / name)
 
 
 @contextlib.contextmanager
