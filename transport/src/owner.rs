@@ -1,5 +1,6 @@
 use std::ops::Range;
 
+use futures::future::{BoxFuture, OptionFuture};
 use shardwell_store::{AllocationId, NodeId};
 
 use crate::{Engine, Segment};
@@ -11,6 +12,10 @@ pub trait Owner: Send + Sync {
     fn engine(&self) -> &Engine;
 
     fn is_incarnation(&self, node: NodeId) -> bool;
+
+    /// Waits briefly if the node is joining. The masters list a node before it hears so, and it must not refuse the
+    /// clients that come meanwhile.
+    fn await_join(&self) -> OptionFuture<BoxFuture<'_, ()>>;
 
     /// Holds all of these uncommitted extents in place and returns their ranges, or holds none.
     fn begin_writes(&self, ids: &[AllocationId]) -> Option<Vec<Range<u64>>>;

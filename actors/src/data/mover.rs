@@ -155,6 +155,7 @@ async fn copy_on_disk<A: Access>(
     faults: &Faults,
     deadline: Instant,
 ) {
+    owner.await_join().await;
     let plans: Vec<_> = transfers.iter().map(|transfer| (transfer.id, transfer.plan.to_plan())).collect();
     let directed = plans.iter().map(|(id, plan)| (*id, A::by_direction(plan)));
     let (sources, targets): (Vec<_>, Vec<_>) =

@@ -21,6 +21,7 @@ pub(super) struct Heartbeat(pub Arc<NodeState>);
 
 /// Takes the last incarnation up again if the cluster has kept it, and else begins a new one.
 pub(super) async fn join(state: &NodeState, deadline: Instant) -> Result<()> {
+    let _joining = state.storage.joining.write().await;
     let nonce = state.config.env.random() as u32;
     let attempt = async |deadline| -> Result<NodeId> {
         let disk_store = state.storage.segment.disk_store();

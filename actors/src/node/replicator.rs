@@ -10,6 +10,7 @@ use shardwell_store::{
     catalog::{Copied, Outcome, Purpose},
     repair::Job,
 };
+use shardwell_transport::Owner;
 use tokio::{sync::OnceCell, time::Instant};
 
 use super::{NodeConfig, REQUEST_TIMEOUT, cached::CachedReplicas, spanning, storage::NodeStorage};
@@ -148,6 +149,7 @@ impl Replicator {
     }
 
     async fn allocate<'a>(&'a self, node: &NodeStorage, jobs: &'a [Job]) -> Result<Batch<'a>> {
+        node.await_join().await;
         let connection = self.connection().await?;
         let sources = jobs.iter().flat_map(|job| &job.source.extents).map(|extent| extent.node);
         let peers = match connection.view.peers_with(sources.chain(node.incarnation())) {

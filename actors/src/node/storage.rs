@@ -10,7 +10,10 @@ use std::{
     time::Duration,
 };
 
-use futures::future::BoxFuture;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use parking_lot::{Mutex, MutexGuard};
 use shardwell_store::{
     AllocationId, Extent, Extents, Medium, NodeId, Ticket, WriterId,
@@ -20,7 +23,10 @@ use shardwell_store::{
     placement::headroom,
 };
 use shardwell_transport::{Engine, Owner, Segment, SlotRecord, shm::Visitors};
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::RwLock,
+    time::{Instant, timeout, timeout_at},
+};
 
 use super::messages::{AuditNow, Reclaim};
 use crate::{
@@ -31,6 +37,8 @@ use crate::{
 
 /// How long one request waits for room. The client then asks again, up to its own deadline.
 const ROOM_PATIENCE: Duration = Duration::from_secs(1);
+/// How long one request waits for a join. A read leaves a frozen node for another replica as soon.
+const JOIN_PATIENCE: Duration = Duration::from_millis(500);
 
 pub(super) struct NodeStorage {
     pub segment: Arc<Segment>,
@@ -41,6 +49,8 @@ pub(super) struct NodeStorage {
     /// Extents that did not read back, until the leader has heard of them.
     pub damage: Mutex<BTreeSet<AllocationId>>,
     state: Mutex<State>,
+    /// Locked while the node asks the masters for an incarnation.
+    pub joining: RwLock<()>,
     pub auditor: Mailbox<AuditNow>,
     pub reclaimer: Mailbox<Reclaim>,
 }
@@ -93,6 +103,7 @@ impl NodeStorage {
             engine,
             damage: Mutex::default(),
             state: Mutex::new(state),
+            joining: RwLock::default(),
             auditor,
             reclaimer,
         }
@@ -198,6 +209,7 @@ impl NodeStorage {
             return None;
         }
         let (capacity, deadline) = (self.segment.capacity(), Instant::now() + ROOM_PATIENCE);
+        self.await_join().await;
         let mut granted = vec![None; request.sizes.len()];
         let mut room = Room::Made(());
         loop {
@@ -308,6 +320,13 @@ impl Owner for NodeStorage {
 
     fn is_incarnation(&self, node: NodeId) -> bool {
         self.incarnation() == Some(node)
+    }
+
+    fn await_join(&self) -> OptionFuture<BoxFuture<'_, ()>> {
+        self.incarnation()
+            .is_none()
+            .then(|| timeout(JOIN_PATIENCE, self.joining.read()).map(drop).boxed())
+            .into()
     }
 
     fn begin_writes(&self, ids: &[AllocationId]) -> Option<Vec<Range<u64>>> {

@@ -3,7 +3,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use shardwell_store::{AllocationId, Extent, NodeId, Touch, limits::MAX_REQUEST_KEYS, repair::Job};
 use shardwell_transport::{
     Engine, Owner, Segment,
@@ -75,6 +75,10 @@ impl Owner for Unwritable<'_> {
 
     fn is_incarnation(&self, node: NodeId) -> bool {
         self.0.is_incarnation(node)
+    }
+
+    fn await_join(&self) -> OptionFuture<BoxFuture<'_, ()>> {
+        self.0.await_join()
     }
 
     fn begin_writes(&self, _: &[AllocationId]) -> Option<Vec<Range<u64>>> {

@@ -34,10 +34,15 @@ async fn converse(
     owner: &impl Owner,
     exposed: &Exposed,
 ) -> Result<(), TransferError> {
+    owner.await_join().await;
     let accepted = Link::accept(stream, version, exposed, |node| owner.is_incarnation(node)).await?;
     let Some(mut link) = accepted else { return Ok(()) };
     let (nic, node) = (link.nic, link.node);
-    while let Some(ask) = link.next().await?.filter(|_| owner.is_incarnation(node)) {
+    while let Some(ask) = link.next().await? {
+        owner.await_join().await;
+        if !owner.is_incarnation(node) {
+            break;
+        }
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         let answer = match ask {
             Ask::Table(id) => {

@@ -89,7 +89,7 @@ pub async fn serve_screened(
     owner: &impl Owner,
     screen: &impl Screen,
 ) -> io::Result<()> {
-    while let Some((header, payload_len, deadline)) = server::next_request(&mut stream).await? {
+    while let Some((header, payload_len, deadline)) = server::next_request(&mut stream, owner).await? {
         let answered = async {
             match header.write {
                 true => write(&mut stream, owner, screen, &header, payload_len, deadline).await,

@@ -24,7 +24,7 @@ pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Answers one stream's requests until it closes or sends something malformed.
 pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> {
-    while let Some((header, payload_len, deadline)) = next_request(&mut stream).await? {
+    while let Some((header, payload_len, deadline)) = next_request(&mut stream, owner).await? {
         let answered = async {
             match header.write {
                 true => write(&mut stream, owner, &header, payload_len, deadline).await,
@@ -42,9 +42,11 @@ pub async fn serve(mut stream: BoxStream, owner: &impl Owner) -> io::Result<()> 
 /// With the length of its payload, and its deadline.
 pub(super) async fn next_request(
     stream: &mut BoxStream,
+    owner: &impl Owner,
 ) -> io::Result<Option<(Header<'static>, u64, Instant)>> {
     let Some(header) = frames::receive::<Header<'static>>(stream).await? else { return Ok(None) };
     let payload_len = check_limits(&header.pieces, MAX_PAYLOAD_BYTES)?;
+    owner.await_join().await;
     Ok(Some((header, payload_len, Instant::now() + REQUEST_TIMEOUT)))
 }
 
