@@ -46,7 +46,7 @@ test-rust:
 # Whole vLLM engines that share KV, split prefill from decode, and follow a trainer. The other tests are under `interop`.
 test-vllm: develop $(VLLM)/ready
 	$(VLLM)/bin/python -m pytest --timeout 900 interop/test_connector_servers.py interop/test_connector_split.py \
-		interop/test_connector_weights.py -k "readme or tokens_of_one or switch_together"
+		interop/test_connector_weights.py -k "readme or tokens_of_one or from_stages or switch_together"
 
 # The RDMA tests, in a virtual machine with Soft-RoCE. It needs x86-64 Debian, and root or sudo to install packages.
 test-rdma: develop

@@ -111,7 +111,10 @@ def test_other_kinds_of_attention_are_handed_over(start, folder, name):
 
 
 @pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 4, reason="needs four GPUs, or none")
-@pytest.mark.parametrize(("first", "second"), [((1, 1), (2, 1)), ((4, 1), (1, 1)), ((1, 2), (4, 1))])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [((1, 1), (2, 1)), ((4, 1), (1, 1)), ((1, 2), (4, 1)), pytest.param((1, 2), (1, 1), id="from_stages")],
+)
 def test_engines_of_any_parallel_sizes_hand_over(start, folder, first, second):
     sizes = [{"tensor_parallel_size": tp, "pipeline_parallel_size": pp} for tp, pp in (first, second)]
     prefill, decode = start_both(start, make_model(folder), *sizes, settings={"handover_timeout": 600})
