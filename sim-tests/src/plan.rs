@@ -74,6 +74,8 @@ pub struct Plan {
     pub has_memory_files: bool,
     /// Whether a partition answers the masters' probes as a closed port does, so that they take a live node for dead.
     pub rejects_probes: bool,
+    /// Whether the ranks write to two nodes that have a machine to themselves, so that the other machine's readers relay.
+    publishes_apart: bool,
     pub lease_ttl: Duration,
     pub call_timeout: Duration,
     pub sync: SyncMode,
@@ -131,7 +133,9 @@ impl Plan {
             rejoin_ttl: millis(pick(random, &[0, 3000, LONG_REJOIN, LONG_REJOIN])),
             has_memory_files: random.bool(),
             rejects_probes: random.u8(..4) == 0,
+            publishes_apart: random.bool(),
         };
+        plan.publishes_apart &= plan.training && plan.nodes > 2;
         if plan.training && plan.publishing == Publishing::Deltas {
             // A version's bases are pinned keys too.
             plan.max_keys = 1000;
@@ -158,6 +162,11 @@ impl Plan {
         // Protocol version 1 has no events.
         plan.event_history.take_if(|_| plan.upgrading);
         plan
+    }
+
+    /// The nodes that the ranks prefer.
+    pub fn version_nodes(&self) -> &'static [&'static str] {
+        if self.publishes_apart { &["node0", "node1"] } else { &[] }
     }
 
     /// Whether the run begins with a power cut. A snapshot would keep some of the entries that it is to lose.

@@ -47,9 +47,10 @@ pub struct Trainee {
 }
 
 impl Trainee {
-    pub async fn publish_forever(mut self, rank: u32) {
+    pub async fn publish_forever(mut self, rank: u32, preferred_nodes: &[&str]) {
         let (mut options, row) = (PublishOptions::default(), Row::default());
         (options.rank, options.ranks, options.keep, options.replicas) = (rank, RANKS, KEEP, 2);
+        options.preferred_nodes = preferred_nodes.iter().map(ToString::to_string).collect();
         (options.wait, options.delta) = (Duration::from_secs(2), self.publishing == Publishing::Deltas);
         while *self.mode.borrow() != Mode::Rest {
             let changed = [STAMP, self.random.usize(..COLUMNS), self.random.usize(..COLUMNS)];

@@ -165,8 +165,11 @@ impl World {
         // Few machines, so that some clients and nodes share memory and some do not.
         let machines: Vec<_> = (0..2).map(|number| Machine::new(format!("machine{number}"))).collect();
         for name in self.nodes.iter().chain(&self.clients) {
-            let (stage, host, machine) =
-                (self.stage.clone(), name.clone(), machines[self.random.usize(..2)].clone());
+            let machine = match (self.random.usize(..2), self.plan.version_nodes()) {
+                (_, apart @ [_, ..]) if self.nodes.contains(name) => usize::from(apart.contains(&&**name)),
+                (drawn, _) => drawn,
+            };
+            let (stage, host, machine) = (self.stage.clone(), name.clone(), machines[machine].clone());
             if self.nodes.contains(name) {
                 self.sim.host(name.as_str(), move || stage.clone().node(host.clone(), machine.clone()));
             } else {
@@ -407,7 +410,7 @@ impl Stage {
         let rank = (0..RANKS).find(|rank| self.plan.training && host == format!("client{rank}"));
         futures::join!(
             join_all((0..WORKERS).map(|_| worker().run())),
-            OptionFuture::from(rank.map(|rank| trainee().publish_forever(rank))),
+            OptionFuture::from(rank.map(|rank| trainee().publish_forever(rank, self.plan.version_nodes()))),
             OptionFuture::from(self.plan.training.then(|| trainee().pull_forever())),
             OptionFuture::from(self.plan.kv.then(|| engine().run())),
         );
