@@ -107,7 +107,7 @@ async fn a_node_serves_from_the_moment_that_it_is_listed() {
         assert!(!far.is_finished());
         match call {
             Write => put_on(&client, "far").await,
-            Copy => drop(client.copy_to("key", "far").await.unwrap()),
+            Copy => client.copy_to("key", "far").await.unwrap(),
             Read => {}
         }
         assert_eq!(*client.get("key").await.unwrap(), *b"value");
